@@ -1,0 +1,3 @@
+from opir.tools.cli import main
+
+raise SystemExit(main())

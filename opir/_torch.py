@@ -1,0 +1,289 @@
+"""Every private PyTorch API that opir uses, so that a new torch release is checked in one place.
+
+Dynamo and Inductor take a second to import, so they are imported inside the functions that need them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+# Eager calls
+
+function_mode_active = torch._C._is_torch_function_mode_enabled
+no_function_modes = torch._C.DisableTorchFunction
+autocast_active = torch._C._is_any_autocast_enabled
+no_autocast = torch._C._DisableAutocast
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_functorch_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+
+# CPU builds lack these two, and never call them.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """`(shape, strides, dtype) -> Tensor` on the current device of this type, faster than `torch.empty`."""
+    guards = torch._C._dynamo.guards
+    return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def transformed() -> bool:
+    """Is a `torch.func` transform or forward-mode AD active? Only plain PyTorch has rules for those."""
+    return _functorch_active() or forward_ad._current_level >= 0
+
+
+def observed() -> bool:
+    """Does a tracer or a transform need to see this call? It would miss a bare kernel launch."""
+    return bool(_dispatch_modes()) or _jit_tracing() or _functorch_active() or forward_ad._current_level >= 0
+
+
+def tracing_before_dispatch() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def constant_while_tracing(function: Callable[[], bool]) -> Callable[[], bool]:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
+    return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
+
+
+def calls(node: fx.Node, op: Any) -> bool:
+    """Does the node call this overload or packet, directly or in the wrapper that makes a mutating op functional?"""
+    wrapped = getattr(node.target, "__name__", "").startswith("auto_functionalized")
+    target = node.args[0] if wrapped else node.target
+    if isinstance(target, OpOverload) and isinstance(op, OpOverload):
+        return target is op
+    return node.op == "call_function" and getattr(target, "overloadpacket", target) is getattr(op, "overloadpacket", op)
+
+
+# Fake tensors and symbolic sizes
+
+
+class NeedsGuard(Exception):
+    """Code under `no_new_guards` asked a question that only the run-time sizes can answer."""
+
+
+def is_fake(tensor: Tensor) -> bool:
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.is_fake(tensor)
+
+
+def is_plain_fake(tensor: Tensor) -> bool:
+    """Is this the fake of an ordinary strided tensor?"""
+    return type(tensor) is torch._subclasses.FakeTensor and tensor.layout == torch.strided
+
+
+def hint(size: Any) -> int:
+    """The value that a size has in this trace. Adds no guard; a size that depends on data counts as large."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    node = size.node
+    return node.hint if node.hint is not None else int(node.expr.subs(dict.fromkeys(node.expr.free_symbols, 8191)))
+
+
+def values_of(constant: Tensor) -> Any:
+    """The numbers in a traced graph's constant, even while a fake mode is active."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes():
+        return getattr(constant, "constant", constant).tolist()
+
+
+def fake_mode_of(values: Any) -> Any:
+    """The mode of the fake tensors among `values`. A backend's own mode is not that of its graph's values."""
+    from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
+
+    modes = (maybe_get_fake_mode(leaf) for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return next(filter(None, modes), None) or FakeTensorMode()
+
+
+@contextlib.contextmanager
+def faking(values: Any) -> Iterator[None]:
+    """Compute on the fake `values` as Dynamo does, symbolic sizes included."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with fake_mode_of(values), enable_python_dispatcher():
+        yield
+
+
+@contextlib.contextmanager
+def no_new_guards(values: Any) -> Iterator[None]:
+    """Raise `NeedsGuard` where a branch on a symbolic size would add a guard."""
+    shape_env = fake_mode_of(values).shape_env
+    if shape_env is None or "evaluate_sym_node" in vars(shape_env):
+        yield
+        return
+
+    def evaluate(node: Any, *_: Any, **__: Any) -> Any:
+        known = shape_env._maybe_evaluate_static(node.expr)
+        if known is None or known.free_symbols:
+            raise NeedsGuard(str(node.expr))
+        return known
+
+    shape_env.evaluate_sym_node = evaluate
+    try:
+        with shape_env.ignore_fresh_unbacked_symbols():
+            yield
+    finally:
+        del shape_env.evaluate_sym_node
+
+
+def certainly(condition: Any) -> bool:
+    """Does `condition` hold for every value of the symbolic sizes in it? Adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def specialise(value: Any) -> Any:
+    """The current value of a symbolic number, guarded so that another value recompiles."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
+
+
+def has_value(number: Any) -> bool:
+    """Is this a plain number, or a symbolic one that does not depend on a tensor's data?"""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return not free_unbacked_symbols(number)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that are views of one another; works on fake tensors."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def trace(function: Callable[..., Any], tensors: Sequence[Tensor]) -> fx.GraphModule:
+    """The ATen graph of `function` on fake `tensors`."""
+    from torch._guards import tracing
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with tracing(None), faking(tensors):
+        return make_fx(function)(*tensors)
+
+
+# Dynamo
+
+
+def add_guard(holds: Callable[[], bool], description: str) -> None:
+    """Make Dynamo recompile the frame being compiled once `holds()` is false. Does nothing outside Dynamo."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+    from torch._guards import TracingContext
+
+    def opir_guard(builder: Any, _guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _locals: holds(), [description], None)
+
+    if TracingContext.try_get() is not None:
+        install_guard(GlobalStateSource().make_guard(opir_guard))
+
+
+def traced_code() -> Sequence[Any]:
+    """The code objects that Dynamo traced for the graph being compiled."""
+    from torch._guards import TracingContext
+
+    context = TracingContext.try_get()
+    return tuple(context.traced_code) if context else ()
+
+
+def compiled_parts(compiled: Any) -> tuple[Any, Any]:
+    """The backend and the original callable behind the result of `torch.compile`; `(None, None)` for anything else."""
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    original: Any
+    if isinstance(compiled, OptimizedModule):
+        wrapper, original = compiled.forward, compiled._orig_mod
+    elif isinstance(compiled, torch.nn.Module):
+        wrapper, original = compiled._compiled_call_impl or compiled.forward, compiled
+    else:
+        wrapper, original = compiled, getattr(compiled, "_torchdynamo_orig_callable", None)
+    cells = (cell.cell_contents for cell in getattr(wrapper, "__closure__", None) or () if _is_filled(cell))
+    backend = next((held.callback for held in cells if hasattr(held, "enter_exit_hooks")), None)
+    while backend is not None and not hasattr(backend, "compiler_fn"):
+        backend = getattr(backend, "_torchdynamo_orig_backend", None)
+    return (backend.compiler_fn, original) if backend else (None, None)
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def unwrapped_backend_errors(kind: type[Exception]) -> Iterator[None]:
+    """Re-raise a backend's error of this kind without the wrapper that Dynamo puts around it."""
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    try:
+        yield
+    except BackendCompilerFailed as error:
+        if isinstance(error.inner_exception, kind):
+            raise error.inner_exception from None
+        raise
+
+
+def no_recompile_limit() -> contextlib.AbstractContextManager[None]:
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
+
+
+# Inductor
+
+
+def inductor_mode_options(mode: str | None) -> dict[str, Any]:
+    import torch._inductor
+
+    return dict(torch._inductor.list_mode_options(mode)) if mode else {}
+
+
+def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+def post_grad_patch(run: Callable[[fx.Graph], None], key: str | None) -> dict[str, Any]:
+    """Inductor options that call `run` on each functional ATen graph. `key` stands for `run` in cache keys."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Hook(CustomGraphPass):
+        def __call__(self, graph: fx.Graph) -> None:
+            run(graph)
+
+        def uuid(self) -> str | None:
+            return key
+
+    return {"post_grad_custom_post_pass": Hook()}
+
+
+@contextlib.contextmanager
+def no_graph_caches() -> Iterator[None]:
+    import torch._functorch.config
+    import torch._inductor.config
+
+    with torch._functorch.config.patch(enable_autograd_cache=False), torch._inductor.config.patch(fx_graph_cache=False):
+        yield

@@ -1,0 +1,35 @@
+"""The errors that opir raises. Each names its cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OpirError(Exception):
+    """Base of every error that opir raises."""
+
+
+class RegistrationError(OpirError, ValueError):
+    """An op, provider or stage was declared wrongly."""
+
+
+class UnknownNameError(OpirError, ValueError):
+    """No op or provider has the given name."""
+
+
+class ArgumentError(OpirError, ValueError):
+    """A call's arguments are impossible, whichever provider would serve it."""
+
+
+class NoProviderError(OpirError, RuntimeError):
+    """Every listed provider declined a call under a strict priority."""
+
+
+class KernelError(OpirError, RuntimeError):
+    """A kernel failed to compile, load or launch."""
+
+
+def choices(asked: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the valid names, and the nearest one."""
+    names = sorted(known)
+    near = difflib.get_close_matches(str(asked), names, n=1)
+    return f"Choose from: {', '.join(names)}." + (f" Did you mean {near[0]!r}?" if near else "")

@@ -1,0 +1,95 @@
+"""Gradients of opaque ops: derived from native, unless the provider brings its own."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.errors import OpirError
+from opir.ir.impl import Impl, own_outputs
+from opir.ir.signature import Args, tensors_in, with_tensors
+
+if TYPE_CHECKING:
+    from opir.ir.op import Op
+
+Backward = Callable[..., Sequence[Tensor]]
+"""Takes the outputs' gradients and then `Args`; returns a gradient for each tensor in them."""
+
+_SAVED = torch.empty(0, device="meta")  # marks a tensor's place among the arguments
+
+
+def register(
+    torch_op: _torch.OpOverload,
+    op: "Op",
+    own_backward: Callable[[Args], Backward | None],
+    library: torch.library.Library,
+) -> None:
+    def setup_context(ctx: Any, inputs: Args, output: Any) -> None:
+        args = op.signature.complete(inputs)
+        tensors = list(tensors_in(args))
+        ctx.save_for_backward(*tensors)
+        ctx.wanted = [tensor.requires_grad for tensor in tensors]
+        ctx.args = with_tensors(args, (_SAVED for _ in tensors))
+        ctx.own_backward = own_backward(args)
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+        args = with_tensors(ctx.args, iter(ctx.saved_tensors))
+        # Grad mode is on here only for a second derivative, which native alone can give.
+        if ctx.own_backward is not None and not torch.is_grad_enabled():
+            found = ctx.own_backward(list(grads), *args)
+        else:
+            found = _from_native(op, grads, args, ctx.wanted)
+        kept = (grad if wanted else None for grad, wanted in zip(found, ctx.wanted, strict=True))
+        placed = zip(args, with_tensors(args, kept), strict=True)
+        per_argument = [grad if any(True for _ in tensors_in([value])) else None for value, grad in placed]
+        return tuple(per_argument[: len(ctx.needs_input_grad)])
+
+    torch.library.register_autograd(torch_op, backward, setup_context=setup_context, lib=library)
+
+
+def _from_native(op: "Op", grads: Sequence[Tensor | None], args: Args, wanted: list[bool]) -> list[Tensor | None]:
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad(), _torch.no_autocast():
+        # Fresh nodes, so that a tensor passed twice gets each of its two gradients once.
+        tensors = [
+            tensor.view_as(tensor) if differentiable and tensor.requires_grad else tensor.detach().requires_grad_(want)
+            for tensor, want in zip(tensors_in(args), wanted, strict=True)
+        ]
+        outputs = op.signature.unpack(op.signature.call(op.native, with_tensors(args, iter(tensors))))
+        live = [
+            (output, grad)
+            for output, grad in zip(outputs, grads, strict=True)
+            if output is not None and grad is not None and output.requires_grad
+        ]
+        if not live:
+            return [None] * len(tensors)
+        found = iter(
+            torch.autograd.grad(
+                [output for output, _ in live],
+                [tensor for tensor, want in zip(tensors, wanted, strict=True) if want],
+                [grad for _, grad in live],
+                allow_unused=True,
+                create_graph=differentiable,
+            )
+        )
+    return [next(found) if want else None for want in wanted]
+
+
+def from_provider(impl: Impl, grads: Sequence[Tensor | None], args: Args) -> list[Tensor | None]:
+    """Run a provider's own backward, and hold its result to what the fake promised."""
+    signature = impl.signature
+    found = signature.call(functools.partial(impl.backward, signature.pack(grads)), args)  # type: ignore[arg-type, misc]
+    found = list(found) if isinstance(found, tuple | list) else [found]
+    slots = [value for name, value in zip(signature.names, args, strict=True) if name in signature.tensor_names]
+    fits = len(found) == len(slots) == len(list(tensors_in(args))) + sum(slot is None for slot in slots)
+    pairs = [(slot, grad) for slot, grad in zip(slots, found, strict=False) if slot is not None]
+    if not fits or any(grad is not None and grad.shape != slot.shape for slot, grad in pairs):
+        raise OpirError(
+            f"The backward of {impl!r} must return None or a gradient of the argument's shape for each of: "
+            f"{', '.join(signature.tensor_names)}."
+        )
+    filled = [torch.zeros_like(slot) if grad is None else grad.to(slot.dtype) for slot, grad in pairs]
+    return own_outputs(filled, (*grads, *args))

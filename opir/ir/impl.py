@@ -1,0 +1,126 @@
+"""One provider's implementation of one op."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import attrs
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.errors import OpirError
+from opir.ir.signature import Args, Signature, tensors_in
+
+NATIVE = "native"
+
+
+@attrs.frozen
+class Reject:
+    """A refusal with its reason. It is false, so that it can stand wherever `False` does."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Verdict = bool | Reject
+Support = Verdict | Callable[[], Verdict]
+Runner = Callable[[Args], Any]
+
+
+class Kernels(Protocol):
+    """What the built-in providers give in place of a function: a runner made for one kind of call."""
+
+    def accepts(self, args: Args) -> Verdict:
+        """Decide from shapes, strides, dtypes, devices and scalars alone, so that the answer can be remembered."""
+
+    def outputs(self, args: Args) -> Sequence[Any]:
+        """For each output of an accepted call, None or something with its `shape` and `dtype`."""
+
+    def prepare(self, args: Args, targets: Sequence[int] | None) -> Runner:
+        """A runner for calls like this one. With `targets`, output `i` is written over `args[targets[i]]`."""
+
+
+def own_outputs(outputs: Sequence[Tensor | None], args: Args) -> list[Tensor | None]:
+    """The outputs as every op promises them: contiguous, and sharing memory with nothing else."""
+    taken = list(tensors_in(args))
+    owned: list[Tensor | None] = []
+    for output in outputs:
+        if output is not None:
+            shared = any(_torch.shares_storage(output, other) for other in taken)
+            if shared or not output.is_contiguous() or output.storage_offset() != 0:
+                output = output.clone(memory_format=torch.contiguous_format)
+            taken.append(output)
+        owned.append(output)
+    return owned
+
+
+@attrs.define(eq=False, slots=False, repr=False)
+class Impl:
+    """A provider of an op. Call it like the op to run this provider, with no selection."""
+
+    signature: Signature
+    provider: str
+    function: Callable[..., Any] | None = None
+    kernels: Kernels | None = None
+    support: Support = True
+    predicate: Callable[[Args], Verdict] | None = None
+    overwrites: tuple[str, ...] = ()
+    backward: Callable[..., Sequence[Tensor | None]] | None = None
+
+    def __repr__(self) -> str:
+        return f"<provider {self.provider} of {self.signature.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        bound = self.signature.bind(*args, **kwargs)
+        return self.runner(bound)(bound)
+
+    @functools.cached_property
+    def availability(self) -> Verdict:
+        """True, or why the provider cannot run on this machine. Asked once, when first needed."""
+        verdict = self.support() if callable(self.support) else self.support
+        return _with_reason(verdict, "is not supported on this machine")
+
+    @property
+    def supported(self) -> bool:
+        return bool(self.availability)
+
+    def accepts(self, args: Args) -> Verdict:
+        """True, or a `Reject` that says why this provider does not serve the call."""
+        if not self.availability:
+            return self.availability
+        if self.kernels is not None:
+            return self.kernels.accepts(args)
+        return self.predicate is None or _with_reason(self.predicate(args), "supports_args returned False")
+
+    def runner(self, args: Args) -> Runner:
+        """A function that serves calls like this one."""
+        return self._run_function if self.kernels is None else self.kernels.prepare(args, None)
+
+    def _run_function(self, args: Args) -> Any:
+        signature = self.signature
+        given = args
+        if self.overwrites:
+            # Copied here, inside the op: Inductor miscompiles a clone of an offset view before a mutating op.
+            given = tuple(
+                value.clone() if name in self.overwrites and value is not None else value
+                for name, value in zip(signature.names, args, strict=True)
+            )
+        with _torch.no_autocast():
+            result = signature.call(self.function, given)  # type: ignore[arg-type]
+        outputs = tuple(result) if signature.returns_tuple and isinstance(result, tuple | list) else (result,)
+        if len(outputs) != len(signature.outputs) or not all(map(isinstance, outputs, signature.outputs)):
+            raise OpirError(
+                f"Provider {self.provider!r} of {signature.name} returned "
+                f"({', '.join(type(output).__name__ for output in outputs)}). "
+                f"Return what the op declares: {signature.python.return_annotation}."
+            )
+        return signature.pack(own_outputs(outputs, args))
+
+
+def _with_reason(verdict: Any, reason: str) -> Verdict:
+    if isinstance(verdict, Reject):
+        return verdict
+    return True if verdict else Reject(reason)

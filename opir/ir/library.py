@@ -1,0 +1,208 @@
+"""The torch ops behind an op: the opaque one that tracers see, and those that lowering puts in its place."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opir import _torch
+from opir.errors import RegistrationError
+from opir.ir import gradients, registry
+from opir.ir.dispatch import Choice, Order
+from opir.ir.impl import NATIVE, Impl, Verdict
+from opir.ir.signature import Args, tensors_in, with_tensors
+from opir.ir.state import STATE
+
+if TYPE_CHECKING:
+    from opir.ir.op import Op
+
+log = logging.getLogger(__name__)
+_LIBRARY = torch.library.Library("opir", "FRAGMENT")
+_DERIVED: dict[str, _torch.OpOverload] = {}
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+
+
+def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None) -> _torch.OpOverload:
+    """Define `torch.ops.opir.<name>`. Without a fake it is visible: compilers trace through it."""
+    _LIBRARY.define(name + schema, tags=_TAGS)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+    if fake:
+        torch.library.register_fake(f"opir::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.opir, name).default
+
+
+def define_once(name: str, make: Callable[[], _torch.OpOverload]) -> _torch.OpOverload:
+    with registry.LOCK:
+        if name not in _DERIVED:
+            _DERIVED[name] = make()
+        return _DERIVED[name]
+
+
+def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Impl | None) -> _torch.OpOverload:
+    signature = op.signature
+    surprises: set[Impl] = set()
+
+    def kernel(*given: Any) -> Any:
+        args, key, _ = signature.describe_all(*given)
+        route = order().route(args, key)
+        if expected is not None and route.impl is not expected and route.impl not in surprises:
+            surprises.add(route.impl)
+            log.warning("%r declined a call that it took when compiled. %r serves it.", expected, route.impl)
+        return route.run(args)
+
+    def fake(*given: Any) -> Any:
+        return op.fake(signature.complete(given))
+
+    def own_backward(args: Args) -> gradients.Backward | None:
+        impl = expected
+        if impl is None and any(candidate.backward for candidate in order().impls):
+            # Every provider's gradient is right, so where the choice is open, native's serves.
+            first, *others = select_while_tracing(order(), args).candidates
+            impl = None if others else first
+        return _opaque_backward(op, impl) if impl and impl.backward else None
+
+    torch_op = define(name, signature.schema, kernel, fake)
+    gradients.register(torch_op, op, own_backward, _LIBRARY)
+    return torch_op
+
+
+def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
+    """A provider's own backward may launch kernels, so it too is an op that tracers do not enter."""
+    name = f"{op.name}__{impl.provider}__backward"
+    signature = op.signature
+
+    def kernel(grads: Any, *given: Any) -> Any:
+        return gradients.from_provider(impl, grads, signature.complete(given))
+
+    def fake(_grads: Any, *given: Any) -> Any:
+        return [tensor.new_empty(tensor.shape) for tensor in tensors_in(given)]
+
+    schema = f"(Tensor?[] output_grads, {signature.parameter_schema}) -> Tensor[]"
+    return define_once(name, lambda: define(name, schema, kernel, fake))
+
+
+def define_op(op: "Op") -> _torch.OpOverload:
+    """The op's own torch op, which selects a provider at each call."""
+    if hasattr(torch.ops.opir, op.name):
+        raise RegistrationError(f"torch.ops.opir.{op.name} is taken. Choose another name with register_op(name=...).")
+    return _define_opaque(op.name, op, lambda: op.order(STATE.priorities), None)
+
+
+def select_while_tracing(order: Order, args: Args) -> Choice:
+    """`order.select` on arguments that may be fake. It adds no guard: a question that needs one stays open."""
+    if not any(map(_torch.is_fake, tensors_in(args))):
+        return order.select(args)
+
+    def ask(impl: Impl, args: Args) -> Verdict | None:
+        if not impl.availability:
+            return impl.availability
+        try:
+            with _torch.no_new_guards(args):
+                return impl.accepts(args)
+        except (_torch.NeedsGuard, RuntimeError, TypeError) as error:
+            # It read a symbolic size, a value or an address. A true fault raises again at run time.
+            log.debug("%r decides at run time: %s", impl, error)
+            return None
+
+    return order.select(args, ask)
+
+
+def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
+    """The torch op that runs `choice`. Its name hashes all that a compiler keeps of it, so no cache can be stale.
+
+    Native is visible, so that Inductor fuses it. Any other provider is opaque and is asked again at run time,
+    with the rest of the list behind it, since a guard does not cover all that a predicate can read.
+    """
+    op, first = order.op, choice.candidates[0]
+    rest = order.impls[order.impls.index(first) :]
+    needs_gradient = any(tensor.requires_grad for tensor in tensors_in(args))
+    native_code = _native_code(op, args) if first.provider == NATIVE or needs_gradient else None
+    visible = first.provider == NATIVE and native_code is not None
+    certain = len(choice.candidates) == 1
+    facts = [op.signature.schema, native_code]
+    if not visible:
+        with _torch.faking(args):
+            outputs = [out if out is None else (out.shape, out.dtype) for out in op.signature.unpack(op.fake(args))]
+        facts += [repr(outputs), repr([(impl.provider, bool(impl.backward)) for impl in rest]), repr(certain)]
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+    name = f"{op.name}__{first.provider}_{digest}"
+    if visible:
+        run = op.impls[NATIVE].runner(args)
+        return define_once(
+            name, lambda: define(name, op.signature.schema, lambda *a: run(op.signature.complete(a)), None)
+        )
+    return _fixed_op(name, op, rest, first if certain else None)
+
+
+def _fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None) -> _torch.OpOverload:
+    order = Order(op, impls)
+    return define_once(name, lambda: _define_opaque(name, op, lambda: order, expected))
+
+
+def _native_code(op: "Op", args: Args) -> str | None:
+    """What native traces to on these fake arguments, helpers in other files included. None if it cannot be traced."""
+
+    def native(*tensors: torch.Tensor) -> Any:
+        return op.impls[NATIVE].runner(args)(with_tensors(args, iter(tensors)))
+
+    try:
+        graph = _torch.trace(native, [tensor.detach() for tensor in tensors_in(args)])
+    except Exception:
+        if not op.has_own_fake:
+            raise
+        return None
+    constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
+    return graph.code + repr([_torch.values_of(constant) for constant in tensors_in(constants)])
+
+
+# The ways into these ops
+
+
+def must_wrap(key: Any, requires_grad: bool) -> bool:
+    """Must a call described so go through `call_wrapped`?"""
+    return (
+        key is None
+        or STATE.always_wrap
+        or (requires_grad and torch.is_grad_enabled())
+        or _torch.observed()
+        or _torch.tracing_before_dispatch()
+    )
+
+
+def call_wrapped(op: "Op", args: Args) -> Any:
+    """Call `op` so that autograd, tracers and tensor subclasses all see it."""
+    if _torch.transformed():
+        op.check(args)
+        return op.signature.call(op.native, args)
+    if any(isinstance(value, torch.fx.Proxy) for value in args):
+        return op.torch_op(*args)
+    op.signature.check_types(args)
+    return _call_provider(op.name, "", *args) if STATE.never_wrap else op.torch_op(*args)
+
+
+def call_under_dynamo(op: "Op", args: Args) -> Any:
+    if STATE.never_wrap and _allow_call_provider():
+        return _call_provider(op.name, STATE.priorities.text, *args)
+    return op.torch_op(*args)
+
+
+def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
+    """Select now, and show a tracer the provider in place of the op. `_priorities` is there for Dynamo to guard."""
+    op = registry.find(op_name)
+    order = op.order(STATE.priorities)
+    choice = select_while_tracing(order, args)
+    first = choice.candidates[0]
+    if first.provider == NATIVE:
+        return first.runner(args)(args)
+    if any(map(_torch.is_fake, tensors_in(args))):
+        return lowered_op(order, choice, args)(*args)
+    return _fixed_op(f"{op.name}__{first.provider}_direct", op, [first], first)(*args)
+
+
+@_torch.constant_while_tracing
+def _allow_call_provider() -> bool:
+    # Done on first need, since it imports Dynamo.
+    torch.compiler.allow_in_graph(_call_provider)
+    return True

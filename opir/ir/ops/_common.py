@@ -1,0 +1,36 @@
+"""Checks and casts that the built-in ops share."""
+
+import torch
+from torch import Tensor
+
+from opir.errors import ArgumentError
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in fp32. Float64 stays as it is, so that an op can be its own reference."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def check_rows(op: str, name: str, x: Tensor) -> None:
+    if x.dtype not in FLOATS:
+        raise ArgumentError(f"{op}: {name} is {x.dtype}. Cast it to float16, bfloat16 or float32.")
+    if x.dim() == 0:
+        raise ArgumentError(f"{op}: {name} has no dimensions. Pass rows, of shape (..., width).")
+
+
+def check_alike(op: str, **pair: Tensor) -> None:
+    (a_name, a), (b_name, b) = pair.items()
+    if a.shape != b.shape or a.dtype != b.dtype:
+        raise ArgumentError(
+            f"{op}: {a_name} is {a.dtype} of shape {tuple(a.shape)}, but {b_name} is {b.dtype} of shape "
+            f"{tuple(b.shape)}. Give both one shape and dtype; nothing is broadcast."
+        )
+
+
+def check_one_device(op: str, **tensors: Tensor | None) -> None:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    if len(set(devices.values())) > 1:
+        where = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        raise ArgumentError(f"{op}: the tensors are on different devices ({where}). Move them to one device.")

@@ -1,0 +1,52 @@
+"""The table of all ops."""
+
+import re
+import threading
+from typing import TYPE_CHECKING, Any
+
+from opir.errors import RegistrationError, UnknownNameError, choices
+
+if TYPE_CHECKING:
+    from opir.ir.op import Op
+
+LOCK = threading.RLock()
+"""Held while anything is registered, with opir or with torch."""
+
+_BY_NAME: dict[str, "Op"] = {}
+_BY_TORCH_OP: dict[Any, "Op"] = {}
+
+
+def check_name(name: object, what: str) -> None:
+    """Names end up in schemas, generated source and paths, so they are held to plain identifiers."""
+    if not isinstance(name, str) or not re.fullmatch(r"_?[A-Za-z]\w*", name, re.ASCII):
+        raise RegistrationError(f"{name!r} cannot name {what}. Start with a letter; use letters, digits and '_' alone.")
+
+
+def add(op: "Op") -> None:
+    _BY_NAME[op.name] = op
+    _BY_TORCH_OP[op.torch_op] = _BY_TORCH_OP[op.torch_op.overloadpacket] = op
+
+
+def get(name: str) -> "Op | None":
+    return _BY_NAME.get(name)
+
+
+def find(name: str) -> "Op":
+    if name not in _BY_NAME:
+        raise UnknownNameError(f"There is no op {name!r}. {choices(name, _BY_NAME)}")
+    return _BY_NAME[name]
+
+
+def op_of(target: Any) -> "Op | None":
+    """The op whose torch op is this graph node's target."""
+    return _BY_TORCH_OP.get(target)
+
+
+def all_ops() -> list["Op"]:
+    return list(_BY_NAME.values())
+
+
+def forget_orders() -> None:
+    """Call after any change to what an op would choose."""
+    for op in all_ops():
+        op._orders = {}

@@ -1,0 +1,222 @@
+"""An op's parameters and outputs, read once from its function's annotations."""
+
+import inspect
+import numbers
+import types
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opir.errors import ArgumentError, RegistrationError
+
+Args = tuple[Any, ...]
+"""The value of every parameter, in order, keyword-only ones and defaults included."""
+
+Parameter = inspect.Parameter
+_PLAIN = (Tensor, torch.nn.Parameter)
+_SCALAR_TYPES: dict[Any, tuple[type, ...]] = {
+    float: (numbers.Real, torch.SymFloat, torch.SymInt),
+    int: (numbers.Integral, torch.SymInt),
+    bool: (numbers.Integral, torch.SymBool),
+    str: (str,),
+    torch.dtype: (torch.dtype,),
+    Tensor: (Tensor,),
+    types.NoneType: (types.NoneType,),
+}
+
+
+def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def with_tensors(values: Sequence[Any], tensors: Iterator[Any]) -> Args:
+    """`values` with each tensor, in the order of `tensors_in`, swapped for the next of `tensors`."""
+
+    def swap(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [swap(item) for item in value]
+        return next(tensors) if isinstance(value, Tensor) else value
+
+    return tuple(swap(value) for value in values)
+
+
+def _options(annotation: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _typed_signature(function: Callable[..., Any], owner: str) -> inspect.Signature:
+    try:
+        return inspect.signature(function, eval_str=True)
+    except (NameError, TypeError, ValueError) as error:
+        raise RegistrationError(
+            f"Cannot read the signature of {owner}: {error}. Give a Python function, and import the types that its "
+            "annotations name at the top of its module."
+        ) from error
+
+
+class Signature:
+    """Binds calls to `Args`, and writes the torch schema."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name = name
+        self.python = _typed_signature(function, name)
+        self.parameters = tuple(self.python.parameters.values())
+        self.names = tuple(self.python.parameters)
+        for parameter in self.parameters:
+            if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+                raise RegistrationError(f"{name} takes {parameter}. An op needs a fixed list of named parameters.")
+            if parameter.annotation is Parameter.empty:
+                raise RegistrationError(
+                    f"Parameter {parameter.name!r} of {name} has no type. Annotate it, as in `x: Tensor`."
+                )
+        self.tensor_names = tuple(p.name for p in self.parameters if Tensor in _options(p.annotation))
+        self.positional = sum(p.kind != Parameter.KEYWORD_ONLY for p in self.parameters)
+        returned = self.python.return_annotation
+        self.returns_tuple = typing.get_origin(returned) is tuple
+        self.outputs: tuple[Any, ...] = typing.get_args(returned) if self.returns_tuple else (returned,)
+        if len(self.outputs) < 1 + self.returns_tuple or any(o not in (Tensor, Tensor | None) for o in self.outputs):
+            raise RegistrationError(
+                f"{name} must be annotated to return `Tensor`, `Tensor | None`, or a tuple of two or more of them."
+            )
+        self.parameter_schema = self._parameter_schema()
+        if "Tensor" not in self.parameter_schema:
+            raise RegistrationError(f"{name} has no Tensor parameter. An op needs one, to know its device.")
+        results = ", ".join("Tensor" if output is Tensor else "Tensor?" for output in self.outputs)
+        self.schema = f"({self.parameter_schema}) -> " + (f"({results})" if self.returns_tuple else results)
+        self.bind, self.describe = self._generate_binders()
+
+    def call(self, function: Callable[..., Any], args: Args) -> Any:
+        """Call a function that has the op's own signature."""
+        count = self.positional
+        if count == len(args):
+            return function(*args)
+        return function(*args[:count], **dict(zip(self.names[count:], args[count:], strict=True)))
+
+    def complete(self, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Args:
+        """`Args` from a call of the torch op, where any argument may come by position and defaults may be missing."""
+        if len(args) == len(self.names):
+            return tuple(args)
+        given = kwargs or {}
+        return (*args, *(given.get(p.name, p.default) for p in self.parameters[len(args) :]))
+
+    def describe_all(self, *given: Any) -> tuple[Args, Any, bool]:
+        """`describe` for a call of the torch op."""
+        return self.call(self.describe, self.complete(given))
+
+    def unpack(self, result: Any) -> tuple[Any, ...]:
+        return tuple(result) if self.returns_tuple else (result,)
+
+    def pack(self, outputs: Sequence[Any]) -> Any:
+        return tuple(outputs) if self.returns_tuple else outputs[0]
+
+    def check_types(self, args: Args) -> None:
+        for parameter, value in zip(self.parameters, args, strict=True):
+            allowed = [_SCALAR_TYPES.get(option, (object,)) for option in _options(parameter.annotation)]
+            if not any(isinstance(value, kinds) for kinds in allowed):
+                wanted = inspect.formatannotation(parameter.annotation)
+                raise ArgumentError(f"{self.name}: {parameter.name} is a {type(value).__name__}. Pass a {wanted}.")
+
+    def check_same(self, function: Callable[..., Any], role: str) -> None:
+        """Raise unless `function` has the op's signature. It may leave annotations out."""
+        theirs = _typed_signature(function, role)
+
+        def same(mine: Parameter, other: Parameter) -> bool:
+            typed_alike = other.annotation in (Parameter.empty, mine.annotation)
+            return typed_alike and other.replace(annotation=mine.annotation) == mine
+
+        parameters = tuple(theirs.parameters.values())
+        returned = theirs.return_annotation
+        outputs = typing.get_args(returned) if typing.get_origin(returned) is tuple else (returned,)
+        if (
+            len(parameters) != len(self.parameters)
+            or not all(map(same, self.parameters, parameters))
+            or outputs not in ((Parameter.empty,), self.outputs)
+        ):
+            raise RegistrationError(
+                f"The signature of {role} does not match the op's.\n  op:    {self.python}\n  given: {theirs}\n"
+                "Use the same names, order, types and defaults."
+            )
+
+    def adapt(self, function: Callable[..., Any], role: str) -> Callable[[Args], Any]:
+        """`function` as a function of `Args`. It takes the op's arguments as the op does, or all by position."""
+        accepted = inspect.signature(function)
+        try:
+            self.call(accepted.bind, self.names)
+        except TypeError:
+            try:
+                accepted.bind(*self.names)
+            except TypeError as error:
+                raise RegistrationError(
+                    f"The signature of {role}, {accepted}, cannot take the op's arguments: {error}. "
+                    f"Give it the parameters {self.python}, or `*args, **kwargs`."
+                ) from None
+            return lambda args: function(*args)
+        return lambda args: self.call(function, args)
+
+    def _parameter_schema(self) -> str:
+        # Every parameter is positional in the schema, since autograd cannot see keyword-only tensors.
+        last_required = max((i for i, p in enumerate(self.parameters) if p.default is Parameter.empty), default=-1)
+        parameters = [
+            Parameter(
+                p.name,
+                Parameter.POSITIONAL_OR_KEYWORD,
+                annotation=p.annotation,
+                default=p.default if index > last_required else Parameter.empty,
+            )
+            for index, p in enumerate(self.parameters)
+        ]
+
+        def prototype() -> None: ...
+
+        prototype.__signature__ = inspect.Signature(parameters, return_annotation=None)  # type: ignore[attr-defined]
+        try:
+            schema = torch.library.infer_schema(prototype, mutates_args=())
+        except ValueError as error:
+            raise RegistrationError(f"{self.name} has a parameter that a torch op cannot take. {error}") from error
+        return schema.rpartition(" -> ")[0][1:-1]
+
+    def _generate_binders(self) -> tuple[Callable[..., Args], Callable[..., tuple[Args, Any, bool]]]:
+        """Write two functions with the op's own parameters: `inspect` would cost more than a kernel launch.
+
+        `bind` returns `Args`. `describe` returns them with a key that holds all that is known of the call but the
+        tensors' addresses and values, and whether any tensor requires a gradient. The key is None unless every
+        tensor is an ordinary one.
+        """
+        plain, key, grad = [], [], []
+        for parameter in self.parameters:
+            name, options = parameter.name, _options(parameter.annotation)
+            if Tensor in options:
+                absent = f"{name} is None or " if types.NoneType in options else ""
+                plain.append(f"({absent}_type({name}) in _plain)")
+                key.append(f"{absent}({name}.shape, {name}.stride(), {name}.dtype, {name}.device)")
+                grad.append(f"{name} is not None and {name}.requires_grad")
+            elif all(option in _SCALAR_TYPES for option in options):
+                key.append(name)
+            else:
+                plain.append("False")
+        bare = inspect.Signature(
+            [p.replace(annotation=Parameter.empty, default=Parameter.empty) for p in self.parameters]
+        )
+        args = f"({', '.join(self.names)},)"
+        source = (
+            f"def bind{bare}: return {args}\n"
+            f"def describe{bare}:\n"
+            f"    if {' and '.join(plain)}: return {args}, ({', '.join(key) or 0},), {' or '.join(grad) or False}\n"
+            f"    return {args}, None, False\n"
+        )
+        scope: dict[str, Any] = {"__name__": __name__, "_type": type, "_plain": _PLAIN}
+        exec(source, scope)
+        defaults = [p for p in self.parameters if p.default is not Parameter.empty]
+        for binder in (scope["bind"], scope["describe"]):
+            binder.__qualname__ = self.name  # so that Python's own TypeError names the op
+            binder.__defaults__ = tuple(p.default for p in defaults if p.kind != Parameter.KEYWORD_ONLY)
+            binder.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind == Parameter.KEYWORD_ONLY}
+        return scope["bind"], scope["describe"]

@@ -1,0 +1,98 @@
+"""What a node may change. Dynamo's graph is not functional, so a rewrite must not move a read across a write."""
+
+import inspect
+import operator
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from opir import _torch
+from opir.ir.signature import tensors_in
+from opir.lowering.nodes import value
+
+_WRITES_FIRST = re.compile(r".*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?")
+_RESHAPES = re.compile(r"(unsqueeze|squeeze|t|transpose|swapaxes|swapdims|as_strided|resize|resize_as|set)_")
+_KEEPS_STATISTICS = ("batch_norm", "instance_norm")
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def storages(nodes: Iterable[Any]) -> set[int]:
+    values = [value(node) for node in _torch.tree_leaves(list(nodes))]
+    return {_torch.storage_id(tensor) for tensor in tensors_in(values)}
+
+
+def function_name(node: Node) -> str | None:
+    """The name of the tensor method, operator or PyTorch function that the node calls; None for anything else."""
+    target = node.target
+    if node.op == "call_method":
+        return str(target)
+    if node.op != "call_function":
+        return None
+    if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
+        packet = getattr(target, "overloadpacket", target)
+        return packet.__name__ if str(packet).startswith("aten.") else None
+    owner = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
+    known = owner in (operator.add.__module__, "torch", "torch._C", "torch._C._nn", "torch.functional", "torch._tensor")
+    return getattr(target, "__name__", None) if known or owner == "torch.nn.functional" else None
+
+
+def written(node: Node) -> set[int]:
+    """The storages that the node may write. A function that we do not know may write all that it is given."""
+    target, name = node.target, function_name(node)
+    if node.op not in ("call_function", "call_method", "call_module"):
+        return set()
+    if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
+        return storages(
+            node.args[place] if place < len(node.args) else node.kwargs.get(argument.name)
+            for schema in _torch.schemas_of(target)
+            for place, argument in enumerate(schema.arguments)
+            if argument.alias_info
+            and argument.alias_info.is_write
+            and not (argument.kwarg_only and place < len(node.args))
+        )
+    if name is None or name in _KEEPS_STATISTICS:
+        return storages(node.all_input_nodes)
+    if _WRITES_FIRST.fullmatch(name) or _asks_for_inplace(node):
+        return storages(node.args[:1] or node.all_input_nodes)
+    return storages([node.kwargs.get("out")])
+
+
+def _asks_for_inplace(node: Node) -> bool:
+    if not inspect.isfunction(node.target):
+        return False
+    return bool(inspect.signature(node.target).bind_partial(*node.args, **node.kwargs).arguments.get("inplace"))
+
+
+def switches_mode(node: Node) -> bool:
+    """Does the node exist only for its effect on what follows: grad mode, autocast, the stream?"""
+    values = _torch.tree_leaves([value(other) for other in (node, *node.all_input_nodes)])
+    return node.op.startswith("call_") and not any(isinstance(v, (torch.Tensor, *_SYMBOLS)) for v in values)
+
+
+class Effects:
+    """The effects in one graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.writes = {node: found for node in graph.nodes if (found := written(node))}
+        # The example values of these show their last shape, not the one that an earlier node saw.
+        self.reshaped = set().union(*(s for n, s in self.writes.items() if _RESHAPES.fullmatch(function_name(n) or "")))
+
+    def obstacle(self, covered: list[Node], inputs: list[Node]) -> str | None:
+        """Why the `covered` nodes, in graph order, cannot be computed at one point from `inputs`."""
+        touched = storages([*covered, *inputs])
+        if touched & self.reshaped:
+            return "one of its tensors is reshaped in place"
+        node = covered[0]
+        while node is not covered[-1]:
+            node = node.next
+            if switches_mode(node):
+                return "grad mode, autocast or the stream changes part-way"
+            if touched & self.writes.get(node, set()):
+                return f"{node.name} writes to one of its tensors part-way"
+        needs_gradient = any(tensor.requires_grad for tensor in tensors_in([value(covered[-1])]))
+        if needs_gradient and storages(inputs) & set().union(*(s for n, s in self.writes.items() if n > covered[-1])):
+            return "an input is overwritten later, and the backward would need it"
+        return None

@@ -1,0 +1,142 @@
+"""Rules that lift RMS norms."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from opir import _torch
+from opir.ir import Reject, ops
+from opir.lowering.nodes import Call, number, same_shape, tensor, value
+from opir.lowering.rewrite import Replace
+from opir.lowering.spelling import HALVES, Match, dtype, only_reader, other_operand, spell
+
+
+def lift_written_norm(node: Node) -> Replace | Reject | None:
+    """`x * rsqrt(mean(x ** 2) + eps)`, with the casts and the weight around it."""
+    match = Match(node)
+    found = _scaled_by_inverse_root(node, match)
+    if found is None:
+        return None
+    scaled, radicand = found
+    mean, epsilon = radicand, 0.0
+    if terms := match.take(radicand, "add"):
+        mean, epsilon = terms if spell(terms[0])[0] in ("mean", "div") else terms[::-1]
+    total, count = match.take(mean, "div") or (mean, None)
+    reduced = match.take(total, "mean" if count is None else "sum")
+    power = match.take(reduced[0], "pow") if reduced else None
+    if reduced is None or power is None:
+        return None
+    (_, dims, keepdim), (base, exponent) = reduced, power
+    x = match.before_widening(base)
+    if match.before_widening(scaled) is not x:
+        return None
+
+    rank = value(x).dim()
+    if number(exponent) != 2:
+        return Reject(f"the exponent is {value(exponent)}, not 2")
+    dims = list(dims) if isinstance(dims, list | tuple) else [dims]
+    if dims not in ([-1], [rank - 1]) or not keepdim:
+        return Reject("the mean is not over the last dimension alone, with keepdim")
+    if count is not None and (tensor(count) is not None or not _torch.certainly(value(count) == value(x).shape[-1])):
+        return Reject("the sum is not divided by the width")
+    if number(epsilon) is None:
+        return Reject("epsilon is not a number")
+    if dtype(base) != torch.float32:
+        return Reject(f"the statistics are computed in {dtype(base)}, and rms_norm computes them in float32")
+    statistics = [taken for taken in match.nodes[1:] if spell(taken)[0] != "cast"]
+    if any(len(taken.users) > 1 for taken in statistics):
+        return Reject("the statistics are also read elsewhere")
+    return _with_weight(match, node, x, base, number(epsilon))
+
+
+def _scaled_by_inverse_root(node: Node, match: Match) -> tuple[Node, Node] | None:
+    """`(x, v)`, if `node` is `x / sqrt(v)` in some spelling."""
+    for pattern in (
+        ("mul", "x", ("rsqrt", "v")),
+        ("div", "x", ("sqrt", "v")),
+        ("mul", "x", ("reciprocal", ("sqrt", "v"))),
+    ):
+        trial, found = Match(), dict[str, Any]()
+        if trial.fits(node, pattern, found) and tensor(found["x"]) is not None:
+            match.nodes += trial.nodes[1:] if trial.nodes[0] is node else trial.nodes
+            return found["x"], found["v"]
+    return None
+
+
+def _with_weight(match: Match, normed: Node, x: Node, widened: Node, epsilon: float | None) -> Replace:
+    """Extend the match over as much of what follows as one call of `rms_norm` rounds in the same way."""
+    chain, weights = [normed], dict[int, Node]()
+    while (reader := only_reader(chain[-1])) is not None:
+        factor = other_operand(reader, "mul", chain[-1])
+        if spell(reader) != ("cast", chain[-1]):
+            if weights or tensor(factor) is None or not same_shape(value(factor).shape, value(x).shape[-1:]):
+                break
+            if dtype(factor) not in (*HALVES, torch.float32):
+                break
+            weights[len(chain)] = factor
+        chain.append(reader)
+
+    # The longest start of the chain that stays in fp32 or x's dtype, and ends in x's dtype.
+    fitting = next((n for n, link in enumerate(chain) if dtype(link) not in (torch.float32, dtype(x))), len(chain))
+    ends = [n for n in range(fitting) if dtype(chain[n]) == dtype(x)]
+    if not ends:
+        x, ends = widened, [fitting - 1]
+    end = ends[-1]
+    match.nodes += chain[: end + 1]
+    weight, options = None, dict[str, Any]()
+    for place, factor in weights.items():
+        if place <= end:
+            in_fp32 = dtype(x) == torch.float32 or all(dtype(link) == torch.float32 for link in chain[:place])
+            weight, options = _weight(match, factor, in_fp32, dtype(x))
+    return Replace(match.nodes, [chain[end]], functools.partial(ops.rms_norm, **options), (x, weight, epsilon))
+
+
+def _weight(match: Match, weight: Node, in_fp32: bool, x_dtype: torch.dtype | None) -> tuple[Node, dict[str, Any]]:
+    """The tensor behind `weight`, and the options that make `rms_norm` multiply by the same values."""
+    offset = 0.0
+    kind, *terms = spell(weight)
+    if kind == "add" and (dtype(weight) == torch.float32 or not in_fp32):
+        for inner, added in (terms, terms[::-1]):
+            if dtype(inner) == dtype(weight) and tensor(added) is None and (found := number(added)) is not None:
+                match.nodes.append(weight)
+                weight, offset = inner, float(found)
+                break
+    stored = match.before_widening(weight) if in_fp32 else weight
+    # For fp32 rows the option changes only the dtype in which the offset is added.
+    needed = in_fp32 and (x_dtype != torch.float32 or dtype(stored) != torch.float32)
+    return stored, {"weight_offset": offset, "multiply_in_fp32": needed}
+
+
+def lift_builtin_norm(node: Node) -> Replace | Reject | None:
+    """`F.rms_norm` and `nn.RMSNorm`, which round once."""
+    kind, *operands = spell(node)
+    if kind != "rms_norm":
+        return None
+    x, shape, weight, epsilon = operands
+    if not isinstance(shape, list | tuple) or len(shape) != 1:
+        return Reject("it normalises over more than the last dimension")
+    if dtype(x) not in (*HALVES, torch.float32):
+        return Reject(f"the input is {dtype(x)}")
+    epsilon = torch.finfo(torch.float32).eps if epsilon is None else number(epsilon)
+    return Replace([], [node], functools.partial(ops.rms_norm, multiply_in_fp32=True), (x, weight, epsilon))
+
+
+def lift_residual_add(node: Node) -> Replace | Reject | None:
+    """`rms_norm(x + residual)` becomes one op, which also returns the sum."""
+    norm = Call.of(node)
+    if norm is None or norm.op is not ops.rms_norm:
+        return None
+    total = norm["x"]
+    kind, *terms = spell(total)
+    if kind != "add" or any(tensor(term) is None for term in terms):
+        return None
+    if any(dtype(term) != dtype(total) or not same_shape(value(term).shape, value(total).shape) for term in terms):
+        return Reject("the add before the norm broadcasts or changes the dtype")
+
+    def build(*args: Any) -> Any:
+        both = ops.fused_add_rms_norm.torch_op(*args)
+        return both[0], both[1]
+
+    return Replace([], [node, total], build, (*terms, *norm.args[1:]))

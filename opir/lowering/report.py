@@ -1,0 +1,97 @@
+"""What the passes did to one graph, and why."""
+
+import collections
+import json
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+RUNTIME = "runtime"
+"""Stands for the provider where the choice among `Selection.candidates` is left to each call."""
+
+
+@attrs.frozen
+class Selection:
+    """The provider chosen for one node."""
+
+    node: str
+    op: str
+    provider: str
+    candidates: tuple[str, ...]
+    passed_over: dict[str, str]
+    shapes: tuple[str, ...]
+    source: str
+
+
+@attrs.frozen
+class Note:
+    """A rewrite that a rule made, or one that it nearly made, with the reason."""
+
+    rule: str
+    detail: str
+    source: str
+
+
+@attrs.define
+class Report:
+    selections: list[Selection] = attrs.Factory(list)
+    rewrites: list[Note] = attrs.Factory(list)
+    near_misses: list[Note] = attrs.Factory(list)
+
+    @property
+    def selected_impls(self) -> dict[str, dict[str, str]]:
+        """For each op, the provider of each of its nodes."""
+        chosen: dict[str, dict[str, str]] = {}
+        for selection in self.selections:
+            chosen.setdefault(selection.op, {})[selection.node] = selection.provider
+        return chosen
+
+    def select(self, selections: Iterable[Selection]) -> None:
+        """Add selections, each named after its op and its place among that op's nodes."""
+        counts = collections.Counter(selection.op for selection in self.selections)
+        for selection in selections:
+            ordinal = counts[selection.op]
+            counts[selection.op] += 1
+            self.selections.append(attrs.evolve(selection, node=selection.op + (f"_{ordinal}" if ordinal else "")))
+
+    @classmethod
+    def merged(cls, reports: Iterable["Report"]) -> "Report":
+        whole = cls()
+        for report in reports:
+            whole.select(report.selections)
+            whole.rewrites += report.rewrites
+            whole.near_misses += report.near_misses
+        return whole
+
+    def to_json(self) -> str:
+        return json.dumps({**attrs.asdict(self), "selected_impls": self.selected_impls}, indent=2)
+
+    def __str__(self) -> str:
+        nodes = [
+            (
+                s.node,
+                s.provider if s.provider != RUNTIME else f"{RUNTIME}: {', '.join(s.candidates)}",
+                ", ".join(s.shapes),
+                _short(s.source),
+                "; ".join(f"{provider}: {reason}" for provider, reason in s.passed_over.items()),
+            )
+            for s in self.selections
+        ]
+        tables = [
+            _table(("node", "provider", "inputs", "source", "passed over"), nodes) or "The graph holds no opir op."
+        ]
+        for heading, notes in (("rewrite", self.rewrites), ("near miss", self.near_misses)):
+            rows = [(n.rule, str(count), _short(n.source), n.detail) for n, count in collections.Counter(notes).items()]
+            tables.append(_table((heading, "count", "source", "detail"), rows))
+        return "\n\n".join(filter(None, tables))
+
+
+def _short(source: str) -> str:
+    return source.rpartition("/")[2]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Never wrapped, so that it can be searched. Empty without rows."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * len(name) for name in header], *rows] if rows else []
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,185 @@
+"""The rewrite driver. A rule only decides; the driver checks that the change is safe, makes it and records it."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import attrs
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from opir import _torch
+from opir.errors import OpirError
+from opir.ir import Reject
+from opir.lowering.effects import Effects
+from opir.lowering.nodes import Call, same_shape, source_line, tensor, value
+from opir.lowering.report import Note, Report
+
+_MAX_SWEEPS = 50
+_KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+@attrs.frozen
+class Replace:
+    """`build(*args)` computes the values of `results`, which makes `covers` needless.
+
+    `build` is plain PyTorch and ops; each node in `args` reaches it as a stand-in for that node's value. It returns
+    one value, or a sequence with one for each of several results.
+    """
+
+    covers: Sequence[Node]
+    results: Sequence[Node]
+    build: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+Rule = Callable[[Node], Replace | Reject | None]
+"""Looks at one node. None is "not mine"; a `Reject` is a near miss, for the report."""
+
+
+class Pass(abc.ABC):
+    """Changes a graph in place."""
+
+    post_grad: ClassVar[bool] = False
+    """Whether it runs on the functional ATen graph, and not on Dynamo's."""
+
+    def __call__(self, graph: fx.Graph | fx.GraphModule, report: Report | None = None) -> None:
+        module = graph if isinstance(graph, fx.GraphModule) else graph.owning_module
+        self.report = Report() if report is None else report
+        # Checkpointed regions and the branches of `cond` are graphs of their own.
+        modules = [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)] if module else []
+        self.run([inner.graph for inner in modules] or [graph], self.report)  # type: ignore[list-item]
+        for inner in modules:
+            inner.recompile()
+
+    @abc.abstractmethod
+    def run(self, graphs: Sequence[fx.Graph], report: Report) -> None: ...
+
+
+class RewritePass(Pass):
+    """Applies `rules` until none has anything left to do."""
+
+    rules: Sequence[Rule] = ()
+
+    def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
+        for graph in graphs:
+            rewrite(graph, self.rules, report)
+
+
+def rewrite(graph: fx.Graph, rules: Sequence[Rule], report: Report) -> None:
+    for _ in range(_MAX_SWEEPS):
+        effects, erased = Effects(graph), set[Node]()
+        made, missed = [], []
+        for node in list(graph.nodes):
+            for rule in rules:
+                verdict = None if node in erased else rule(node)
+                if verdict is None:
+                    continue
+                source = source_line(node)
+                outcome = verdict if isinstance(verdict, Reject) else apply(verdict, effects, source_of=node)
+                if isinstance(outcome, Reject):
+                    missed.append(Note(rule.__name__, outcome.reason, source))
+                    continue
+                made.append(Note(rule.__name__, outcome.summary, source))
+                erased.update(outcome.erased)
+                break
+        report.rewrites += made
+        if not made:
+            report.near_misses += missed
+            return
+    names = ", ".join(sorted({note.rule for note in made}))
+    raise OpirError(f"These rules still rewrite after {_MAX_SWEEPS} sweeps: {names}. Make each decline its own result.")
+
+
+@attrs.frozen
+class Applied:
+    created: list[Node]
+    erased: list[Node]
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(call.op.name for call in map(Call.of, self.created) if call) or "simplified"
+
+
+def apply(change: Replace, effects: Effects, source_of: Node) -> Applied | Reject:
+    """Make the change, or leave the graph as it was and say why."""
+    graph = source_of.graph
+    covered = sorted({*change.covers, *change.results})
+    inputs: list[Node] = []
+    map_arg(change.args, inputs.append)
+    if any(tensor(node) is not None and not _torch.is_plain_fake(value(node)) for node in inputs):
+        return Reject("an input is a tensor subclass or is not strided")
+    if obstacle := effects.obstacle(covered, inputs):
+        return Reject(obstacle)
+    readers = [reader for result in change.results for reader in result.users if reader not in covered]
+    place = min([covered[-1].next, *readers])
+    if any(node >= place for node in inputs):
+        return Reject("one result is read before all inputs are ready")
+
+    emitter = _Emitter(graph, source_of)
+    needs_gradient = any(getattr(value(result), "requires_grad", False) for result in change.results)
+    try:
+        with graph.inserting_before(place), torch.set_grad_enabled(needs_gradient):
+            built = change.build(*_torch.tree_map_only(Node, emitter.proxy, change.args))
+            built = list(built) if isinstance(built, tuple | list) else [built]
+            fresh = [_laid_out_like(new, value(old)).node for new, old in zip(built, change.results, strict=True)]
+    except OpirError as error:
+        for node in reversed(emitter.created):
+            graph.erase_node(node)
+        return Reject(str(error))
+
+    for new, old in zip(fresh, change.results, strict=True):
+        old.replace_all_uses_with(new, lambda reader: reader not in emitter.created)
+        if new in emitter.created:
+            new.meta[emitter.key] = value(old)  # later views of it share this storage
+    erased = []
+    for node in sorted({*covered, *emitter.created}, reverse=True):
+        if not node.users:
+            graph.erase_node(node)
+            erased.append(node)
+    return Applied([node for node in emitter.created if node not in erased], erased)
+
+
+def _laid_out_like(new: Any, old: Any) -> Any:
+    """`new` with the strides of `old`, which later views may rely on."""
+    made = value(new.node)
+    if not isinstance(old, Tensor):
+        return new
+    if made.dtype != old.dtype or not same_shape(made.shape, old.shape):
+        raise OpirError(f"it would give {made.dtype}{list(made.shape)} in place of {old.dtype}{list(old.shape)}")
+    if not _same_strides(made, old):
+        order = sorted(range(old.dim()), key=lambda dim: -_torch.hint(old.stride(dim)))
+        new = new.permute(order).contiguous().permute([order.index(dim) for dim in range(old.dim())])
+        if not _same_strides(value(new.node), old):
+            raise OpirError("it could not keep the result's strides")
+    return new
+
+
+def _same_strides(a: Tensor, b: Tensor) -> bool:
+    return any(_torch.hint(size) == 0 for size in a.shape) or all(
+        _torch.certainly(size == 1) or _torch.hint(a.stride(dim)) == _torch.hint(b.stride(dim))
+        for dim, size in enumerate(a.shape)
+    )
+
+
+class _Emitter(fx.proxy.GraphAppendingTracer):
+    """Turns Python into nodes that carry fake values, as the nodes around them do."""
+
+    def __init__(self, graph: fx.Graph, like: Node) -> None:
+        super().__init__(graph)
+        self.created: list[Node] = []
+        self.key = "example_value" if "example_value" in like.meta else "val"
+        self.meta = {key: like.meta[key] for key in _KEPT_META if key in like.meta}
+
+    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Node:
+        values, keywords = map_arg((args, kwargs), value)
+        with _torch.faking(_torch.tree_leaves(values)):
+            result = (
+                target(*values, **keywords) if callable(target) else getattr(values[0], target)(*values[1:], **keywords)
+            )
+        node = self.graph.create_node(kind, target, args, kwargs)
+        node.meta.update(self.meta, **{self.key: result})
+        self.created.append(node)
+        return node

@@ -1,0 +1,121 @@
+"""The many ways to write one operation, reduced to one: method or function, `x * x` or `x.pow(2)`, any cast."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from opir.lowering.effects import function_name
+from opir.lowering.nodes import number, tensor
+
+_SYNONYMS = {
+    "multiply": "mul",
+    "rmul": "mul",
+    "radd": "add",
+    "truediv": "div",
+    "divide": "div",
+    "true_divide": "div",
+    **dict.fromkeys(("to", "float", "half", "bfloat16", "type", "type_as", "to_copy"), "cast"),
+}
+_REQUIRED = object()
+# For each kind, the parameters after the first, with their defaults. A call with any other is something else.
+_PARAMETERS: dict[str, dict[str, Any]] = {
+    **{kind: {} for kind in ("rsqrt", "sqrt", "reciprocal", "square", "sigmoid", "tanh")},
+    **{kind: {"other": _REQUIRED} for kind in ("add", "mul", "div")},
+    **{kind: {"dim": None, "keepdim": False} for kind in ("mean", "sum")},
+    "pow": {"exponent": _REQUIRED},
+    "silu": {"inplace": False},
+    "gelu": {"approximate": "none"},
+    "rms_norm": {"normalized_shape": _REQUIRED, "weight": None, "eps": None},
+}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_COMMUTATIVE = ("add", "mul")
+
+
+def spell(node: Any) -> tuple[Any, ...]:
+    """`(kind, *operands)`, or `(None,)` for a node of no known kind."""
+    name = function_name(node) if isinstance(node, Node) and tensor(node) is not None else None
+    if name is None or (name.endswith("_") and not name.endswith("__")):
+        return (None,)
+    kind = _SYNONYMS.get(name.strip("_"), name.strip("_"))
+    given = {_KEYWORDS.get(key, key): operand for key, operand in node.kwargs.items()}
+    first, *rest = node.args or (given.pop("input", None),)
+    if kind == "cast":
+        source, result = tensor(first), tensor(node)
+        return (
+            ("cast", first) if source is not None and result is not None and source.device == result.device else (None,)
+        )
+    parameters = _PARAMETERS.get(kind)
+    if parameters is None or len(rest) > len(parameters) or not given.keys() <= parameters.keys():
+        return (None,)
+    rest += [given.get(key, default) for key, default in list(parameters.items())[len(rest) :]]
+    if kind == "square" or (kind == "mul" and rest[0] is first):
+        return ("pow", first, 2)
+    if kind == "pow" and (root := {-0.5: "rsqrt", 0.5: "sqrt"}.get(number(rest[0]) or 0)):
+        return (root, first)
+    if kind == "div" and tensor(first) is None and number(first) == 1:
+        return ("reciprocal", rest[0])
+    if kind == "silu":
+        return (None,) if rest[0] else ("silu", first)
+    return (kind, first, *rest)
+
+
+class Match:
+    """Walks a candidate piece of graph, and remembers the nodes that it took."""
+
+    def __init__(self, *nodes: Node) -> None:
+        self.nodes = list(nodes)
+
+    def take(self, node: Any, *kinds: str) -> list[Any] | None:
+        """The operands of `node`, if it is of one of these kinds."""
+        kind, *operands = spell(node)
+        if kind not in kinds:
+            return None
+        self.nodes.append(node)
+        return operands
+
+    def before_widening(self, node: Node) -> Node:
+        """`node`, or what it was cast from without loss."""
+        while spell(node)[0] == "cast":
+            source = spell(node)[1]
+            if dtype(source) != dtype(node) and (dtype(source) not in HALVES or dtype(node) != torch.float32):
+                break
+            self.nodes.append(node)
+            node = source
+        return node
+
+    def fits(self, node: Any, pattern: Any, found: dict[str, Any]) -> bool:
+        """Match `(kind, *patterns)`, a number, or a name that `found` binds to one operand throughout."""
+        if isinstance(pattern, str):
+            return found.setdefault(pattern, node) is node
+        if not isinstance(pattern, tuple):
+            actual = number(node)
+            return actual is not None and abs(actual - pattern) <= 1e-7 * abs(pattern)
+        kind, *operands = spell(node)
+        if kind != pattern[0]:
+            return False
+        for order in (operands, operands[::-1]) if kind in _COMMUTATIVE else (operands,):
+            trial, bound = Match(node), dict(found)
+            if all(trial.fits(operand, part, bound) for operand, part in zip(order, pattern[1:], strict=True)):
+                self.nodes += trial.nodes
+                found.update(bound)
+                return True
+        return False
+
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def dtype(node: Any) -> torch.dtype | None:
+    found = tensor(node)
+    return None if found is None else found.dtype
+
+
+def only_reader(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def other_operand(node: Node | None, kind: str, known: Node) -> Any:
+    """What `node` adds to or multiplies `known` with; None if it does something else."""
+    actual, *operands = spell(node)
+    return operands[operands[0] is known] if actual == kind and any(o is known for o in operands) else None

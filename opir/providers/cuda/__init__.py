@@ -1,0 +1,50 @@
+"""The `cuda` provider: CUDA C++ stages in a generated kernel, compiled by NVRTC on first use."""
+
+from pathlib import Path
+
+import torch
+
+from opir.errors import RegistrationError
+from opir.ir import Op, Reject, ops
+from opir.ir.impl import Verdict
+from opir.providers.rows.plan import Plan
+from opir.providers.rows.provider import Launch, RowProvider, Stage, gpu_availability
+
+__all__ = ["register_stage"]
+_SOURCES = Path(__file__).parent / "csrc"
+
+
+class _Cuda(RowProvider):
+    name = "cuda"
+
+    def availability(self) -> Verdict:
+        if not (gpu := gpu_availability()):
+            return gpu
+        try:
+            from opir.providers.cuda import compiler
+
+            compiler.version()
+        except (ImportError, OSError, RuntimeError) as error:
+            return Reject(f"NVRTC does not load ({error}); install cuda-bindings and nvidia-cuda-nvrtc")
+        return True
+
+    def launcher(self, plan: Plan, device: torch.device) -> Launch:
+        from opir.providers.cuda import rows
+
+        return rows.launcher(plan, self.stages, device)
+
+
+PROVIDER = _Cuda()
+
+
+def register_stage(op: Op, source: str) -> None:
+    """Make `cuda` a provider of a rowwise op. `source` defines a C++ function named after the op."""
+    if not isinstance(source, str) or getattr(op, "name", "") not in source:
+        raise RegistrationError(f"The stage of {op!r} must be C++ source that defines a function named after the op.")
+    PROVIDER.add_stage(op, Stage(source))
+
+
+for _op in (ops.rms_norm, ops.fused_add_rms_norm):
+    PROVIDER.add_stage(_op, Stage(_SOURCES / "norm.cuh"))
+for _op in (ops.silu_and_mul, ops.gelu_and_mul):
+    PROVIDER.add_stage(_op, Stage(_SOURCES / "activation.cuh"))

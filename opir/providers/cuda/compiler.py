@@ -1,0 +1,83 @@
+"""CUDA C++ to machine code, through NVRTC and a cache on disk. It needs no GPU and no toolkit."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from opir.errors import KernelError
+
+log = logging.getLogger(__name__)
+# No contraction: a product in one stage must not merge with a sum in the next, or fusing would change results.
+_OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false")
+_CHECKSUM_BYTES = 32
+
+
+def checked(result: tuple[Any, ...], doing: str) -> Any:
+    """The value in what a `cuda-bindings` call returned."""
+    status, *values = result
+    if status != 0:
+        raise KernelError(f"{doing} failed with {status!r}. Set the priority to ['triton', 'native'] to avoid it.")
+    return values[0] if len(values) == 1 else values
+
+
+@functools.cache
+def version() -> tuple[int, ...]:
+    return tuple(checked(nvrtc.nvrtcVersion(), "Loading NVRTC"))
+
+
+def cache_folder() -> Path:
+    root = os.environ.get("OPIR_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "opir")
+    return Path(root).expanduser() / "cuda"
+
+
+def build(source: str, architecture: int) -> bytes:
+    """The cubin of `source`. A damaged or unwritable cache costs a warning and a compile."""
+    key = hashlib.sha256(repr((source, architecture, _OPTIONS, version())).encode()).hexdigest()
+    path = cache_folder() / f"{key}.cubin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[:-_CHECKSUM_BYTES]).digest() == stored[-_CHECKSUM_BYTES:]:
+            return stored[:-_CHECKSUM_BYTES]
+        log.warning("The cached kernel %s is damaged. Compiling it again.", path)
+    image = compile_source(source, architecture)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            whole = Path(scratch, "kernel")
+            whole.write_bytes(image + hashlib.sha256(image).digest())
+            whole.replace(path)
+    except OSError as error:
+        _warn_unwritable(path.parent, error.strerror)
+    return image
+
+
+@functools.cache
+def _warn_unwritable(folder: Path, why: str | None) -> None:
+    log.warning("Cannot cache kernels in %s (%s). Set OPIR_CACHE_DIR to a writable folder.", folder, why)
+
+
+def compile_source(source: str, architecture: int, *, ptx: bool = False) -> bytes:
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"opir.cu", 0, [], []), "Starting NVRTC")
+
+    def fetch(size: Any, read: Any) -> bytes:
+        buffer = bytearray(checked(size(program), "Reading from NVRTC"))
+        checked(read(program, buffer), "Reading from NVRTC")
+        return bytes(buffer)
+
+    try:
+        options = [option.encode() for option in (f"--gpu-architecture=sm_{architecture}", *_OPTIONS)]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
+            message = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
+            raise KernelError(f"A CUDA stage does not compile for sm_{architecture}:\n{message.rstrip(chr(0))}")
+        if ptx:
+            return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,87 @@
+"""Loading and launching a kernel, in as little host time as Python allows.
+
+Every kernel takes one struct: its pointers, then its 64-bit integers, then its floats.
+"""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.bindings import driver
+
+from opir import _torch
+from opir.providers.cuda import compiler
+from opir.providers.cuda.compiler import checked
+
+# CUlaunchConfig: grid, block, shared memory, (padding), stream, attributes, their count, (padding).
+_GEOMETRY = struct.Struct("7I4x")
+_CONFIG = f"{_GEOMETRY.size}sQQI4x"
+_MAX_PARAMETER_BYTES = 4096
+
+_PDL = driver.CUlaunchAttribute()
+_PDL.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_PDL.value.programmaticStreamSerializationAllowed = 1
+
+
+class _Scratch(threading.local):
+    """A launch's configuration and parameters, side by side so that one `pack_into` writes both."""
+
+    def __init__(self) -> None:
+        config_size = struct.calcsize(_CONFIG)
+        buffer = ctypes.create_string_buffer(config_size + _MAX_PARAMETER_BYTES)
+        self.parameters = ctypes.c_void_p(ctypes.addressof(buffer) + config_size)
+        self.views = buffer, driver.CUlaunchConfig(_ptr=ctypes.addressof(buffer)), ctypes.addressof(self.parameters)
+
+
+_SCRATCH = _Scratch()
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    """The context that PyTorch uses on the device."""
+    handle = checked(driver.cuDeviceGet(device), "Finding the GPU")
+    return checked(driver.cuDevicePrimaryCtxRetain(handle), "Opening the GPU")
+
+
+def _enter(device: int) -> None:
+    """A thread that has not yet touched CUDA has no context. `device` is PyTorch's current one, so it may stay."""
+    checked(driver.cuCtxSetCurrent(_context(device)), "Opening the GPU")
+
+
+@functools.cache
+def load(source: str, name: str, architecture: int, device: int) -> Any:
+    image = compiler.build(source, architecture)
+    _enter(device)
+    module = checked(driver.cuModuleLoadData(image), f"Loading {name}")
+    return checked(driver.cuModuleGetFunction(module, name.encode()), f"Loading {name}")
+
+
+def bind(
+    function: Any,
+    device: int,
+    *,
+    blocks: int,
+    threads: int,
+    pdl: bool,
+    pointer_count: int,
+    ints: Sequence[int],
+    floats: Sequence[float],
+) -> Callable[[Sequence[int]], None]:
+    """A function that launches the kernel on the current stream, given its pointers."""
+    geometry = _GEOMETRY.pack(blocks, 1, 1, threads, 1, 1, 0)
+    # ctypes turns a float that is too large into infinity, as PyTorch does, where `struct` raises.
+    numbers = struct.pack(f"{len(ints)}q", *ints) + bytes((ctypes.c_float * len(floats))(*floats))
+    pack = struct.Struct(f"{_CONFIG}{pointer_count}Q{len(numbers)}s").pack_into
+    attributes, current_stream, launch_kernel = _PDL.getPtr(), _torch.current_stream, driver.cuLaunchKernelEx
+
+    def launch(pointers: Sequence[int]) -> None:
+        buffer, config, parameters = _SCRATCH.views
+        pack(buffer, 0, geometry, current_stream(device), attributes, pdl, *pointers, numbers)
+        if launch_kernel(config, function, parameters, 0)[0]:
+            _enter(device)
+            checked(launch_kernel(config, function, parameters, 0), "Launching a kernel")
+
+    return launch

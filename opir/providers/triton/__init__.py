@@ -1,0 +1,66 @@
+"""The `triton` provider: Triton stages in a generated kernel. Under `TRITON_INTERPRET=1` it takes CPU tensors."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from opir.errors import RegistrationError
+from opir.ir import Op, Reject
+from opir.ir.impl import Verdict
+from opir.providers.rows import forms
+from opir.providers.rows.plan import Plan
+from opir.providers.rows.provider import Launch, RowProvider, Stage, gpu_availability
+
+__all__ = ["register_stage"]
+F = TypeVar("F")
+
+
+def _interpreter_requested() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+class _Triton(RowProvider):
+    name = "triton"
+
+    def availability(self) -> Verdict:
+        if not _interpreter_requested() and not (gpu := gpu_availability()):
+            return Reject(f"{gpu.reason}, and TRITON_INTERPRET is not 1")  # type: ignore[union-attr]
+        try:
+            from opir.providers.triton import language
+        except ImportError as error:
+            return Reject(f"Triton does not import ({error}); install triton")
+        if language.INTERPRETED.value != _interpreter_requested():
+            return Reject("TRITON_INTERPRET changed after Triton was imported; set it before")
+        return True
+
+    def runs_on(self, device: torch.device) -> Verdict:
+        return (device.type == "cpu" and _interpreter_requested()) or super().runs_on(device)
+
+    def launcher(self, plan: Plan, device: torch.device) -> Launch:
+        from opir.providers.triton import rows
+
+        return rows.launcher(plan, self.stages, device)
+
+
+PROVIDER = _Triton()
+
+
+def register_stage(op: Op) -> Callable[[F], F]:
+    """Decorate a `triton.jit` function to make `triton` a provider of a rowwise op."""
+
+    def register(function: F) -> F:
+        if not hasattr(function, "fn"):
+            raise RegistrationError(
+                f"The stage of {op!r} is not a Triton function. Put @triton.jit below this decorator."
+            )
+        PROVIDER.add_stage(op, Stage(function))
+        return function
+
+    return register
+
+
+for _op in forms.BUILT_IN:
+    # By name, so that Triton is not imported yet.
+    PROVIDER.add_stage(_op, Stage(_op.name))

@@ -1,0 +1,179 @@
+"""The row skeleton in Triton: launch geometry, and the kernel that loads, calls the stages and stores."""
+
+import contextlib
+import functools
+import hashlib
+import linecache
+import math
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from opir.ir import Op
+from opir.providers.rows.plan import VECTOR, Access, Part, Plan, Program, Ref
+from opir.providers.rows.provider import Launch, Stage, architecture
+from opir.providers.triton import language, stages
+
+_INTERPRETED = language.INTERPRETED.value
+_INTERPRETER_LOCK = threading.Lock()  # it patches Triton's own modules while it runs
+_FLOATS = {torch.float16: "tl.float16", torch.bfloat16: "tl.bfloat16", torch.float32: "tl.float32"}
+
+
+@attrs.frozen
+class Geometry:
+    """A program takes a tile of `rows` by `columns`. A row has `tiles` of them."""
+
+    rows: int
+    columns: int
+    tiles: int
+    warps: int
+    long_index: bool = False
+
+
+def choose_geometry(plan: Plan) -> Geometry:
+    width = plan.program.width
+    columns = max(triton.next_power_of_2(width), VECTOR)
+    if not plan.program.whole_rows:
+        columns = min(columns, 1024)
+    rows = max(1024 // columns, 1)
+    if _INTERPRETED:
+        # It costs milliseconds for each program, whatever the size of the tile.
+        rows = min(max((1 << 16) // columns, 1), triton.next_power_of_2(max(plan.rows)))
+    warps = min(max(rows * columns // 512, 4), 32)
+    return Geometry(rows, columns, math.ceil(width / columns), warps, max(width, *plan.rows) >= 1 << 30)
+
+
+def launch_options(geometry: Geometry, arch: int) -> dict[str, Any]:
+    # No contraction: a product in one stage must not merge with a sum in the next, or fusing would change results.
+    return {"num_warps": geometry.warps, "enable_fp_fusion": False, "launch_pdl": arch >= 90}
+
+
+def launcher(plan: Plan, registered: Mapping[Op, Stage], device: torch.device) -> Launch:
+    program, geometry = plan.program, choose_geometry(plan)
+    arch = 0 if _INTERPRETED else architecture(device)
+    blocks = [math.ceil(rows / geometry.rows) * geometry.tiles for rows in plan.rows]
+    start = kernel(program, geometry, arch, tuple(registered[op].code for op in program.ops))[(sum(blocks),)]
+    numbers = (*plan.ints, *plan.rows, *blocks, *plan.floats)
+    options = launch_options(geometry, arch)
+    lock = _INTERPRETER_LOCK if _INTERPRETED else contextlib.nullcontext()
+
+    def run(tensors: Sequence[Any]) -> None:
+        # Triton refuses fp8 pointers before sm_89, so the kernel stores bytes.
+        pointers = [
+            tensors[slot].view(torch.uint8) if dtype == torch.float8_e4m3fn else tensors[slot]
+            for slot, dtype in plan.slots.items()
+        ]
+        with lock:
+            start(*pointers, *numbers, **options)
+
+    return run
+
+
+@functools.cache
+def kernel(program: Program, geometry: Geometry, arch: int, code: tuple[Any, ...]) -> Any:
+    """The Triton function. It takes pointers `p*`, integers `n*`, `rows*` and `blocks*`, and floats `f*`."""
+    count = len(program.parts)
+    ints = [f"n{i}" for i in range(program.int_count)] + [
+        f"{kind}{i}" for kind in ("rows", "blocks") for i in range(count)
+    ]
+    parameters = [f"p{i}" for i in range(len(program.pointers))] + ints + [f"f{i}" for i in range(program.float_count)]
+    lines = ["gdc_launch_dependents()"] if arch >= 90 else []
+    for number, part in enumerate(program.parts):
+        lines.append(f"block = tl.program_id(0){''.join(f' - blocks{earlier}' for earlier in range(number))}")
+        body = list(_PartWriter(program, part, number, geometry, arch).lines())
+        lines += body if count == 1 else [f"if (block >= 0) & (block < blocks{number}):", *(f"    {b}" for b in body)]
+    text = f"def {program.name}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
+
+    # Triton reads a function's source through `inspect`, which finds it in the line cache.
+    filename = f"<{program.name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    scope = {"__name__": __name__, "tl": tl, "gdc_launch_dependents": gdc_launch_dependents, "gdc_wait": gdc_wait}
+    scope |= {name: getattr(language, name) for name in ("narrow", "widen", "to_fp8", "to_int8")}
+    for op, stage in zip(program.ops, code, strict=True):
+        scope[f"stage_{op.name}"] = getattr(stages, stage) if isinstance(stage, str) else stage
+    exec(compile(text, filename, "exec"), scope)
+    return triton.jit(scope[program.name], do_not_specialize=ints)
+
+
+@attrs.frozen
+class _PartWriter:
+    program: Program
+    part: Part
+    number: int
+    geometry: Geometry
+    arch: int
+
+    def lines(self) -> Iterator[str]:
+        part, geometry, width = self.part, self.geometry, self.program.width
+        yield f"wide_block = block.to({'tl.int64' if geometry.long_index else 'tl.int32'})"
+        yield f"tile = wide_block % {geometry.tiles}"
+        yield f"row = wide_block // {geometry.tiles} * {geometry.rows} + tl.arange(0, {geometry.rows})[:, None]"
+        yield f"live = row < rows{self.number}"
+        yield f"column = tile * {geometry.columns} + tl.arange(0, {geometry.columns})[None, :]"
+        for dim in range(len(part.sizes) - 1, 0, -1):
+            yield f"i{dim} = (row % n{part.sizes[dim]}).to(tl.int64)"
+            yield f"row = row // n{part.sizes[dim]}"
+        yield "i0 = row.to(tl.int64)"
+        if self.arch >= 90:
+            yield "gdc_wait()"
+        for number, load in enumerate(part.loads):
+            yield from self._load(f"load{number}", load)
+        for call in part.calls:
+            operands = ", ".join(map(self._operand, call.operands))
+            yield f"{', '.join(f'exact{n}' for n, _ in call.results)} = stage_{call.op.name}({operands}, {width})"
+            for number, dtype in call.results:
+                yield f"result{number} = {self._rounded(f'exact{number}', dtype)}"
+        for number, access in part.stores:
+            count = max(geometry.columns // access.repeat, 1) if access.repeat != width else 1
+            column = "column" if access.repeat == 1 else f"(tile * {count} + tl.arange(0, {count})[None, :])"
+            mask = self._mask(True, f"({column} < {width // access.repeat})")
+            rows = "" if _by_row(access) else " + 0 * i0"
+            yield f"tl.store({self._address(access)}{rows} + {column}, result{number}, {mask})"
+
+    def _load(self, name: str, access: Access) -> Iterator[str]:
+        address, by_row = self._address(access), _by_row(access)
+        if access.period == 1 and not access.lookup and not by_row:
+            yield f"{name} = tl.load({address})"
+            return
+        column = f"column // {access.repeat} % {access.period}" if access.period else "column"
+        mask = self._mask(by_row, None if access.period else f"(column < {self.program.width})")
+        if lookup := access.lookup:
+            yield f"{name}_row = tl.load({self._address(lookup.index)} + 0 * i0, live, 0).to(tl.int64)"
+            yield f"{name}_inside = ({name}_row >= 0) & ({name}_row < n{lookup.limit})"
+            address += f" + tl.where({name}_inside, {name}_row, 0) * n{lookup.stride} * {access.vector}"
+        yield f"{name} = tl.load({address} + {column}, {mask}, {'None' if mask == 'None' else 0.0})"
+        if lookup:
+            yield f"{name} = narrow(tl.where({name}_inside, widen({name}), float('nan')), {name}.dtype)"
+
+    def _mask(self, by_row: bool, by_column: str | None) -> str:
+        """Only the masks that can be false."""
+        geometry = self.geometry
+        ragged = geometry.columns * geometry.tiles != self.program.width
+        masks = ["live" if by_row and geometry.rows > 1 else None, by_column if ragged else None]
+        return " & ".join(filter(None, masks)) or "None"
+
+    def _address(self, access: Access) -> str:
+        terms = [f"i{dim} * n{stride}" for dim, stride in enumerate(access.strides) if stride is not None]
+        terms += [] if access.offset is None else [f"n{access.offset}.to(tl.int64)"]
+        # The constant factor tells Triton how rows are aligned.
+        return f"p{access.pointer}" + (f" + ({' + '.join(terms)}) * {access.vector}" if terms else "")
+
+    def _operand(self, ref: Ref) -> str:
+        if ref.kind == "constant":
+            return repr(ref.constant)
+        return f"{'f' if ref.kind == 'float' else ref.kind}{ref.index}"
+
+    def _rounded(self, value: str, dtype: torch.dtype) -> str:
+        if dtype == torch.float8_e4m3fn:
+            return f"to_fp8({value}, {self.arch >= 90})"
+        return f"to_int8({value})" if dtype == torch.int8 else f"narrow({value}, {_FLOATS[dtype]})"
+
+
+def _by_row(access: Access) -> bool:
+    return any(stride is not None for stride in access.strides)

@@ -1,0 +1,1 @@
+"""Running graphs: the configuration and the `torch.compile` backend."""

@@ -1,0 +1,33 @@
+"""What opir would do with a model, without the wait for Inductor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from opir import _torch
+from opir.errors import OpirError
+from opir.lowering import Report
+from opir.runtime.backend import Backend
+
+
+class _Explainer(Backend):
+    def _compile(
+        self, graph: fx.GraphModule, example_inputs: Sequence[Any], patches: dict[str, Any], report: Report
+    ) -> Callable[..., Any]:
+        return graph.forward
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Call `model` once through the passes, and return one report for all of its graphs."""
+
+    def call() -> Any:
+        return model(*args, **kwargs)
+
+    backend = _Explainer()
+    # Dynamo keeps what it compiles with the code object. A copy spares the model's own allowance of recompiles.
+    call.__code__ = call.__code__.replace()
+    with _torch.unwrapped_backend_errors(OpirError), _torch.no_recompile_limit():
+        torch.compile(call, backend=backend, dynamic=False)()
+    return Report.merged(backend.reports)

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this once, when it is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+# The graphs here are small, and a pool of compilers for each test worker costs more than it saves.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.pop("OPIR_PRIORITY", None)
+
+from opir import ir
+from opir.ir import ops
+
+PROVIDERS = ops.rms_norm.supported_providers()
+
+
+def pytest_configure(config):
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=PROVIDERS)
+def provider(request):
+    """Each provider that runs here, with native behind it."""
+    with ir.set_priority([request.param]):
+        yield request.param
+
+
+@pytest.fixture(params=[name for name in PROVIDERS if name != "native"])
+def kernel(request):
+    """Each kernel provider that runs here. Falling back is an error, so a test cannot pass on native."""
+    with ir.set_priority([request.param], strict=True):
+        yield request.param
+
+
+@pytest.fixture
+def native():
+    with ir.set_priority(["native"]):
+        yield

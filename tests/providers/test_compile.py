@@ -1,0 +1,83 @@
+"""Every kernel builds for sm_80 and sm_90, with or without a GPU."""
+
+import pytest
+import torch
+
+from opir import OpirError, ir
+from opir.providers.cuda import compiler, launch, rows
+from tests.helpers import assert_matches_native, run_python
+from tests.providers.build_kernels import cuda_source, plans
+from tests.providers.cases import CASES, build
+
+TINY = 'extern "C" __global__ void tiny() {}'
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_cuda_kernels_build_and_wait_before_they_touch_memory(arch):
+    for number, plan in enumerate(plans("cuda")):
+        ptx = compiler.compile_source(cuda_source(plan, aligned=number % 4 > 0), arch, ptx=True).decode()
+        assert "ld.global.nc" not in ptx
+        if arch == 90:
+            assert 0 < ptx.index("griddepcontrol.wait") < min(ptx.index("ld.global"), ptx.index("st.global"))
+        else:
+            assert "griddepcontrol" not in ptx
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_triton_kernels_build_and_wait_before_they_touch_memory(arch):
+    code = f"""
+        from tests.providers.build_kernels import plans, triton_ptx
+        for plan in plans("triton"):
+            ptx = triton_ptx(plan, {arch})
+            print(0 < ptx.find("griddepcontrol.wait") < ptx.index("ld.global"))
+    """
+    assert run_python(code, TRITON_INTERPRET=None).split() == [str(arch == 90)] * 3 * len(CASES)
+
+
+@pytest.mark.gpu
+def test_the_sm_80_kernels_are_right(monkeypatch):
+    """The driver translates their PTX for the GPU at hand."""
+    monkeypatch.setattr(rows, "architecture", lambda device: 80)
+    monkeypatch.setattr(compiler, "build", lambda source, arch: compiler.compile_source(source, arch, ptx=True))
+    loaded = launch.load.cache_info().misses
+    with ir.set_priority(["cuda"], strict=True):
+        for name in CASES:
+            op, args, options = build(name, (11, 1152), torch.bfloat16, "cuda")
+            assert_matches_native(op, *args, **options)
+    assert launch.load.cache_info().misses > loaded
+
+
+def test_a_kernel_is_compiled_once_and_a_damaged_one_again(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("OPIR_CACHE_DIR", str(tmp_path))
+    image = compiler.build(TINY, 90)
+    (stored,) = (tmp_path / "cuda").iterdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "compile_source", lambda *_: pytest.fail("compiled again"))
+        assert compiler.build(TINY, 90) == image
+    stored.write_bytes(stored.read_bytes()[: len(image) // 2])
+    assert compiler.build(TINY, 90) == image
+    assert "damaged" in caplog.text
+    assert compiler.build(TINY, 80) != image != compiler.build(TINY.replace("tiny", "other"), 90)
+
+
+def test_an_unwritable_cache_costs_only_a_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OPIR_CACHE_DIR", str(tmp_path / "file"))
+    assert compiler.build(TINY, 90).startswith(b"\x7fELF")
+    assert "OPIR_CACHE_DIR" in caplog.text
+
+
+def test_a_compile_error_shows_the_compilers_message():
+    with pytest.raises(OpirError, match='"nonsense" is undefined'):
+        compiler.compile_source("__global__ void broken() { nonsense(); }", 90)
+
+
+def test_without_a_gpu_each_provider_says_why_and_native_serves():
+    code = """
+        import torch, opir
+        print(opir.explain(opir.ir.ops.silu_and_mul, torch.ones(2, 8)).selections[0])
+    """
+    printed = run_python(code, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    assert "provider='native'" in printed
+    assert "'cuda': 'PyTorch sees no NVIDIA GPU'" in printed
+    assert "TRITON_INTERPRET is not 1" in printed
