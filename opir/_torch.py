@@ -48,7 +48,7 @@ def transformed() -> bool:
 
 def observed() -> bool:
     """Does a tracer or a transform need to see this call? It would miss a bare kernel launch."""
-    return bool(_dispatch_modes()) or _jit_tracing() or _functorch_active() or forward_ad._current_level >= 0
+    return _dispatch_modes() > 0 or _jit_tracing() or _functorch_active() or forward_ad._current_level >= 0
 
 
 def tracing_before_dispatch() -> bool:

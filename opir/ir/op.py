@@ -98,7 +98,11 @@ class Op:
             bound, key, requires_grad = self._describe(*args, **kwargs)
             if key is None or STATE.always_wrap or (requires_grad and torch.is_grad_enabled()) or _torch.observed():
                 return library.call_wrapped(self, bound)
-            return self.order(STATE.priorities).route(bound, key).run(bound)
+            try:
+                known = self._orders[STATE.priorities].routes[key]
+            except KeyError:
+                known = None
+            return (known or self.order(STATE.priorities).route(bound, key)).run(bound)
         # A function mode, such as `torch.set_default_device`, would be asked about every size and stride.
         with _torch.no_function_modes():
             bound, key, requires_grad = self._describe(*args, **kwargs)

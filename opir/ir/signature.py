@@ -196,7 +196,7 @@ class Signature:
             if Tensor in options:
                 absent = f"{name} is None or " if types.NoneType in options else ""
                 plain.append(f"({absent}_type({name}) in _plain)")
-                key.append(f"{absent}({name}.shape, {name}.stride(), {name}.dtype, {name}.device)")
+                key += [f"{absent}{name}.{fact}" for fact in ("shape", "stride()", "dtype", "device")]
                 grad.append(f"{name} is not None and {name}.requires_grad")
             elif all(option in _SCALAR_TYPES for option in options):
                 key.append(name)

@@ -22,7 +22,7 @@ providers.cuda.register_stage(
     center,
     """
     auto center(auto x, auto bias, auto gain, int power, float shift) {
-      auto moved = x + shift;
+      auto moved = widen(x) + shift;
       auto y = (moved - row_sum(moved) / x.WIDTH) * gain * power;
       if constexpr (is_none<decltype(bias)>) return y; else return y + bias;
     }

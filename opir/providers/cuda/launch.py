@@ -5,6 +5,7 @@ Every kernel takes one struct: its pointers, then its 64-bit integers, then its 
 
 import ctypes
 import functools
+import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -32,8 +33,7 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         config_size = struct.calcsize(_CONFIG)
         buffer = ctypes.create_string_buffer(config_size + _MAX_PARAMETER_BYTES)
-        self.parameters = ctypes.c_void_p(ctypes.addressof(buffer) + config_size)
-        self.views = buffer, driver.CUlaunchConfig(_ptr=ctypes.addressof(buffer)), ctypes.addressof(self.parameters)
+        self.views = buffer, (ctypes.c_void_p * 1)(ctypes.addressof(buffer) + config_size)
 
 
 _SCRATCH = _Scratch()
@@ -52,36 +52,50 @@ def _enter(device: int) -> None:
 
 
 @functools.cache
-def load(source: str, name: str, architecture: int, device: int) -> Any:
+def load(source: str, name: str, architecture: int, device: int) -> ctypes.c_void_p:
     image = compiler.build(source, architecture)
     _enter(device)
     module = checked(driver.cuModuleLoadData(image), f"Loading {name}")
-    return checked(driver.cuModuleGetFunction(module, name.encode()), f"Loading {name}")
+    return ctypes.c_void_p(int(checked(driver.cuModuleGetFunction(module, name.encode()), f"Loading {name}")))
+
+
+@functools.cache
+def _launch_kernel() -> Callable[..., int]:
+    """`cuLaunchKernelEx` as a bare C function. The wrapper in `cuda-bindings` adds a microsecond."""
+    address, _ = checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0), "Finding cuLaunchKernelEx")
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
 
 
 def bind(
-    function: Any,
+    variant: Callable[[bool], ctypes.c_void_p],
     device: int,
     *,
     blocks: int,
     threads: int,
     pdl: bool,
-    pointer_count: int,
+    slots: Sequence[int],
     ints: Sequence[int],
     floats: Sequence[float],
-) -> Callable[[Sequence[int]], None]:
-    """A function that launches the kernel on the current stream, given its pointers."""
+) -> Callable[[Sequence[Any]], None]:
+    """A function that launches on the current stream, with the tensors at `slots` of its argument as pointers.
+
+    `variant` loads the kernel, given whether all pointers are aligned to 16 bytes.
+    """
     geometry = _GEOMETRY.pack(blocks, 1, 1, threads, 1, 1, 0)
     # ctypes turns a float that is too large into infinity, as PyTorch does, where `struct` raises.
     numbers = struct.pack(f"{len(ints)}q", *ints) + bytes((ctypes.c_float * len(floats))(*floats))
-    pack = struct.Struct(f"{_CONFIG}{pointer_count}Q{len(numbers)}s").pack_into
-    attributes, current_stream, launch_kernel = _PDL.getPtr(), _torch.current_stream, driver.cuLaunchKernelEx
+    pack = struct.Struct(f"{_CONFIG}{len(slots)}Q{len(numbers)}s").pack_into
+    attributes, current_stream, launch_kernel = _PDL.getPtr(), _torch.current_stream, _launch_kernel()
+    kernels: dict[int, ctypes.c_void_p] = {}
 
-    def launch(pointers: Sequence[int]) -> None:
-        buffer, config, parameters = _SCRATCH.views
-        pack(buffer, 0, geometry, current_stream(device), attributes, pdl, *pointers, numbers)
-        if launch_kernel(config, function, parameters, 0)[0]:
+    def launch(tensors: Sequence[Any]) -> None:
+        pointers = [tensors[slot].data_ptr() for slot in slots]
+        alignment = math.gcd(16, *pointers)
+        kernel = kernels.get(alignment) or kernels.setdefault(alignment, variant(alignment == 16))
+        config, parameters = _SCRATCH.views
+        pack(config, 0, geometry, current_stream(device), attributes, pdl, *pointers, numbers)
+        if launch_kernel(config, kernel, parameters, None):
             _enter(device)
-            checked(launch_kernel(config, function, parameters, 0), "Launching a kernel")
+            checked((driver.CUresult(launch_kernel(config, kernel, parameters, None)),), "Launching a kernel")
 
     return launch

@@ -2,9 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import attrs
 import torch
@@ -14,7 +13,7 @@ from opir.providers.cuda import launch
 from opir.providers.rows.plan import VECTOR, Access, Part, Plan, Program, Ref
 from opir.providers.rows.provider import Launch, Stage, architecture
 
-_HEADERS = [Path(__file__).parent / "csrc" / name for name in ("values.cuh", "memory.cuh")]
+_HEADERS = [Path(__file__).parent / "csrc" / name for name in ("values.cuh", "reduce.cuh", "memory.cuh")]
 _TYPES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -52,7 +51,8 @@ def choose_geometry(plan: Plan) -> Geometry:
         chunks = 1 if runs <= 128 else max(2, math.ceil(runs / 1024))
         geometry = Geometry(32 * math.ceil(runs / chunks / 32), chunks)
     else:
-        tiles = math.ceil(runs / 128)
+        # Small blocks spread a small call over the chip. A large call could not start them fast enough.
+        tiles = math.ceil(runs / (64 if sum(plan.rows) * runs < 1 << 16 else 128))
         geometry = Geometry(32 * math.ceil(runs / tiles / 32), 1, tiles)
     return attrs.evolve(geometry, long_index=max(plan.rows) * geometry.tiles >= 1 << 31)
 
@@ -62,27 +62,16 @@ def launcher(plan: Plan, stages: Mapping[Op, Stage], device: torch.device) -> La
     teams = [rows // geometry.rows * geometry.tiles for rows in plan.rows]
     blocks = [math.ceil(count / geometry.teams) for count in teams]
     code = tuple(dict.fromkeys(stages[op].code for op in program.ops))
-    slots = tuple(plan.slots)
-
-    @functools.cache
-    def bound(aligned: bool) -> Callable[[Sequence[int]], None]:
-        function = launch.load(source(program, geometry, aligned, code), program.name, arch, device.index)
-        return launch.bind(
-            function,
-            device.index,
-            blocks=sum(blocks),
-            threads=geometry.threads * geometry.teams,
-            pdl=arch >= 90,
-            pointer_count=len(slots),
-            ints=(*plan.ints, *teams, *blocks),
-            floats=plan.floats,
-        )
-
-    def run(tensors: Sequence[Any]) -> None:
-        pointers = [tensors[slot].data_ptr() for slot in slots]
-        bound(math.gcd(16, *pointers) == 16)(pointers)
-
-    return run
+    return launch.bind(
+        lambda aligned: launch.load(source(program, geometry, aligned, code), program.name, arch, device.index),
+        device.index,
+        blocks=sum(blocks),
+        threads=geometry.threads * geometry.teams,
+        pdl=arch >= 90,
+        slots=tuple(plan.slots),
+        ints=(*plan.ints, *teams, *blocks),
+        floats=plan.floats,
+    )
 
 
 @functools.cache
@@ -127,7 +116,7 @@ class _PartWriter:
             # Spare teams repeat the last row and store nothing: a shuffle needs the whole warp.
             yield f"Index team = block * {geometry.teams} + threadIdx.x / {geometry.threads};"
             yield f"const bool live = team < {teams}; if (!live) team = {teams} - 1;"
-        yield f"const long long first = (long long)(team % {geometry.tiles}) * L::TILE; team /= {geometry.tiles};"
+        yield f"const long long tile = (long long)(team % {geometry.tiles}) * L::TILE; team /= {geometry.tiles};"
         last = len(part.sizes) - 1
         for dim in range(last, -1, -1):
             step = geometry.rows if dim == last else 1
@@ -135,13 +124,22 @@ class _PartWriter:
             yield f"const long long i{dim} = " + (
                 f"team % {size} * {step}; team /= {size};" if dim else f"team * {step};"
             )
-        for load in part.loads:
-            if not any(stride is not None for stride in load.strides) and not load.lookup and not load.period:
-                yield f"if (block < L::TILES) prefetch<L>({self._address(load, 0)}, first);"
+        loads = [
+            (f"{number}_{row}", load, row)
+            for number, load in enumerate(part.loads)
+            for row in range(geometry.rows if _varies(load) else 1)
+        ]
+        for name, load, row in loads:
+            yield self._place(f"from{name}", load, row)
+            if all(stride is None for stride in load.strides) and not load.period:
+                yield f"if (block < L::TILES) from{name}.prefetch();"
+        for number, access in part.stores:
+            yield from (self._place(f"to{number}_{row}", access, row) for row in range(geometry.rows))
         yield "wait_for_previous_kernel();"
-        for number, load in enumerate(part.loads):
-            for row in range(geometry.rows if _varies(load) else 1):
-                yield f"const auto load{number}_{row} = {self._load(load, row)};"
+        for name, load, row in sorted(loads, key=lambda item: item[1].lookup is not None):
+            yield f"const auto load{name} = from{name}.{self._read(load, row)};"
+        # A no-op that the assembler moves no load across. It would put off a weight's until the row had arrived.
+        yield "let_next_kernel_start();"
         for row in range(geometry.rows):
             yield from ("{", *self._stages(row), "}")
 
@@ -151,39 +149,34 @@ class _PartWriter:
             operands = ", ".join(self._operand(ref, row) for ref in call.operands)
             yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = stage::{call.op.name}({operands});"
             for number, dtype in call.results:
-                yield f"const auto result{number} = pack<{_TYPES[dtype]}>(exact{number});"
-                for stored, access in self.part.stores:
-                    if stored == number:
-                        options = f"{self._vector(access)}, {access.repeat}"
-                        yield f"if (live) store<{options}>({self._address(access, row)}, first, result{number});"
+                yield f"const auto result{number} = to<{_TYPES[dtype]}>(exact{number});"
+                if number in dict(self.part.stores):
+                    yield f"if (live) to{number}_{row}.store(result{number});"
 
     def _operand(self, ref: Ref, row: int) -> str:
         if ref.kind == "load":
-            return f"unpack(load{ref.index}_{row if _varies(self.part.loads[ref.index]) else 0})"
+            return f"load{ref.index}_{row if _varies(self.part.loads[ref.index]) else 0}"
         if ref.kind == "result":
-            return f"unpack(result{ref.index})"
+            return f"result{ref.index}"
         if ref.kind == "float":
             return f"a.f[{ref.index}]"
         return "None{}" if ref.constant is None else f"Constant<{str(ref.constant).lower()}>{{}}"
 
-    def _load(self, access: Access, row: int) -> str:
-        options = f"<L, {self._vector(access)}, {access.period}, {access.repeat}>"
-        if access.lookup is None:
-            return f"load{options}({self._address(access, row)}, first)"
-        lookup = access.lookup
-        table_row = f"*{self._address(lookup.index, row)}, a.n[{lookup.limit}], a.n[{lookup.stride}] * {access.vector}"
-        return f"look_up{options}({self._address(access, row)}, first, {table_row})"
+    def _place(self, name: str, access: Access, row: int) -> str:
+        options = f"{_TYPES[access.dtype]}, L, {access.vector if self.aligned else 1}, {access.period}, {access.repeat}"
+        return f"const Place<{options}> {name}({self._address(access, row)}, tile);"
+
+    def _read(self, access: Access, row: int) -> str:
+        if (lookup := access.lookup) is None:
+            return "load()"
+        index = f"*{self._address(lookup.index, row)}"
+        return f"look_up({index}, a.n[{lookup.limit}], a.n[{lookup.stride}] * {access.vector})"
 
     def _address(self, access: Access, row: int) -> str:
         indices = [f"i{dim}" for dim in range(len(access.strides) - 1)] + [f"(i{len(access.strides) - 1} + {row})"]
-        terms = [
-            f"{i} * a.n[{stride}]" for i, stride in zip(indices, access.strides, strict=True) if stride is not None
-        ]
+        terms = [f"{i} * a.n[{step}]" for i, step in zip(indices, access.strides, strict=True) if step is not None]
         terms += [] if access.offset is None else [f"a.n[{access.offset}]"]
         return f"(({_TYPES[access.dtype]}*)a.p[{access.pointer}] + ({' + '.join(terms) or 0}) * {access.vector})"
-
-    def _vector(self, access: Access) -> int:
-        return access.vector if self.aligned else 1
 
 
 def _varies(access: Access) -> bool:

@@ -108,9 +108,10 @@ class RowKernels:
         empty = _torch.allocator(device)
         layouts = [out and (out.shape, contiguous_strides(out.shape), out.dtype) for out in flow.outputs]
         several = self.op.signature.returns_tuple
+        may_be_elsewhere = index is not None and torch.cuda.device_count() > 1
 
         def run(args: Args) -> Any:
-            if index is not None and _torch.current_device() != index:
+            if may_be_elsewhere and _torch.current_device() != index:
                 with torch.cuda.device(index):
                     return run(args)
             outputs = [args[slot] for slot in targets] if targets else [out and empty(*out) for out in layouts]

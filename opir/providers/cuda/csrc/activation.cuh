@@ -4,11 +4,21 @@ INLINE auto silu_and_mul(auto gate, auto up) {
   return round_like(gate, map([](float g) { return g * sigmoid(g); }, gate)) * up;
 }
 
+// The normal distribution function to within 1e-7, in half the instructions of erff. The polynomial is a
+// minimax fit to the base-2 logarithm of the tail on [0, 6.5], and falls to minus infinity beyond.
+INLINE float normal_cdf(float x) {
+  constexpr float fit[] = {-1.19632544e-06f, 1.99478739e-05f, -9.49517801e-05f, -0.000354166489f, 0.00734223098f,
+                           -0.052684952f, -0.459147426f, -1.15111237f, -0.99999986f};
+  float logarithm = fit[0];
+  UNROLL for (int i = 1; i < 9; i++) logarithm = fmaf(logarithm, fabsf(x), fit[i]);
+  const float tail = power_of_two(logarithm);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
 INLINE auto gelu_and_mul(auto gate, auto up, bool tanh) {
   auto gelu = [=](float g) {
     // (1 + tanh(u)) / 2 is sigmoid(2 u).
-    if (tanh) return g * sigmoid(g * fmaf(g * g, 0.07135481627260025f, 1.5957691216057308f));
-    return g * 0.5f * (1.f + erff(g * 0.7071067811865476f));
+    return g * (tanh ? sigmoid(g * fmaf(g * g, 0.07135481627260025f, 1.5957691216057308f)) : normal_cdf(g));
   };
   return round_like(gate, map(gelu, gate)) * up;
 }

@@ -1,138 +1,112 @@
 // What a skeleton works with: moving rows between memory and registers, and overlapping with the kernel before.
 
-// Programmatic dependent launch: a kernel starts while the one before still runs, and waits before it touches
-// memory. No pointer here is __restrict__, since that would let the compiler move a load above the wait.
+// Programmatic dependent launch: a kernel starts while the one before still runs, and waits before it touches memory.
 INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 INLINE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// Safe before the wait even if the kernel before writes the row: L2 is where that write lands.
-template <class L, class T> INLINE void prefetch(const T* row, long long first) {
-  UNROLL for (int i = 0; i < L::COUNT; i += 8) {
-    if (L::FULL || first + L::column(i) < L::WIDTH) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + first + L::column(i)));
-  }
-}
-
-// One thread's share of a row as it lies in memory. Each element stands for REPEAT columns.
-template <class T, class L, int REPEAT = 1> struct Packed { unsigned words[L::CHUNKS][2 * sizeof(T)]; };
-
+// Accesses are written in PTX, since the compiler splits some wide stores into narrow ones.
 template <int BYTES> INLINE void read(unsigned* words, int byte, const void* from) {
-  unsigned* to = words + byte / 4;
-  if constexpr (BYTES >= 16) {
-    UNROLL for (int i = 0; i < BYTES / 16; i++, to += 4) {
-      const uint4 v = ((const uint4*)from)[i];
-      to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
-    }
+  unsigned* w = words + byte / 4;
+  if constexpr (BYTES == 32) {
+    read<16>(w, 0, from), read<16>(w, 16, (const char*)from + 16);
+  } else if constexpr (BYTES == 16) {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
   } else if constexpr (BYTES == 8) {
-    const uint2 v = *(const uint2*)from;
-    to[0] = v.x, to[1] = v.y;
+    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
   } else if constexpr (BYTES == 4) {
-    *to = *(const unsigned*)from;
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(w[0]) : "l"(from));
   } else {
-    *to |= (unsigned)*(const unsigned short*)from << byte % 4 * 8;
+    unsigned half;
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(half) : "l"(from));
+    w[0] |= half << (byte % 4 * 8);
   }
 }
 
 template <int BYTES> INLINE void write(const unsigned* words, int byte, void* to) {
-  const unsigned* from = words + byte / 4;
-  if constexpr (BYTES >= 16) {
-    UNROLL for (int i = 0; i < BYTES / 16; i++, from += 4) ((uint4*)to)[i] = make_uint4(from[0], from[1], from[2], from[3]);
+  const unsigned* w = words + byte / 4;
+  if constexpr (BYTES == 32) {
+    write<16>(w, 0, to), write<16>(w, 16, (char*)to + 16);
+  } else if constexpr (BYTES == 16) {
+    asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(to));
   } else if constexpr (BYTES == 8) {
-    *(uint2*)to = make_uint2(from[0], from[1]);
+    asm volatile("st.global.v2.u32 [%2], {%0, %1};" ::"r"(w[0]), "r"(w[1]), "l"(to));
   } else if constexpr (BYTES == 4) {
-    *(unsigned*)to = *from;
+    asm volatile("st.global.u32 [%1], %0;" ::"r"(w[0]), "l"(to));
   } else if constexpr (BYTES == 2) {
-    *(unsigned short*)to = *from >> byte % 4 * 8;
+    asm volatile("st.global.u16 [%1], %0;" ::"r"(w[0] >> (byte % 4 * 8)), "l"(to));
   } else {
-    *(unsigned char*)to = *from >> byte % 4 * 8;
+    asm volatile("st.global.u8 [%1], %0;" ::"r"(w[0] >> (byte % 4 * 8)), "l"(to));
   }
 }
 
-// The tile of `row` that starts at column `first`, VECTOR elements at a time. Column c is element c / REPEAT,
-// modulo PERIOD if that is set. Without a period, columns past the end are zero.
-template <class L, int VECTOR, int PERIOD, int REPEAT, class T>
-INLINE Packed<T, L, REPEAT> load(const T* row, long long first) {
-  Packed<T, L, REPEAT> x = {};
-  UNROLL for (int chunk = 0; chunk < L::CHUNKS; chunk++) {
-    UNROLL for (int i = 0; i < 8 / REPEAT; i += VECTOR) {
-      const unsigned long long at = (unsigned long long)(first + L::column(8 * chunk)) / REPEAT + i;
-      if constexpr (PERIOD) read<VECTOR * sizeof(T)>(x.words[chunk], i * sizeof(T), row + (unsigned)at % PERIOD);
-      else if (L::FULL || at < L::WIDTH) read<VECTOR * sizeof(T)>(x.words[chunk], i * sizeof(T), row + at);
+// A thread's place in a row of memory, whose elements move VECTOR at a time. Column c is element c / REPEAT,
+// modulo PERIOD if that is set.
+template <class T, class L, int VECTOR, int PERIOD, int REPEAT> struct Place {
+  T* at;
+  long long first;
+
+  // `tile` is the tile's first column. The address is worked out here, before the wait, where time is free.
+  INLINE Place(T* row, long long tile) : first(tile + L::column(0)) {
+    at = PERIOD ? row : row + (unsigned long long)first / REPEAT;
+    asm volatile("" : "+l"(at));
+  }
+
+  INLINE bool inside(int i) const {
+    return L::FULL || (L::TILES == 1 && L::step(i) + 8 * (L::THREADS - 1) < L::WIDTH) || first + L::step(i) < L::WIDTH;
+  }
+
+  // Safe before the wait even if the kernel before writes the row: L2 is where that write lands.
+  INLINE void prefetch() const {
+    UNROLL for (int i = 0; i < L::COUNT; i += 8) {
+      if (inside(i)) asm volatile("prefetch.global.L2 [%0];" ::"l"(at + L::step(i)));
     }
   }
-  return x;
-}
 
-// Row `index` of a table of `limit` rows. Outside the table nothing is read but row 0, and the result is NaN.
-template <class L, int VECTOR, int PERIOD, int REPEAT, class T>
-INLINE Packed<T, L, REPEAT> look_up(const T* table, long long first, long long index, long long limit, long long stride) {
-  const bool inside = (unsigned long long)index < (unsigned long long)limit;
-  auto x = load<L, VECTOR, PERIOD, REPEAT>(table + (inside ? index : 0) * stride, first);
-  UNROLL for (auto& chunk : x.words) UNROLL for (unsigned& word : chunk) word = inside ? word : ~0u;
-  return x;
-}
+  // Without a period, columns past the end of the row are zero.
+  INLINE Values<T, L> load(long long shift = 0) const {
+    Values<T, L> x = {};
+    UNROLL for (int run = 0; run < L::COUNT; run += 8) {
+      unsigned* words = x.words + run / x.PER_WORD;
+      if (PERIOD == 1 && run) {
+        UNROLL for (int i = 0; i < 8 / x.PER_WORD; i++) words[i] = x.words[i];
+        continue;
+      }
+      UNROLL for (int i = 0; i < 8 / REPEAT; i += VECTOR) {
+        if constexpr (PERIOD) {
+          read<VECTOR * sizeof(T)>(words, i * sizeof(T), at + shift + ((unsigned)(first + L::step(run)) / REPEAT + i) % PERIOD);
+        } else if (inside(run + i)) {
+          read<VECTOR * sizeof(T)>(words, i * sizeof(T), at + shift + L::step(run + i));
+        }
+      }
+      UNROLL for (int word = 8 / x.PER_WORD - 1; word >= 0 && REPEAT > 1; word--) {
+        const int source = word * x.PER_WORD / REPEAT;
+        words[word] = x.PER_WORD == 1 ? words[source] : __byte_perm(words[source / 2], 0, source % 2 ? 0x3232 : 0x1010);
+      }
+    }
+    return x;
+  }
 
-// With GROUP above 1, every GROUP columns hold one value, and it is stored once.
-template <int VECTOR, int GROUP, class T, class L> INLINE void store(T* row, long long first, const Packed<T, L>& x) {
-  UNROLL for (int chunk = 0; chunk < L::CHUNKS; chunk++) {
-    UNROLL for (int i = 0; i < (GROUP > 1 ? 1 : 8); i += VECTOR) {
-      const unsigned long long column = first + L::column(8 * chunk) + i;
-      if (column % GROUP == 0 && (L::FULL || column < L::WIDTH)) {
-        write<VECTOR * sizeof(T)>(x.words[chunk], i * sizeof(T), row + column / GROUP);
+  // Row `index` of a table of `limit` rows. Outside the table nothing is read but row 0, and the result is NaN.
+  INLINE Values<T, L> look_up(long long index, long long limit, long long stride) const {
+    const bool found = (unsigned long long)index < (unsigned long long)limit;
+    auto x = load(found ? index * stride : 0);
+    UNROLL for (unsigned& word : x.words) word = found ? word : ~0u;
+    return x;
+  }
+
+  // With REPEAT above 1, so many columns hold one value, and it is stored once.
+  INLINE void store(const Values<T, L>& x) const {
+    UNROLL for (int i = 0; i < L::COUNT; i += REPEAT > 1 ? 8 : VECTOR) {
+      if (REPEAT == 1) {
+        if (inside(i)) write<VECTOR * sizeof(T)>(x.words, i * sizeof(T), at + L::step(i));
+      } else if (REPEAT == L::WIDTH ? i == 0 && first == 0 : first % REPEAT == 0 && inside(i)) {
+        write<sizeof(T)>(x.words, i * sizeof(T), at + L::step(i) / REPEAT);
       }
     }
   }
-}
-
-template <class T, class L, int REPEAT> INLINE Values<T, L> unpack(const Packed<T, L, REPEAT>& x) {
-  Values<T, L> y;
-  UNROLL for (int i = 0; i < L::COUNT; i++) {
-    const int at = i % 8 / REPEAT;
-    if constexpr (same<T, float>) y.v[i] = __uint_as_float(x.words[i / 8][at]);
-    else y.v[i] = widen_half<T>(x.words[i / 8][at / 2], at % 2);
-  }
-  return y;
-}
-
-// Two floats as 8-bit values, the first in the low byte: rounded to the nearest even, and saturating.
-template <class T> INLINE unsigned byte_pair(float low, float high) {
-  if constexpr (same<T, fp8>) {
-#if __CUDA_ARCH__ >= 890
-    unsigned short pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
-#else
-    auto convert = [](float x) -> unsigned {
-      const float size = fminf(fabsf(x), 448.f);
-      const unsigned bits = __float_as_uint(size);
-      const unsigned normal = (bits + 0x7ffff + (bits >> 20 & 1) >> 20) - (120 << 3);
-      return x != x ? 0x7f : (size < 0x1p-6f ? __float2uint_rn(size * 512.f) : normal) | __float_as_uint(x) >> 31 << 7;
-    };
-    return convert(low) | convert(high) << 8;
-#endif
-  } else {
-    int a, b;  // NaN becomes 0
-    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(a) : "f"(low));
-    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(b) : "f"(high));
-    return a & 0xff | (b & 0xff) << 8;
-  }
-}
-
-template <class T, class U, class L> INLINE Packed<T, L> pack(const Values<U, L>& x) {
-  Packed<T, L> y;
-  UNROLL for (int i = 0; i < L::COUNT; i += 4 / sizeof(T)) {
-    unsigned& word = y.words[i / 8][i % 8 * sizeof(T) / 4];
-    if constexpr (sizeof(T) == 4) word = __float_as_uint(x.v[i]);
-    else if constexpr (sizeof(T) == 2) word = narrow_pair<T>(x.v[i], x.v[i + 1]);
-    else word = byte_pair<T>(x.v[i], x.v[i + 1]) | byte_pair<T>(x.v[i + 2], x.v[i + 3]) << 16;
-  }
-  return y;
-}
+};

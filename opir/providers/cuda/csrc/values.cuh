@@ -1,4 +1,4 @@
-// What a stage works with: a row's values in registers, and arithmetic, rounding and reductions on them.
+// What a stage works with: a row's values in registers, with PyTorch's arithmetic and rounding.
 // No CUDA header is included, so that NVRTC needs no toolkit and stays quick.
 
 #define INLINE __forceinline__
@@ -27,110 +27,128 @@ template <long long Width, int Threads, int Chunks, int Tiles> struct Layout {
   static constexpr long long WIDTH = Width;
   static constexpr int THREADS = Threads, CHUNKS = Chunks, TILES = Tiles, COUNT = 8 * Chunks, TILE = COUNT * Threads;
   static constexpr bool FULL = (long long)TILE * Tiles == Width;
-  static INLINE int column(int i) { return (i / 8 * Threads + threadIdx.x % Threads) * 8 + i % 8; }
+  static constexpr int step(int i) { return i / 8 * Threads * 8 + i % 8; }  // from the thread's first column
+  static INLINE int column(int i) { return threadIdx.x % Threads * 8 + step(i); }
 };
 
-// One thread's share of a row, as floats. T is the dtype that they came from; arithmetic gives float.
+// One thread's share of a row, packed as it lies in memory.
 template <class T, class L> struct Values {
-  using Type = T;
   static constexpr long long WIDTH = L::WIDTH;
-  float v[L::COUNT];
+  static constexpr int PER_WORD = 4 / sizeof(T), WORDS = L::COUNT / PER_WORD;
+  unsigned words[WORDS];
+
+  INLINE float operator[](int i) const {
+    const unsigned word = words[i / PER_WORD];
+    if constexpr (same<T, float>) return __uint_as_float(word);
+    else if constexpr (same<T, bf16>) return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
+    else {
+      float x;
+      asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)(i % 2 ? word >> 16 : word)));
+      return x;
+    }
+  }
 };
 
-template <class T, class L> INLINE float element(const Values<T, L>& x, int i) { return x.v[i]; }
-INLINE float element(float x, int) { return x; }
-
-// f applied to each column of x and of the others, which may be Values or floats.
-template <class F, class T, class L, class... Others>
-INLINE Values<float, L> map(F f, const Values<T, L>& x, const Others&... others) {
+// Values of float, the i-th being f(i).
+template <class L, class F> INLINE Values<float, L> generate(F f) {
   Values<float, L> y;
-  UNROLL for (int i = 0; i < L::COUNT; i++) y.v[i] = f(x.v[i], element(others, i)...);
+  UNROLL for (int i = 0; i < L::COUNT; i++) y.words[i] = __float_as_uint(f(i));
   return y;
 }
 
-#define ARITHMETIC(op)                                                                                   \
-  template <class T, class L, class B> INLINE auto operator op(const Values<T, L>& a, const B& b) {      \
-    return map([](float x, float y) { return x op y; }, a, b);                                           \
-  }                                                                                                      \
-  template <class T, class L> INLINE auto operator op(float a, const Values<T, L>& b) {                  \
-    return map([](float y, float x) { return x op y; }, b, a);                                           \
-  }
-ARITHMETIC(+) ARITHMETIC(-) ARITHMETIC(*) ARITHMETIC(/)
+template <class T, class L> INLINE float element(const Values<T, L>& x, int i) { return x[i]; }
+INLINE float element(float x, int) { return x; }
+
+// f, a function of floats, applied to each column of x and of the others, which may be Values or floats.
+template <class F, class T, class L, class... Others>
+INLINE Values<float, L> map(F f, const Values<T, L>& x, const Others&... others) {
+  return generate<L>([&](int i) { return f(x[i], element(others, i)...); });
+}
 
 // Rounding
 
-// Two floats as 16-bit values in one word, the first in the low half. A pair converts as fast as one.
+// Two floats as two T side by side, the first lowest: rounded to the nearest even; 8-bit types saturate.
 template <class T> INLINE unsigned narrow_pair(float low, float high) {
-  unsigned word;
-  if constexpr (same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  return word;
-}
-
-template <class T> INLINE float widen_half(unsigned word, int half) {
-  if constexpr (same<T, bf16>) return __uint_as_float(half ? word & 0xffff0000u : word << 16);
-  float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)(half ? word >> 16 : word)));
-  return x;
-}
-
-// x, rounded to the dtype of `like`.
-template <class T, class U, class L> INLINE Values<T, L> round_like(const Values<T, L>& like, const Values<U, L>& x) {
-  Values<T, L> y;
-  UNROLL for (int i = 0; i < L::COUNT; i++) {
-    if constexpr (same<T, float>) y.v[i] = x.v[i];
-    else y.v[i] = widen_half<T>(narrow_pair<T>(x.v[i & ~1], x.v[i | 1]), i % 2);
+  unsigned pair;
+  if constexpr (same<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (same<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (same<T, fp8> && __CUDA_ARCH__ >= 890) {
+    unsigned short bytes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+    pair = bytes;
+  } else if constexpr (same<T, fp8>) {
+    auto convert = [](float x) -> unsigned {
+      const float size = fminf(fabsf(x), 448.f);
+      const unsigned bits = __float_as_uint(size), sign = __float_as_uint(x) >> 31 << 7;
+      const unsigned normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+      return x != x ? 0x7f : sign | (size < 0x1p-6f ? __float2uint_rn(size * 512.f) : normal);
+    };
+    pair = convert(low) | convert(high) << 8;
+  } else {
+    // NaN becomes 0.
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
   }
-  return y;
+  return pair;
 }
+
+template <class T, class U, class L> INLINE Values<T, L> to(const Values<U, L>& x) {
+  if constexpr (same<T, U>) {
+    return x;
+  } else {
+    Values<T, L> y;
+    UNROLL for (int word = 0; word < y.WORDS; word++) {
+      const int i = word * y.PER_WORD;
+      if constexpr (sizeof(T) == 4) y.words[word] = __float_as_uint(x[i]);
+      else if constexpr (sizeof(T) == 2) y.words[word] = narrow_pair<T>(x[i], x[i + 1]);
+      else y.words[word] = narrow_pair<T>(x[i], x[i + 1]) | narrow_pair<T>(x[i + 2], x[i + 3]) << 16;
+    }
+    return y;
+  }
+}
+
+INLINE auto widen(const auto& x) { return to<float>(x); }
+template <class T, class L> INLINE auto round_like(const Values<T, L>&, const auto& x) { return to<T>(x); }
+
+// Arithmetic promotes as in PyTorch: Values of one dtype, or Values and a number, give that dtype; else float.
+// Two 16-bit values then take one instruction, which rounds as the detour through float would.
+
+#define ARITHMETIC(op, instruction, paired)                                                                      \
+  template <class T, class U, class L> INLINE auto operator op(const Values<T, L>& a, const Values<U, L>& b) {   \
+    if constexpr (paired && same<T, U> && (same<T, f16> || (same<T, bf16> && __CUDA_ARCH__ >= 900))) {           \
+      Values<T, L> y;                                                                                            \
+      UNROLL for (int i = 0; i < y.WORDS; i++) {                                                                 \
+        if constexpr (same<T, f16>)                                                                              \
+          asm(instruction ".rn.f16x2 %0, %1, %2;" : "=r"(y.words[i]) : "r"(a.words[i]), "r"(b.words[i]));        \
+        else asm(instruction ".rn.bf16x2 %0, %1, %2;" : "=r"(y.words[i]) : "r"(a.words[i]), "r"(b.words[i]));    \
+      }                                                                                                          \
+      return y;                                                                                                  \
+    } else {                                                                                                     \
+      const auto exact = map([](float x, float y) { return x op y; }, a, b);                                     \
+      if constexpr (same<T, U>) return to<T>(exact);                                                             \
+      else return exact;                                                                                         \
+    }                                                                                                            \
+  }                                                                                                              \
+  template <class T, class L> INLINE auto operator op(const Values<T, L>& a, float b) {                          \
+    return to<T>(map([=](float x) { return x op b; }, a));                                                       \
+  }                                                                                                              \
+  template <class T, class L> INLINE auto operator op(float a, const Values<T, L>& b) {                          \
+    return to<T>(map([=](float x) { return a op x; }, b));                                                       \
+  }
+ARITHMETIC(+, "add", true)
+ARITHMETIC(-, "sub", true)
+ARITHMETIC(*, "mul", true)
+ARITHMETIC(/, "div", false)
 
 // The larger and the smaller of two; NaN if either is, as in PyTorch.
 INLINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 
-// Reductions. Their order depends on the layout alone.
-
-template <class F> INLINE float reduce_run(F f, const float* v) {
-  return f(f(f(v[0], v[1]), f(v[2], v[3])), f(f(v[4], v[5]), f(v[6], v[7])));
-}
-
-template <int LANES, class F> INLINE float reduce_lanes(F f, float x) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x = f(x, __shfl_xor_sync(~0u, x, distance));
-  return x;
-}
-
-template <class F, class T, class L> INLINE float reduce_row(F f, float neutral, Values<T, L> x) {
-  static_assert(L::TILES == 1, "this stage reduces over the row, so its op must declare Rowwise(span=None)");
-  UNROLL for (int i = 0; i < L::COUNT; i++) if (!L::FULL && L::column(i) >= L::WIDTH) x.v[i] = neutral;
-  float total = reduce_run(f, x.v);
-  UNROLL for (int chunk = 1; chunk < L::CHUNKS; chunk++) total = f(total, reduce_run(f, x.v + 8 * chunk));
-  total = reduce_lanes<L::THREADS < 32 ? L::THREADS : 32>(f, total);
-  if constexpr (L::THREADS > 32) {
-    constexpr int WARPS = L::THREADS / 32;
-    __shared__ __align__(16) float partial[WARPS];
-    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = total;
-    __syncthreads();
-    if constexpr (WARPS <= 8) {
-      float all[8];
-      UNROLL for (int warp = 0; warp < 8; warp++) all[warp] = warp < WARPS ? partial[warp] : neutral;
-      total = reduce_run(f, all);
-    } else {
-      total = reduce_lanes<32>(f, threadIdx.x % 32 < WARPS ? partial[threadIdx.x % 32] : neutral);
-    }
-    __syncthreads();  // the next reduction writes `partial` again
-  }
-  return total;
-}
-
-INLINE float row_sum(const auto& x) { return reduce_row([](float a, float b) { return a + b; }, 0.f, x); }
-
-INLINE float row_max(const auto& x) {
-  return reduce_row([](float a, float b) { return maximum(a, b); }, -__int_as_float(0x7f800000), x);
-}
+INLINE float power_of_two(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
 INLINE float sigmoid(float x) {
-  float power, reciprocal;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.f + power));
-  return reciprocal;
+  x = 1.f + power_of_two(x * -1.4426950408889634f);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
