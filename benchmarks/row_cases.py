@@ -1,5 +1,6 @@
 """The row ops at the sizes of an 8B model, as opir, plain PyTorch and each peer compute them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opir import ir
 from opir.ir import ops
 
 HIDDEN, INTERMEDIATE, EPS = 4096, 14336, 1e-5
+HEAD, QUERY_HEADS, KEY_HEADS = 128, 32, 8
+FP8 = torch.float8_e4m3fn
 
 
 @attrs.frozen
@@ -52,12 +56,98 @@ def exact_gelu(x: Tensor) -> Tensor:
     return F.gelu(x[:, :INTERMEDIATE]) * x[:, INTERMEDIATE:]
 
 
+def static(x: Tensor, scale: Tensor) -> Tensor:
+    return (x.float() / scale).clamp(-448, 448).to(FP8)
+
+
+def per_token(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = x.abs().amax(-1, keepdim=True).float() / 448
+    return static(x, scale), scale
+
+
+def add_norm_per_token(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    y, total = add_norm(x, residual, weight)
+    return *per_token(y), total
+
+
+def by_head(qkv: Tensor) -> tuple[Tensor, ...]:
+    return qkv.view(len(qkv), -1, HEAD).split([QUERY_HEADS, KEY_HEADS, KEY_HEADS], 1)[:2]
+
+
+def rotary(positions: Tensor, table: Tensor, *heads: Tensor) -> tuple[Tensor, ...]:
+    cos, sin = table[positions][:, None].chunk(2, -1)
+    halves = (x.chunk(2, -1) for x in heads)
+    return tuple(torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
+
+
+def norm_rotary(qkv: Tensor, positions: Tensor, table: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    return rotary(positions, table, *(norm(x, weight) for x in by_head(qkv)))
+
+
+def opir_norm_rotary(qkv: Tensor, positions: Tensor, table: Tensor, weight: Tensor) -> Any:
+    query, key = by_head(qkv)
+    fused = ir.compose(ops.rms_norm, ops.rotary_embedding, into=("query", "key"))
+    return fused(query, weight, EPS, key, weight, EPS, positions, HEAD, table, True)
+
+
+def vllm_rotary(p: Any, qkv: Tensor, positions: Tensor, table: Tensor, _: Tensor) -> Tensor:
+    query, key = by_head(qkv)
+    p.vllm.rotary_embedding(positions, query, key, HEAD, table, True)
+    return query
+
+
+def vllm_norm_rotary(p: Any, qkv: Tensor, positions: Tensor, table: Tensor, weight: Tensor) -> Tensor:
+    p.vllm.fused_qk_norm_rope(qkv, QUERY_HEADS, KEY_HEADS, KEY_HEADS, HEAD, EPS, weight, weight, table, True, positions)
+    return by_head(qkv)[0]
+
+
+def vllm_add_norm_per_token(p: Any, x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    out = torch.empty_like(x, dtype=FP8)
+    p.vllm.rms_norm_dynamic_per_token_quant(out, x, weight, scales(x, 1), EPS, None, residual)
+    return out
+
+
+def vllm_silu_per_token(p: Any, x: Tensor) -> Tensor:
+    hidden, out = half_of(x), half_of(x, FP8)
+    p.vllm.silu_and_mul(hidden, x)
+    p.vllm.dynamic_per_token_scaled_fp8_quant(out, hidden, scales(x, 1), None)
+    return out
+
+
+def vllm_silu_per_group(p: Any, x: Tensor) -> Tensor:
+    out = half_of(x, FP8)
+    p.vllm.silu_and_mul_per_block_quant(out, x, scales(x, INTERMEDIATE // 128), 128, None, False)
+    return out
+
+
+def scales(x: Tensor, count: int) -> Tensor:
+    return x.new_empty(len(x), count, dtype=torch.float32)
+
+
 def half_of(x: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return x.new_empty(len(x), INTERMEDIATE, dtype=dtype)
 
 
+@functools.cache
+def constants() -> dict[str, Tensor]:
+    """What a model holds once, so that it is not rotated with the activations."""
+    angles = 6.3 * torch.rand(32768, HEAD // 2, device="cuda")
+    table = torch.cat([angles.cos(), angles.sin()], -1).bfloat16()
+    return {
+        "weight": randn(HIDDEN),
+        "head": randn(HEAD),
+        "table": table,
+        "scale": torch.full((1,), 0.05, device="cuda"),
+    }
+
+
 def rows(tokens: int) -> tuple[Tensor, ...]:
-    return randn(tokens, HIDDEN), randn(HIDDEN)
+    return randn(tokens, HIDDEN), constants()["weight"]
+
+
+def heads(tokens: int) -> tuple[Tensor, ...]:
+    qkv = randn(tokens, (QUERY_HEADS + 2 * KEY_HEADS) * HEAD)
+    return qkv, torch.arange(tokens, device="cuda"), constants()["table"], constants()["head"]
 
 
 def two_rows(tokens: int) -> tuple[Tensor, ...]:
@@ -93,6 +183,27 @@ CASES = {
             "liger": lambda p, *a: p.liger.fused_add_rms_norm.fused_add_rms_norm_forward(*a, EPS, 0.0, "llama")[0],
         },
     ),
+    "rms_norm + fp8 static": Case(
+        lambda tokens: (*rows(tokens), constants()["scale"]),
+        3 * HIDDEN,
+        lambda x, w, scale: static(norm(x, w), scale),
+        lambda x, w, scale: ir.compose(ops.rms_norm, ops.static_quant)(x, w, EPS, scale),
+        {
+            "vllm": lambda p, x, w, scale: into(
+                torch.empty_like(x, dtype=FP8), lambda out: p.vllm.rms_norm_static_fp8_quant(out, x, w, scale, EPS)
+            ),
+            "flashinfer": lambda p, x, w, scale: into(
+                torch.empty_like(x, dtype=FP8), lambda out: p.flashinfer("norm_quant", x, w, out, scale, eps=EPS)
+            ),
+        },
+    ),
+    "add + rms_norm + fp8 per token": Case(
+        two_rows,
+        7 * HIDDEN,
+        add_norm_per_token,
+        lambda x, r, w: ir.compose(ops.fused_add_rms_norm, ops.dynamic_quant)(x, r, w, EPS),
+        {"vllm": vllm_add_norm_per_token},
+    ),
     "silu_and_mul": Case(
         gated,
         6 * INTERMEDIATE,
@@ -102,6 +213,37 @@ CASES = {
             "vllm": lambda p, x: into(half_of(x), lambda out: p.vllm.silu_and_mul(out, x)),
             "liger": lambda p, x: p.liger.swiglu.swiglu_fused_gate_up_forward(x)[-1],
         },
+    ),
+    "silu_and_mul + fp8 static": Case(
+        lambda tokens: (*gated(tokens), constants()["scale"]),
+        5 * INTERMEDIATE,
+        lambda x, scale: static(silu(x), scale),
+        ir.compose(ops.silu_and_mul, ops.static_quant),
+        {"vllm": lambda p, x, scale: into(half_of(x, FP8), lambda out: p.vllm.silu_and_mul_quant(out, x, scale))},
+    ),
+    "silu_and_mul + fp8 per token": Case(
+        gated,
+        5 * INTERMEDIATE,
+        lambda x: per_token(silu(x)),
+        ir.compose(ops.silu_and_mul, ops.dynamic_quant),
+        {"vllm": vllm_silu_per_token},
+    ),
+    "silu_and_mul + fp8 per 128": Case(
+        gated,
+        5 * INTERMEDIATE,
+        lambda x: per_token(silu(x).view(len(x), -1, 128)),
+        lambda x: ir.compose(ops.silu_and_mul, ops.dynamic_quant)(x, group_size=128),
+        {"vllm": vllm_silu_per_group},
+    ),
+    "rotary": Case(
+        heads,
+        (4 * (QUERY_HEADS + KEY_HEADS) + 2) * HEAD,
+        lambda qkv, positions, table, _: rotary(positions, table, *by_head(qkv)),
+        lambda qkv, positions, table, _: ops.rotary_embedding(positions, *by_head(qkv), HEAD, table, True),
+        {"vllm": vllm_rotary},
+    ),
+    "q/k norm + rotary": Case(
+        heads, (4 * (QUERY_HEADS + KEY_HEADS) + 2) * HEAD, norm_rotary, opir_norm_rotary, {"vllm": vllm_norm_rotary}
     ),
     "gelu_and_mul, exact": Case(
         gated,

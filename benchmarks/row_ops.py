@@ -70,14 +70,14 @@ def summary(results: dict[str, Any]) -> str:
         for times in cells.values():
             time, peer = best_peer(times)
             texts.append(f"**{times['cuda']:.4g}** / {times['triton']:.4g} / {time:.4g} {peer[0].upper()}")
-            for provider in OURS:
+            for provider in OURS if "gelu" not in name else ():
                 ratios[provider].append(time / times[provider])
         floor = TOKENS[-1] * CASES[name].bytes_per_token / results["copy_bytes_per_us"]
         lines.append(f"| {name} | {' | '.join(texts)} | {floor / cells[str(TOKENS[-1])]['cuda']:.1%} |")
     lines += [f"\n{results['device']}, torch {results['torch']}; copy {results['copy_bytes_per_us'] / 1e6:.2f} TB/s"]
     for provider, found in ratios.items():
         mean = statistics.geometric_mean(found)
-        lines.append(f"{provider} over the best peer: geometric mean {mean:.3f}, least {min(found):.3f}")
+        lines.append(f"{provider} over the best peer, GELU aside: geometric mean {mean:.3f}, least {min(found):.3f}")
     return "\n".join([*lines, *(f"host time of {name}: {time:.2f} us" for name, time in results["host_us"].items())])
 
 

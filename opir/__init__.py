@@ -1,6 +1,6 @@
 """An operator IR for PyTorch: declare an op once; lift, fuse and lower it to the best kernel at hand."""
 
-from opir import ir, providers
+from opir import ir, layers, providers
 from opir.errors import OpirError
 from opir.lowering import Report
 from opir.runtime.backend import Backend, compile, selected_impls
@@ -16,6 +16,7 @@ __all__ = [
     "compile",
     "explain",
     "ir",
+    "layers",
     "providers",
     "selected_impls",
 ]

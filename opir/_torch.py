@@ -4,14 +4,17 @@ Dynamo and Inductor take a second to import, so they are imported inside the fun
 """
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
+F = TypeVar("F", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 tree_leaves = _pytree.tree_leaves
@@ -19,6 +22,8 @@ tree_map_only = _pytree.tree_map_only
 
 # Eager calls
 
+dynamo_tracing = torch.compiler.is_dynamo_compiling
+assert_later = torch._assert_async
 function_mode_active = torch._C._is_torch_function_mode_enabled
 no_function_modes = torch._C.DisableTorchFunction
 autocast_active = torch._C._is_any_autocast_enabled
@@ -55,7 +60,7 @@ def tracing_before_dispatch() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 
 
-def constant_while_tracing(function: Callable[[], bool]) -> Callable[[], bool]:
+def constant_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -63,6 +68,12 @@ def constant_while_tracing(function: Callable[[], bool]) -> Callable[[], bool]:
 
 def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
     return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """An argument of an ATen node, whether it came by position, by keyword or by default."""
+    place, formal = next((n, a) for n, a in enumerate(node.target._schema.arguments) if a.name == name)  # type: ignore[union-attr]
+    return node.args[place] if place < len(node.args) else node.kwargs.get(name, formal.default_value)
 
 
 def calls(node: fx.Node, op: Any) -> bool:
@@ -168,6 +179,20 @@ def has_value(number: Any) -> bool:
     return not free_unbacked_symbols(number)
 
 
+def rebuild_size(size: torch.SymInt, known: Sequence[tuple[torch.SymInt, Any]], call: Callable[..., Any]) -> Any:
+    """`size` as sums and products of what stands for the `known` sizes, made by `call(function, a, b)`; or None."""
+    table = {symbol.node.expr: stand_in for symbol, stand_in in known}
+
+    def build(expression: Any) -> Any:
+        if expression.is_Integer or expression in table:
+            return table.get(expression) or int(expression)
+        parts = [build(part) for part in expression.args] if expression.is_Mul or expression.is_Add else [None]
+        function = operator.mul if expression.is_Mul else operator.add
+        return None if None in parts else functools.reduce(functools.partial(call, function), parts)
+
+    return build(size.node.expr)
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that are views of one another; works on fake tensors."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
@@ -266,18 +291,24 @@ def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapp
     return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
 
 
-def post_grad_patch(run: Callable[[fx.Graph], None], key: str | None) -> dict[str, Any]:
-    """Inductor options that call `run` on each functional ATen graph. `key` stands for `run` in cache keys."""
+def with_post_grad(patches: Mapping[str, Any], run: Callable[[fx.Graph], None], key: str | None) -> dict[str, Any]:
+    """Inductor options that also call `run` on each functional ATen graph. `key` stands for `run` in cache keys."""
+    from torch._inductor import config
     from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    option = "post_grad_custom_post_pass"
+    theirs = tree_leaves(patches.get(option, getattr(config, option)) or [])
 
     class Hook(CustomGraphPass):
         def __call__(self, graph: fx.Graph) -> None:
-            run(graph)
+            for graph_pass in (run, *theirs):
+                graph_pass(graph)
 
-        def uuid(self) -> str | None:
-            return key
+        def uuid(self) -> Any:
+            keys = (key, *(other.uuid() if isinstance(other, CustomGraphPass) else None for other in theirs))
+            return None if None in keys else keys
 
-    return {"post_grad_custom_post_pass": Hook()}
+    return {**patches, option: Hook()}
 
 
 @contextlib.contextmanager

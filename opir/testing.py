@@ -36,9 +36,9 @@ class TestBackend:
     def __call__(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self.report = Report()
         self._run(graph.graph, post_grad=False)
-        patches = {}
+        patches: dict[str, Any] = {}
         if any(graph_pass.post_grad for graph_pass in self.passes):
-            patches = _torch.post_grad_patch(lambda aten: self._run(aten, post_grad=True), key=None)
+            patches = _torch.with_post_grad({}, lambda aten: self._run(aten, post_grad=True), key=None)
         with _torch.no_graph_caches():
             return _torch.inductor_compile(graph, example_inputs, patches)
 

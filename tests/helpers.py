@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opir import ir
+from opir import Report, ir
 from opir.testing import TestBackend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,7 +46,13 @@ def outputs(result):
 
 
 def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    def comparable(tensor):
+        return tensor.half() if tensor.dtype == torch.float8_e4m3fn else tensor
+
+    assert [getattr(leaf, "dtype", None) for leaf in tree_leaves(actual)] == [
+        getattr(leaf, "dtype", None) for leaf in tree_leaves(expected)
+    ]
+    torch.testing.assert_close(*tree_map_only(Tensor, comparable, (actual, expected)), rtol=0, atol=0, equal_nan=True)
 
 
 def assert_agrees(op, actual, expected):
@@ -72,6 +79,7 @@ class PassesOnly(TestBackend):
     """Runs the rewritten graph as it is. That is quick, and keeps eager's roundings."""
 
     def __call__(self, graph, example_inputs):
+        self.report = Report()
         self._run(graph.graph, post_grad=False)
         return graph.forward
 

@@ -39,14 +39,17 @@ class Route:
 class Order:
     """The providers to try for an op, best first. It ends in native unless the priority is strict."""
 
-    def __init__(self, op: "Op", impls: Sequence[Impl], barred: Sequence[tuple[str, str]] = ()) -> None:
+    def __init__(
+        self, op: "Op", impls: Sequence[Impl], barred: Sequence[tuple[str, str]] = (), parts: Sequence["Order"] = ()
+    ) -> None:
         self.op = op
         self.impls = tuple(impls)
         self.barred = tuple(barred)
+        self.divisible = bool(parts)
+        """Whether native, for a composed op, means that its members are served one by one."""
+        self.text: str = repr([[(i.provider, bool(i.backward)) for i in impls], *(part.text for part in parts)])
+        """Equal for orders of one op that choose alike."""
         self.routes: dict[Any, Route] = {}
-
-    def same_as(self, other: "Order") -> bool:
-        return other is self or other.impls == self.impls
 
     def select(self, args: Args, ask: Callable[[Impl, Args], Verdict | None] = Impl.accepts) -> Choice:
         """The first provider that accepts `args`. One for which `ask` cannot tell (None) stays a candidate."""

@@ -36,6 +36,9 @@ class Kernels(Protocol):
     def accepts(self, args: Args) -> Verdict:
         """Decide from shapes, strides, dtypes, devices and scalars alone, so that the answer can be remembered."""
 
+    def impl_for(self, op: Any) -> "Impl":
+        """The same provider's kernels for an op composed of ops that it has stages for."""
+
     def outputs(self, args: Args) -> Sequence[Any]:
         """For each output of an accepted call, None or something with its `shape` and `dtype`."""
 

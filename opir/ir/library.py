@@ -125,7 +125,7 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     if not visible:
         with _torch.faking(args):
             outputs = [out if out is None else (out.shape, out.dtype) for out in op.signature.unpack(op.fake(args))]
-        facts += [repr(outputs), repr([(impl.provider, bool(impl.backward)) for impl in rest]), repr(certain)]
+        facts += [repr(outputs), order.text, repr(certain)]
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
     name = f"{op.name}__{first.provider}_{digest}"
     if visible:
@@ -173,16 +173,18 @@ def must_wrap(key: Any, requires_grad: bool) -> bool:
 
 def call_wrapped(op: "Op", args: Args) -> Any:
     """Call `op` so that autograd, tracers and tensor subclasses all see it."""
+    if any(isinstance(value, torch.fx.Proxy) for value in args):
+        return op.torch_op(*args)
+    args = op.signature.numbers_as_tensors(args)
     if _torch.transformed():
         op.check(args)
         return op.signature.call(op.native, args)
-    if any(isinstance(value, torch.fx.Proxy) for value in args):
-        return op.torch_op(*args)
     op.signature.check_types(args)
     return _call_provider(op.name, "", *args) if STATE.never_wrap else op.torch_op(*args)
 
 
 def call_under_dynamo(op: "Op", args: Args) -> Any:
+    args = op.signature.numbers_as_tensors(args)
     if STATE.never_wrap and _allow_call_provider():
         return _call_provider(op.name, STATE.priorities.text, *args)
     return op.torch_op(*args)

@@ -18,7 +18,6 @@ from opir.ir.signature import Args, Signature
 from opir.ir.state import STATE, Priorities, layered
 
 F = TypeVar("F", bound=Callable[..., Any])
-_dynamo_tracing = torch.compiler.is_dynamo_compiling
 _RESERVED_PROVIDERS = (NATIVE, "runtime")
 
 
@@ -30,12 +29,14 @@ class Tolerance:
     rtol: float
 
 
-# Two units in the last place for the 16-bit types: ops round twice, and either rounding may tip.
+# Two units in the last place for the 16-bit types: ops round twice, and either rounding may tip. One for 8 bits.
 _TOLERANCES = {
     torch.float64: Tolerance(1e-9, 1e-9),
     torch.float32: Tolerance(1e-5, 1e-5),
     torch.float16: Tolerance(1e-4, 2**-9),
     torch.bfloat16: Tolerance(1e-4, 2**-6),
+    torch.float8_e4m3fn: Tolerance(2**-9, 2**-3),
+    torch.int8: Tolerance(1, 0),
 }
 
 
@@ -50,6 +51,8 @@ class Rowwise:
     inputs: tuple[str, ...] = attrs.field(converter=_names)
     span: int | str | None = None
     """How many neighbouring columns a result depends on, or the parameter that says so. None is the whole row."""
+    epilogue: bool = False
+    """Whether `FusionPass` joins it to the rowwise ops that produce its rows."""
 
 
 class Op:
@@ -92,7 +95,7 @@ class Op:
     # Calling
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _dynamo_tracing():
+        if _torch.dynamo_tracing():
             return library.call_under_dynamo(self, self._bind(*args, **kwargs))
         if not _torch.function_mode_active():
             bound, key, requires_grad = self._describe(*args, **kwargs)
@@ -113,7 +116,7 @@ class Op:
 
     def inplace(self, /, *args: Any, **kwargs: Any) -> Any:
         """Write the results over the arguments named in `inplace_names`, and return those arguments."""
-        if _dynamo_tracing():
+        if _torch.dynamo_tracing():
             return inplace.compute_and_copy(self, self._bind(*args, **kwargs))
         return inplace.run(self, *self._describe(*args, **kwargs))
 
@@ -124,7 +127,7 @@ class Op:
                 bound, key, _ = self._describe(*args, **kwargs)
         else:
             bound, key, _ = self._describe(*args, **kwargs)
-        return self.order(STATE.priorities).route(bound, key).impl
+        return self.order(STATE.priorities).route(bound if key else self.signature.numbers_as_tensors(bound), key).impl
 
     def check(self, args: Args) -> None:
         """Raise an `ArgumentError` if no provider could serve `args`."""

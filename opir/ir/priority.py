@@ -23,6 +23,8 @@ class Listing:
     strict: bool
     chosen: bool
     """False for the built-in default, which nobody asked for."""
+    own: bool = False
+    """Whether it was set for this op by name."""
 
 
 def provider_list(providers: Iterable[str], op_name: str | None = None) -> tuple[str, ...]:
@@ -78,10 +80,10 @@ def listing(op_name: str, default: tuple[str, ...] | None, priorities: Prioritie
     for layer in reversed((_environment_layer(), *priorities.layers)):
         providers = dict(layer.per_op).get(op_name, layer.everywhere)
         if providers is not None:
-            return Listing(providers, strict or layer.strict, chosen=True)
+            return Listing(providers, strict or layer.strict, chosen=True, own=op_name in dict(layer.per_op))
         # A block that names no provider makes the lists around it strict.
         strict |= layer.strict and not layer.per_op
     if default is not None:
-        return Listing(default, strict, chosen=True)
+        return Listing(default, strict, chosen=True, own=True)
     own = tuple(name for name in BUILT_IN_DEFAULT if name in registry.find(op_name).impls)
     return Listing(own[:-1] if strict and len(own) > 1 else own, strict, chosen=False)

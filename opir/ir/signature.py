@@ -38,13 +38,10 @@ def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
 
 def with_tensors(values: Sequence[Any], tensors: Iterator[Any]) -> Args:
     """`values` with each tensor, in the order of `tensors_in`, swapped for the next of `tensors`."""
-
-    def swap(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [swap(item) for item in value]
-        return next(tensors) if isinstance(value, Tensor) else value
-
-    return tuple(swap(value) for value in values)
+    return tuple(
+        next(tensors) if isinstance(v, Tensor) else list(with_tensors(v, tensors)) if isinstance(v, list | tuple) else v
+        for v in values
+    )
 
 
 def _options(annotation: Any) -> tuple[Any, ...]:
@@ -78,6 +75,9 @@ class Signature:
                     f"Parameter {parameter.name!r} of {name} has no type. Annotate it, as in `x: Tensor`."
                 )
         self.tensor_names = tuple(p.name for p in self.parameters if Tensor in _options(p.annotation))
+        self._number_or_tensor = [
+            place for place, p in enumerate(self.parameters) if {Tensor, float} <= set(_options(p.annotation))
+        ]
         self.positional = sum(p.kind != Parameter.KEYWORD_ONLY for p in self.parameters)
         returned = self.python.return_annotation
         self.returns_tuple = typing.get_origin(returned) is tuple
@@ -116,6 +116,15 @@ class Signature:
 
     def pack(self, outputs: Sequence[Any]) -> Any:
         return tuple(outputs) if self.returns_tuple else outputs[0]
+
+    def numbers_as_tensors(self, args: Args) -> Args:
+        """A torch op has no unions, so a number given for a `Tensor | float` parameter reaches it as a tensor."""
+        for place in self._number_or_tensor:
+            if isinstance(args[place], int | float):
+                device = next(value.device for value in args if isinstance(value, Tensor))
+                number = torch.full((), args[place], dtype=torch.float32, device=device)
+                args = (*args[:place], number, *args[place + 1 :])
+        return args
 
     def check_types(self, args: Args) -> None:
         for parameter, value in zip(self.parameters, args, strict=True):
@@ -168,7 +177,7 @@ class Signature:
             Parameter(
                 p.name,
                 Parameter.POSITIONAL_OR_KEYWORD,
-                annotation=p.annotation,
+                annotation=Tensor | None if index in self._number_or_tensor else p.annotation,
                 default=p.default if index > last_required else Parameter.empty,
             )
             for index, p in enumerate(self.parameters)

@@ -1,8 +1,23 @@
-"""Graph to graph: lift plain PyTorch to ops, pick their providers, and record why."""
+"""Graph to graph: lift plain PyTorch to ops, fuse them, pick their providers, and record why."""
 
+from opir.lowering.fusion import ActivationQuantFusionPass, FusionPass
 from opir.lowering.lift import LiftPass
 from opir.lowering.lower import LoweringPass
+from opir.lowering.noop import NoOpEliminationPass
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Pass, Replace, RewritePass
+from opir.lowering.splits import ScatterSplitReplacementPass, SplitCoalescingPass
 
-__all__ = ["LiftPass", "LoweringPass", "Pass", "Replace", "Report", "RewritePass"]
+__all__ = [
+    "ActivationQuantFusionPass",
+    "FusionPass",
+    "LiftPass",
+    "LoweringPass",
+    "NoOpEliminationPass",
+    "Pass",
+    "Replace",
+    "Report",
+    "RewritePass",
+    "ScatterSplitReplacementPass",
+    "SplitCoalescingPass",
+]

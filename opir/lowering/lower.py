@@ -6,13 +6,17 @@ from typing import Any
 from torch import Tensor, fx
 
 from opir import _torch
-from opir.ir import Op, library
-from opir.ir.dispatch import Choice, Order
-from opir.ir.signature import tensors_in
+from opir.errors import OpirError
+from opir.ir import Op, Reject, library
+from opir.ir.composition import op_of, recipe_of
+from opir.ir.dispatch import Choice
+from opir.ir.impl import NATIVE
+from opir.ir.recipe import Recipe
+from opir.ir.signature import Args, tensors_in
 from opir.ir.state import STATE, UNSET, Priorities, stack
-from opir.lowering.nodes import Call, source_line
-from opir.lowering.report import RUNTIME, Report, Selection
-from opir.lowering.rewrite import Pass
+from opir.lowering.nodes import Call, source_line, tensor
+from opir.lowering.report import RUNTIME, Note, Report, Selection
+from opir.lowering.rewrite import Pass, Replace, apply
 
 
 class LoweringPass(Pass):
@@ -37,9 +41,10 @@ class LoweringPass(Pass):
             self._kept = STATE.priorities
         priorities = self._priorities()
         calls = [call for graph in graphs for call in map(Call.of, graph.nodes) if call]
-        self._guard(call.op for call in calls)
-        lowered: dict[Any, tuple[Choice, Any]] = {}
-        report.select([_lower(call, call.op.order(priorities), lowered) for call in calls])
+        selector = _Selector(priorities)
+        parts = [part for call in calls for part in _divided(call, selector, report)]
+        self._guard(call.op for call in (*calls, *parts))
+        report.select([_lower(call, selector) for call in parts])
 
     def _priorities(self) -> Priorities:
         ambient = self._kept if STATE.priorities is UNSET and self._kept else STATE.priorities
@@ -50,20 +55,80 @@ class LoweringPass(Pass):
 
         def unchanged() -> bool:
             priorities = self._priorities()
-            return all(order.same_as(op.order(priorities)) for op, order in compiled)
+            return all(order.text == op.order(priorities).text for op, order in compiled)
 
         if compiled:
             _torch.add_guard(unchanged, "opir: the priority of an op changed")
 
 
-def _lower(call: Call, order: Order, lowered: dict[Any, tuple[Choice, Any]]) -> Selection:
+class _Selector:
+    """Selects once for each kind of call: layers repeat, and so does the answer."""
+
+    def __init__(self, priorities: Priorities) -> None:
+        self.priorities = priorities
+        self._choices: dict[Any, Choice] = {}
+        self._targets: dict[Any, Any] = {}
+
+    def choice(self, op: Op, args: Args) -> Choice:
+        if (kind := _kind(op, args)) not in self._choices:
+            self._choices[kind] = library.select_while_tracing(op.order(self.priorities), args)
+        return self._choices[kind]
+
+    def is_native(self, op: Op, args: Args) -> bool:
+        return self.choice(op, args).candidates[0].provider == NATIVE
+
+    def target(self, op: Op, args: Args) -> Any:
+        if (kind := _kind(op, args)) not in self._targets:
+            self._targets[kind] = library.lowered_op(op.order(self.priorities), self.choice(op, args), args)
+        return self._targets[kind]
+
+
+def _divided(call: Call, selector: _Selector, report: Report) -> list[Call]:
+    """`call`, or the largest parts of it that kernels take, if it is a fused op that none takes whole."""
+    op, args = call.op, call.values()
+    if not op.order(selector.priorities).divisible or not selector.is_native(op, args):
+        return [call]
+    recipe = recipe_of(op)
+    groups = next((groups for groups in recipe.groupings() if _kernels_take(recipe, groups, args, selector)), None)
+    if groups is None:
+        return [call]
+
+    def emit(part: Recipe, part_args: Args) -> Any:
+        result = op_of(part).torch_op(*part_args)
+        return result if op_of(part).signature.returns_tuple else [result]
+
+    outputs = [(number, node) for number, node in call.outputs() if node.users and tensor(node) is not None]
+
+    def build(*given: Any) -> list[Any]:
+        made = recipe.run(given, emit, groups)
+        return [made[number] for number, _ in outputs]
+
+    source, covers = source_line(call.node), [call.node, *(node for _, node in call.outputs())]
+    done = apply(Replace(covers, [node for _, node in outputs], build, call.args), None, call.node)
+    if isinstance(done, Reject):
+        raise OpirError(f"No provider takes {op.name} whole, and it cannot be divided: {done.reason}.")
+    reasons = "; ".join(f"{provider}: {reason}" for provider, reason in selector.choice(op, args).passed_over)
+    report.near_misses.append(Note("lower", f"{op.name} runs as {done.summary} ({reasons})", source))
+    return [part for part in map(Call.of, done.created) if part]
+
+
+def _kernels_take(recipe: Recipe, groups: Sequence[tuple[int, ...]], args: Args, selector: _Selector) -> bool:
+    """Does a provider other than native take each group of several members, and at least one group?"""
+    taken: list[tuple[bool, bool]] = []
+
+    def try_part(part: Recipe, part_args: Args) -> Sequence[Any]:
+        op = op_of(part)
+        taken.append((not selector.is_native(op, part_args), len(part.members) == 1))
+        with _torch.faking(part_args):
+            return op.signature.unpack(op.fake(part_args))
+
+    recipe.run(args, try_part, groups)
+    return any(kernel for kernel, _ in taken) and all(kernel or alone for kernel, alone in taken)
+
+
+def _lower(call: Call, selector: _Selector) -> Selection:
     args = call.values()
-    # Layers repeat, and so does the answer.
-    key = (call.op, repr(_torch.tree_map_only(Tensor, _facts, args)))
-    if key not in lowered:
-        choice = library.select_while_tracing(order, args)
-        lowered[key] = choice, library.lowered_op(order, choice, args)
-    choice, call.node.target = lowered[key]
+    choice, call.node.target = selector.choice(call.op, args), selector.target(call.op, args)
     call.node.args, call.node.kwargs = call.args, {}
     candidates = tuple(impl.provider for impl in choice.candidates)
     return Selection(
@@ -77,5 +142,8 @@ def _lower(call: Call, order: Order, lowered: dict[Any, tuple[Choice, Any]]) -> 
     )
 
 
-def _facts(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device, tensor.requires_grad
+def _kind(op: Op, args: Args) -> tuple[Op, str]:
+    def facts(t: Tensor) -> tuple[Any, ...]:
+        return t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, t.requires_grad
+
+    return op, repr(_torch.tree_map_only(Tensor, facts, args))

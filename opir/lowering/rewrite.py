@@ -16,6 +16,7 @@ from opir.ir import Reject
 from opir.lowering.effects import Effects
 from opir.lowering.nodes import Call, same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
+from opir.lowering.views import size_node
 
 _MAX_SWEEPS = 50
 _KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -33,6 +34,8 @@ class Replace:
     results: Sequence[Node]
     build: Callable[..., Any]
     args: tuple[Any, ...]
+    keep_strides: bool = True
+    """False only where the rule has made sure that nothing relies on the results' strides."""
 
 
 Rule = Callable[[Node], Replace | Reject | None]
@@ -103,7 +106,7 @@ class Applied:
         return ", ".join(call.op.name for call in map(Call.of, self.created) if call) or "simplified"
 
 
-def apply(change: Replace, effects: Effects, source_of: Node) -> Applied | Reject:
+def apply(change: Replace, effects: Effects | None, source_of: Node) -> Applied | Reject:
     """Make the change, or leave the graph as it was and say why."""
     graph = source_of.graph
     covered = sorted({*change.covers, *change.results})
@@ -111,7 +114,7 @@ def apply(change: Replace, effects: Effects, source_of: Node) -> Applied | Rejec
     map_arg(change.args, inputs.append)
     if any(tensor(node) is not None and not _torch.is_plain_fake(value(node)) for node in inputs):
         return Reject("an input is a tensor subclass or is not strided")
-    if obstacle := effects.obstacle(covered, inputs):
+    if obstacle := effects and effects.obstacle(covered, inputs):
         return Reject(obstacle)
     readers = [reader for result in change.results for reader in result.users if reader not in covered]
     place = min([covered[-1].next, *readers])
@@ -124,7 +127,8 @@ def apply(change: Replace, effects: Effects, source_of: Node) -> Applied | Rejec
         with graph.inserting_before(place), torch.set_grad_enabled(needs_gradient):
             built = change.build(*_torch.tree_map_only(Node, emitter.proxy, change.args))
             built = list(built) if isinstance(built, tuple | list) else [built]
-            fresh = [_laid_out_like(new, value(old)).node for new, old in zip(built, change.results, strict=True)]
+            pairs = zip(built, change.results, strict=True)
+            fresh = [_like(new, value(old), change.keep_strides).node for new, old in pairs]
     except OpirError as error:
         for node in reversed(emitter.created):
             graph.erase_node(node)
@@ -132,7 +136,7 @@ def apply(change: Replace, effects: Effects, source_of: Node) -> Applied | Rejec
 
     for new, old in zip(fresh, change.results, strict=True):
         old.replace_all_uses_with(new, lambda reader: reader not in emitter.created)
-        if new in emitter.created:
+        if new in emitter.created and change.keep_strides:
             new.meta[emitter.key] = value(old)  # later views of it share this storage
     erased = []
     for node in sorted({*covered, *emitter.created}, reverse=True):
@@ -142,14 +146,14 @@ def apply(change: Replace, effects: Effects, source_of: Node) -> Applied | Rejec
     return Applied([node for node in emitter.created if node not in erased], erased)
 
 
-def _laid_out_like(new: Any, old: Any) -> Any:
-    """`new` with the strides of `old`, which later views may rely on."""
+def _like(new: Any, old: Any, keep_strides: bool) -> Any:
+    """`new`, checked against `old` and given its strides, which later views may rely on."""
     made = value(new.node)
     if not isinstance(old, Tensor):
         return new
     if made.dtype != old.dtype or not same_shape(made.shape, old.shape):
         raise OpirError(f"it would give {made.dtype}{list(made.shape)} in place of {old.dtype}{list(old.shape)}")
-    if not _same_strides(made, old):
+    if keep_strides and not _same_strides(made, old):
         order = sorted(range(old.dim()), key=lambda dim: -_torch.hint(old.stride(dim)))
         new = new.permute(order).contiguous().permute([order.index(dim) for dim in range(old.dim())])
         if not _same_strides(value(new.node), old):
@@ -172,6 +176,13 @@ class _Emitter(fx.proxy.GraphAppendingTracer):
         self.created: list[Node] = []
         self.key = "example_value" if "example_value" in like.meta else "val"
         self.meta = {key: like.meta[key] for key in _KEPT_META if key in like.meta}
+
+    def create_arg(self, a: Any) -> Any:
+        if not isinstance(a, torch.SymInt):
+            return super().create_arg(a)
+        if (size := size_node(self.graph, a)) is None:
+            raise OpirError(f"the size {a} cannot be worked out from the graph's inputs")
+        return size
 
     def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Node:
         values, keywords = map_arg((args, kwargs), value)

@@ -1,16 +1,27 @@
 """The `torch.compile` backend: opir's passes on Dynamo's graph, then Inductor."""
 
+import functools
+import hashlib
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
-from opir import _torch
+from opir import _torch, lowering
 from opir.errors import ArgumentError
-from opir.lowering import LiftPass, LoweringPass, Pass, Report
+from opir.lowering import (
+    FusionPass,
+    LiftPass,
+    LoweringPass,
+    NoOpEliminationPass,
+    Pass,
+    Report,
+    ScatterSplitReplacementPass,
+)
 from opir.runtime.config import CompilationConfig, checked_config, priorities_of
 
 
@@ -50,12 +61,27 @@ class Backend:
         return compiled
 
     def _passes(self) -> list[Pass]:
-        return [*([LiftPass()] if self.config.pass_config.enable_lifting else []), self._lowering]
+        flags = self.config.pass_config
+        optional = {
+            NoOpEliminationPass: flags.enable_noop,
+            LiftPass: flags.enable_lifting,
+            FusionPass: flags.enable_fusion,
+        }
+        return [*(make() for make, enabled in optional.items() if enabled), self._lowering]
 
     def _compile(
         self, graph: fx.GraphModule, example_inputs: Sequence[Any], patches: dict[str, Any], report: Report
     ) -> Callable[..., Any]:
+        if self.config.pass_config.enable_noop:
+            # These do not run on a cache hit, so they stay out of the report.
+            patches = _torch.with_post_grad(patches, ScatterSplitReplacementPass(), _passes_digest())
         return _torch.inductor_compile(graph, example_inputs, patches)
+
+
+@functools.cache
+def _passes_digest() -> str:
+    sources = [*sorted(Path(lowering.__file__).parent.rglob("*.py")), Path(_torch.__file__)]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
 class _SharedBackend(Backend):

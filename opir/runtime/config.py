@@ -27,6 +27,9 @@ class PassConfig:
     """Which passes run before lowering."""
 
     enable_lifting: bool = _flag(True)
+    enable_fusion: bool = _flag(True)
+    enable_noop: bool = _flag(True)
+    """Removing views that change nothing, and the splits and scatters that in-place writes leave."""
 
 
 def _checked_priority(given: Sequence[str] | Mapping[str, Sequence[str]] | None) -> Any:

@@ -3,13 +3,13 @@
 import torch
 
 from opir.providers import cuda, triton
-from tests.providers.cases import CASES, build
+from tests.providers.cases import CASES, MORE_CASES, build
 
 
 def plans(provider):
     """Every case and dtype; narrow, ragged and wide rows in turn."""
-    shapes = [(3, 2, 64), (3, 1000), (3, 8192)]
-    for number, name in enumerate(CASES):
+    shapes = [(3, 2, 64), (3, 960), (3, 8192)]
+    for number, name in enumerate(CASES | MORE_CASES):
         for shift, dtype in enumerate((torch.float16, torch.bfloat16, torch.float32)):
             op, args, options = build(name, shapes[(number + shift) % 3], dtype, "cpu")
             yield op.impls[provider].kernels.plan(op.signature.bind(*args, **options))

@@ -2,6 +2,7 @@
 
 import torch
 
+from opir import ir
 from opir.ir import ops
 
 
@@ -30,8 +31,48 @@ CASES = {
 MAIN = ["llama_norm", "add_norm", "silu", "silu_halves"]
 
 
+def quantised(producer, quant, **options):
+    """A case of `producer` composed with a quantisation."""
+    op, make = CASES[producer]
+
+    def inputs(rows, column):
+        args, keywords = make(rows, column)
+        required = [p.name for p in op.signature.parameters if p.default is p.empty]
+        keywords |= dict(zip(op.signature.names[len(required) :], args[len(required) :], strict=False))
+        scale = [torch.full((1,), 0.02, device=args[0].device)] if quant is ops.static_quant else []
+        return (*args[: len(required)], *scale), keywords | options
+
+    return ir.compose(op, quant), inputs
+
+
+def _rotary(size, neox):
+    def inputs(rows, column):
+        query = rows()
+        positions = torch.arange(len(query), device=query.device)
+        table = torch.randn(len(query), size, device=query.device).to(query.dtype)
+        return (positions, query, rows(), 64, table, neox), {}
+
+    return ops.rotary_embedding, inputs
+
+
+# With CASES, these use every stage and every way to load and store. They take rows that 64 divides.
+MORE_CASES = {
+    "norm_fp8": quantised("llama_norm", ops.static_quant),
+    "add_norm_tokens": quantised("add_norm", ops.dynamic_quant, dtype=torch.int8),
+    "silu_groups": quantised("silu_halves", ops.dynamic_quant, group_size=64),
+    "gelu_capped": (
+        ir.compose(ops.gelu_and_mul, ops.dynamic_quant),
+        lambda rows, column: ((rows(),), {"up": rows(), "scale_ub": column()[:1].abs()}),
+    ),
+    "neox": _rotary(64, True),
+    "odd_neox": _rotary(60, True),
+    "gptj": _rotary(32, False),
+    "apply_rotary": (ops.apply_rotary, lambda rows, column: ((rows()[..., :64], column()[:64], column()[:64]), {})),
+}
+
+
 def build(name, shape, dtype, device):
     """The op, arguments and keywords of a case, on dense inputs."""
-    op, make = CASES[name]
+    op, make = (CASES | MORE_CASES)[name]
     options = {"dtype": dtype, "device": device}
     return op, *make(lambda: torch.randn(shape, **options), lambda: torch.randn(shape[-1], **options))

@@ -5,9 +5,9 @@ import torch
 
 from opir import OpirError, ir
 from opir.providers.cuda import compiler, launch, rows
-from tests.helpers import assert_matches_native, run_python
+from tests.helpers import assert_identical, run_python
 from tests.providers.build_kernels import cuda_source, plans
-from tests.providers.cases import CASES, build
+from tests.providers.cases import CASES, MORE_CASES, build
 
 TINY = 'extern "C" __global__ void tiny() {}'
 
@@ -31,19 +31,19 @@ def test_triton_kernels_build_and_wait_before_they_touch_memory(arch):
             ptx = triton_ptx(plan, {arch})
             print(0 < ptx.find("griddepcontrol.wait") < ptx.index("ld.global"))
     """
-    assert run_python(code, TRITON_INTERPRET=None).split() == [str(arch == 90)] * 3 * len(CASES)
+    assert run_python(code, TRITON_INTERPRET=None).split() == [str(arch == 90)] * 3 * len(CASES | MORE_CASES)
 
 
 @pytest.mark.gpu
 def test_the_sm_80_kernels_are_right(monkeypatch):
     """The driver translates their PTX for the GPU at hand."""
+    calls = [build(name, (11, 1152), torch.bfloat16, "cuda") for name in CASES | MORE_CASES]
+    with ir.set_priority(["cuda"], strict=True):
+        expected = [op(*args, **options) for op, args, options in calls]
     monkeypatch.setattr(rows, "architecture", lambda device: 80)
     monkeypatch.setattr(compiler, "build", lambda source, arch: compiler.compile_source(source, arch, ptx=True))
     loaded = launch.load.cache_info().misses
-    with ir.set_priority(["cuda"], strict=True):
-        for name in CASES:
-            op, args, options = build(name, (11, 1152), torch.bfloat16, "cuda")
-            assert_matches_native(op, *args, **options)
+    assert_identical([op.impls["cuda"](*args, **options) for op, args, options in calls], expected)
     assert launch.load.cache_info().misses > loaded
 
 

@@ -95,10 +95,12 @@ def test_extreme_values(kernel, case, dtype):
     assert_matches_native(op, *args, **options)
 
 
-def test_the_batch_does_not_change_a_row(kernel):
-    x, w = randn(257, 4096), randn(4096)
+@pytest.mark.parametrize("width", [4096, 2312])
+def test_the_batch_does_not_change_a_row(kernel, width):
+    # In fp32, so that no rounding hides another order of the sum.
+    x, w = randn(1000, width, dtype=torch.float32), randn(width)
     alone = ops.rms_norm(x[:64], w, 1e-6)
-    for count in (1, 255, 256, 257):
+    for count in (1, 255, 256, 257, 1000):
         assert_identical(ops.rms_norm(x[:count], w, 1e-6)[:64], alone[:count])
 
 

@@ -2,5 +2,17 @@
 
 from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
 from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
+from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
+from opir.ir.ops.rotary import apply_rotary, rotary_embedding
 
-__all__ = ["fused_add_rms_norm", "gelu_and_mul", "rms_norm", "silu_and_mul"]
+__all__ = [
+    "apply_rotary",
+    "dynamic_quant",
+    "fused_add_rms_norm",
+    "gelu_and_mul",
+    "rms_norm",
+    "rotary_embedding",
+    "scaled_fp8_quant",
+    "silu_and_mul",
+    "static_quant",
+]

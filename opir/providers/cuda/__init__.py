@@ -44,7 +44,11 @@ def register_stage(op: Op, source: str) -> None:
     PROVIDER.add_stage(op, Stage(source))
 
 
-for _op in (ops.rms_norm, ops.fused_add_rms_norm):
-    PROVIDER.add_stage(_op, Stage(_SOURCES / "norm.cuh"))
-for _op in (ops.silu_and_mul, ops.gelu_and_mul):
-    PROVIDER.add_stage(_op, Stage(_SOURCES / "activation.cuh"))
+for _stage, _ops in (
+    (Stage(_SOURCES / "norm.cuh"), (ops.rms_norm, ops.fused_add_rms_norm)),
+    (Stage(_SOURCES / "activation.cuh"), (ops.silu_and_mul, ops.gelu_and_mul)),
+    (Stage(_SOURCES / "quant.cuh"), (ops.static_quant, ops.dynamic_quant)),
+    (Stage(_SOURCES / "rotary.cuh", max_width=256), (ops.rotary_embedding, ops.apply_rotary)),
+):
+    for _op in _ops:
+        PROVIDER.add_stage(_op, _stage)

@@ -40,15 +40,16 @@ class Geometry:
 
 
 def choose_geometry(plan: Plan) -> Geometry:
-    """For whole rows, `threads` and `chunks` follow from the width alone: they fix the order of a sum."""
+    """The thresholds were measured on an H100. No choice here changes a result."""
     program = plan.program
     runs = math.ceil(program.width / VECTOR)
     if runs <= 32:
         threads = 1 << (runs - 1).bit_length()
-        shared = math.gcd(4, *(sizes[-1] for sizes in plan.sizes)) if sum(plan.rows) * threads >= 1 << 17 else 1
+        shared = math.gcd(2, *(sizes[-1] for sizes in plan.sizes)) if sum(plan.rows) * threads >= 1 << 19 else 1
         geometry = Geometry(threads, 1, teams=128 // threads, rows=shared)
     elif program.whole_rows:
-        chunks = 1 if runs <= 128 else max(2, math.ceil(runs / 1024))
+        # Two runs a thread keep more bytes in flight. One is better where the call about fills the chip once.
+        chunks = max(1 if runs <= 128 or 1 << 16 <= sum(plan.rows) * runs <= 1 << 18 else 2, math.ceil(runs / 1024))
         geometry = Geometry(32 * math.ceil(runs / chunks / 32), chunks)
     else:
         # Small blocks spread a small call over the chip. A large call could not start them fast enough.
@@ -135,11 +136,16 @@ class _PartWriter:
                 yield f"if (block < L::TILES) from{name}.prefetch();"
         for number, access in part.stores:
             yield from (self._place(f"to{number}_{row}", access, row) for row in range(geometry.rows))
-        yield "wait_for_previous_kernel();"
-        for name, load, row in sorted(loads, key=lambda item: item[1].lookup is not None):
-            yield f"const auto load{name} = from{name}.{self._read(load, row)};"
-        # A no-op that the assembler moves no load across. It would put off a weight's until the row had arrived.
-        yield "let_next_kernel_start();"
+        indices = {name: self._address(load.lookup.index, row) for name, load, row in loads if load.lookup}
+        addresses = [*(f"from{name}.at" for name, _, _ in loads), *indices.values()]
+        yield f"wait_for_previous_kernel({', '.join(addresses)});"
+        yield from (f"const auto index{name} = *{address};" for name, address in indices.items())
+        yield from (f"const auto load{name} = from{name}.load();" for name, load, _ in loads if not load.lookup)
+        yield "issue_loads();"
+        for name, load, _ in loads:
+            if lookup := load.lookup:
+                table = f"a.n[{lookup.limit}], a.n[{lookup.stride}] * {load.vector}"
+                yield f"const auto load{name} = from{name}.look_up(index{name}, {table});"
         for row in range(geometry.rows):
             yield from ("{", *self._stages(row), "}")
 
@@ -165,12 +171,6 @@ class _PartWriter:
     def _place(self, name: str, access: Access, row: int) -> str:
         options = f"{_TYPES[access.dtype]}, L, {access.vector if self.aligned else 1}, {access.period}, {access.repeat}"
         return f"const Place<{options}> {name}({self._address(access, row)}, tile);"
-
-    def _read(self, access: Access, row: int) -> str:
-        if (lookup := access.lookup) is None:
-            return "load()"
-        index = f"*{self._address(lookup.index, row)}"
-        return f"look_up({index}, a.n[{lookup.limit}], a.n[{lookup.stride}] * {access.vector})"
 
     def _address(self, access: Access, row: int) -> str:
         indices = [f"i{dim}" for dim in range(len(access.strides) - 1)] + [f"(i{len(access.strides) - 1} + {row})"]

@@ -8,7 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+import torch
+
 from opir.ir import Op, ops
+from opir.ir.ops.quant import LARGEST
 from opir.providers.rows.flow import Decline, Memory, Rows, Value
 
 Stage = Callable[..., tuple[Value, ...]]
@@ -52,6 +56,45 @@ def _gelu_and_mul(stage: Stage, gate: Rows, up: Rows | None, approximate: str) -
     return stage(*_halves(gate, up), approximate == "tanh")[0]
 
 
+def _static_quant(stage: Stage, x: Rows, scale: Rows, dtype: torch.dtype) -> Any:
+    return stage(x, _in_memory(scale).scalar(), results=[(dtype, 1)])[0]
+
+
+def _dynamic_quant(stage: Stage, x: Rows, dtype: torch.dtype, group: int | None, scale_ub: Rows | None) -> Any:
+    if group not in (None, 8, 16, 32, 64, 128, 256):
+        if group != x.shape[-1]:
+            raise Decline(f"takes groups of a power of two from 8 to 256 columns, not {group}")
+        group = None
+    cap = None if scale_ub is None else _in_memory(scale_ub).scalar()
+    return stage(x, group, cap, LARGEST[dtype], results=[(dtype, 1), (torch.float32, group)])
+
+
+def _rotary_embedding(
+    stage: Stage, positions: Rows, query: Rows, key: Rows | None, head_size: int, table: Rows, is_neox: bool
+) -> Any:
+    size = table.shape[-1]
+    index = _in_memory(positions).unsqueeze_last().unsqueeze_last()
+    angles = attrs.evolve(_in_memory(table), index=index, repeat=1 if is_neox else 2)
+    cos, sin = angles.columns(0, size // 2), angles.columns(size // 2, size // 2)
+
+    def turn(x: Rows) -> Value:
+        heads = x if len(x.shape) == len(index.shape) else x.split_last(head_size)
+        return stage(heads, cos, sin, size, bool(is_neox), results=[(x.dtype, 1)])[0].reshape(x.shape)
+
+    return turn(query), None if key is None else turn(key)
+
+
+def _apply_rotary(stage: Stage, x: Rows, cos: Rows, sin: Rows, is_neox: bool) -> Any:
+    angles = [attrs.evolve(_in_memory(part), repeat=1) for part in (cos, sin)]
+    return stage(x, *angles, cos.shape[-1], bool(is_neox))[0]
+
+
+def _in_memory(operand: Rows) -> Memory:
+    if not isinstance(operand, Memory):
+        raise Decline(f"needs the output of {operand.name} in memory")
+    return operand
+
+
 def _plain(op: Op, stage: Stage, rows: Rows, *rest: Any) -> Any:
     """For users' ops: the stage takes the op's own arguments, and each output is like the first of them."""
 
@@ -74,6 +117,10 @@ BUILT_IN: dict[Op, Callable[..., Any]] = {
     ops.fused_add_rms_norm: _fused_add_rms_norm,
     ops.silu_and_mul: _silu_and_mul,
     ops.gelu_and_mul: _gelu_and_mul,
+    ops.static_quant: _static_quant,
+    ops.dynamic_quant: _dynamic_quant,
+    ops.rotary_embedding: _rotary_embedding,
+    ops.apply_rotary: _apply_rotary,
 }
 
 

@@ -100,6 +100,7 @@ class Plan:
         self.sizes: list[Shape] = []
         """For each part, the dimensions that count its rows."""
         self._flow = flow
+        self._lookups: dict[Any, Lookup] = {}
         stores = {
             (value.step, value.index): self._destination(number, value, targets[number] if targets else None)
             for number, value in enumerate(flow.outputs)
@@ -160,9 +161,12 @@ class Plan:
         vector = math.gcd(max(VECTOR // repeat, 1), view.shape[-1], view.offset, table_stride, *strides[view])
         lookup = None
         if view.index:
-            lookup = Lookup(
-                self._access(view.index, strides), self._int(table_stride // vector), self._int(view.shape[0])
-            )
+            # Views of one table share a lookup, so that its index is loaded once.
+            table = (len(self.sizes), view.slot, view.index, vector)
+            if table not in self._lookups:
+                stride, limit = self._int(table_stride // vector), self._int(view.shape[0])
+                self._lookups[table] = Lookup(self._access(view.index, strides), stride, limit)
+            lookup = self._lookups[table]
         return Access(
             pointer=list(self.slots).index(view.slot),
             dtype=view.dtype,

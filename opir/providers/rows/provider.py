@@ -10,8 +10,10 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import KernelError, RegistrationError
-from opir.ir import Impl, Op, Reject
+from opir.ir import Impl, Op, Reject, registry
+from opir.ir.composition import ComposedOp
 from opir.ir.impl import Runner, Verdict
+from opir.ir.ops.rotary import check_positions
 from opir.ir.signature import Args, tensors_in, with_tensors
 from opir.providers.rows import forms
 from opir.providers.rows.flow import Decline, Flow, Memory, Value
@@ -56,8 +58,12 @@ class RowProvider(abc.ABC):
             raise RegistrationError(
                 f"{op!r} cannot have a stage. Declare it with register_op(rowwise=ir.Rowwise(...)), a tensor first."
             )
-        op.add_impl(self.impl_for(op))
-        self.stages[op] = stage
+        with registry.LOCK:
+            op.add_impl(self.impl_for(op))
+            self.stages[op] = stage
+            for other in registry.all_ops():
+                if isinstance(other, ComposedOp):
+                    other.adopt_kernels()
 
     def impl_for(self, op: Op) -> Impl:
         return Impl(op.signature, self.name, kernels=RowKernels(self, op), support=self.availability)
@@ -70,6 +76,19 @@ def architecture(device: torch.device) -> int:
 
 def gpu_availability() -> Verdict:
     return (torch.cuda.is_available() and torch.version.hip is None) or Reject("PyTorch sees no NVIDIA GPU")
+
+
+def _with_checked_lookups(launch: Launch, flow: Flow) -> Launch:
+    """On the CPU, a row outside a table is an error from every provider."""
+    views = [operand for step in flow.steps for operand in step.operands if isinstance(operand, Memory)]
+    lookups = {(view.index.slot, view.shape[0]) for view in views if view.index}
+
+    def checked(tensors: Sequence[Any]) -> None:
+        for slot, rows in lookups:
+            check_positions(tensors[slot], rows)
+        launch(tensors)
+
+    return checked
 
 
 @attrs.frozen
@@ -90,6 +109,9 @@ class RowKernels:
             return Reject(f"takes rows of up to {limit} columns, and these have {flow.width}")
         return verdict
 
+    def impl_for(self, op: Op) -> Impl:
+        return self.provider.impl_for(op)
+
     def outputs(self, args: Args) -> Sequence[Value | None]:
         return self._flow(args).outputs
 
@@ -105,6 +127,8 @@ class RowKernels:
         device, index = flow.device, flow.device.index
         idle = all(0 in step.shape for step in flow.steps)
         launch: Launch = (lambda _: None) if idle else self.provider.launcher(self.plan(args, targets), device)
+        if device.type == "cpu":
+            launch = _with_checked_lookups(launch, flow)
         empty = _torch.allocator(device)
         layouts = [out and (out.shape, contiguous_strides(out.shape), out.dtype) for out in flow.outputs]
         several = self.op.signature.returns_tuple

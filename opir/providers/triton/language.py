@@ -68,7 +68,8 @@ def _nearest_integer(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _masked(x: tl.tensor, width: tl.constexpr, neutral: tl.constexpr) -> tl.tensor:
+def masked(x: tl.tensor, width: tl.constexpr, neutral: tl.constexpr) -> tl.tensor:
+    """`x` with `neutral` in the columns past the end of the row."""
     tl.static_assert(x.shape[1] >= width, "this stage reduces over the row, so its op must declare Rowwise(span=None)")
     if x.shape[1] != width:
         x = tl.where(tl.arange(0, x.shape[1])[None, :] < width, x, neutral)
@@ -82,7 +83,7 @@ def row_sum(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
     The order of `tl.sum` follows the layout that Triton picks, which changes with alignment and with the stages
     around. Pairs have one order, and fp64 carries 29 more bits than the result keeps.
     """
-    x = _masked(x, width, 0.0)
+    x = masked(x, width, 0.0)
     for _ in tl.static_range(3):
         x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
     return tl.sum(x.to(tl.float64), 1, keep_dims=True).to(tl.float32)
@@ -95,4 +96,18 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
         result = 1.0 / (1.0 + power)
     else:
         result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + power], tl.float32, True, 1)
+    return result
+
+
+@triton.jit
+def quotient(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """`x / divisor` as IEEE rounds it, for a divisor of ordinary size, with one reciprocal for each divisor."""
+    if INTERPRETED:
+        result = x / divisor
+    else:
+        reciprocal = tl.div_rn(1.0, divisor)
+        rough = x * reciprocal
+        exact = tl.fma(tl.fma(-divisor, rough, x), reciprocal, rough)
+        # Infinities and signed zeros do not survive the correction.
+        result = tl.where(tl.abs(exact) > 0.0, exact, rough)
     return result

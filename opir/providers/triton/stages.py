@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from opir.providers.triton.language import narrow, round_like, row_sum, sigmoid, widen
+from opir.providers.triton.language import masked, narrow, quotient, round_like, row_sum, sigmoid, widen
 
 
 @triton.jit
@@ -58,3 +58,67 @@ def gelu_and_mul(gate: tl.tensor, up: tl.tensor, tanh: tl.constexpr, width: tl.c
     else:
         gelu = wide * 0.5 * (1.0 + tl.erf(wide * 0.7071067811865476))
     return round_like(gate, gelu) * widen(up)
+
+
+@triton.jit
+def static_quant(x: tl.tensor, scale: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    size = tl.abs(widen(scale))
+    shift = tl.where(size < 2.0**-64, 2.0**64, tl.where(size > 2.0**64, 2.0**-64, 1.0))
+    return quotient(widen(x) * shift, widen(scale) * shift)
+
+
+@triton.jit
+def dynamic_quant(
+    x: tl.tensor, group: tl.constexpr, scale_ub: tl.tensor, limit: tl.constexpr, width: tl.constexpr
+) -> tuple:
+    if group is None:
+        groups = masked(widen(x), width, 0.0)[:, None, :]
+    else:
+        groups = tl.reshape(widen(x), (x.shape[0], x.shape[1] // group, group))
+    # As integers, magnitudes order alike, with NaN on top.
+    largest = tl.max(groups.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True)
+    largest = tl.where(largest > 3.4028234663852886e38, 3.4028234663852886e38, largest)
+    if scale_ub is not None:
+        largest = tl.minimum(largest, widen(scale_ub), propagate_nan=tl.PropagateNan.ALL)
+    scale = quotient(largest, tl.full((), limit, tl.float32))
+    scale = tl.where(scale < 2.0**-60, 2.0**-60, scale)
+    return tl.reshape(quotient(groups, scale[:, :, None]), x.shape), scale
+
+
+@triton.jit
+def _partners(x: tl.tensor, distance: tl.constexpr) -> tl.tensor:
+    """rotate_half: the column `distance` ahead, negated, or the one as far behind."""
+    column = tl.arange(0, x.shape[1])[None, :]
+    first = column // distance % 2 == 0
+    if distance & (distance - 1) == 0:
+        # A pair's sum less one of them is the other, and in integers nothing is lost. It compiles to shuffles.
+        pairs = tl.reshape(x.to(tl.int32, bitcast=True), (x.shape[0], x.shape[1] // (2 * distance), 2, distance))
+        other = tl.reshape(tl.sum(pairs, 2, keep_dims=True) - pairs, x.shape).to(tl.float32, bitcast=True)
+    else:
+        partner = tl.where(first, column + distance, column - distance) % x.shape[1]
+        other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
+    return tl.where(first, other * -1.0, other)
+
+
+@triton.jit
+def _rotate(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, size: tl.constexpr, neox: tl.constexpr, products: tl.constexpr
+) -> tl.tensor:
+    wide = widen(x)
+    straight, across = wide * widen(cos), _partners(wide, size // 2 if neox else 1) * widen(sin)
+    turned = widen(narrow(straight, products)) + widen(narrow(across, products))
+    return tl.where(tl.arange(0, x.shape[1])[None, :] < size, turned, wide)
+
+
+@triton.jit
+def rotary_embedding(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, size: tl.constexpr, neox: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
+    return _rotate(x, cos, sin, size, neox, tl.float32)
+
+
+@triton.jit
+def apply_rotary(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, size: tl.constexpr, neox: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
+    return _rotate(x, cos, sin, size, neox, x.dtype if x.dtype == cos.dtype else tl.float32)

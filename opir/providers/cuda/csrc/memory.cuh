@@ -5,8 +5,14 @@ INLINE void let_next_kernel_start() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
 
-INLINE void wait_for_previous_kernel() {
-  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+// A no-op that the assembler moves no load across. It would put off a weight's until the row had arrived.
+INLINE void issue_loads() { let_next_kernel_start(); }
+
+// No address is null. The test makes the assembler work them out before the wait, where time is free.
+INLINE void wait_for_previous_kernel(const auto*... addresses) {
+  if constexpr (__CUDA_ARCH__ >= 900) {
+    if ((... | (unsigned long long)addresses)) asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
 }
 
 // Accesses are written in PTX, since the compiler splits some wide stores into narrow ones.
@@ -50,10 +56,13 @@ template <class T, class L, int VECTOR, int PERIOD, int REPEAT> struct Place {
   T* at;
   long long first;
 
-  // `tile` is the tile's first column. The address is worked out here, before the wait, where time is free.
+  // `tile` is the first column of the team's tile.
   INLINE Place(T* row, long long tile) : first(tile + L::column(0)) {
-    at = PERIOD ? row : row + (unsigned long long)first / REPEAT;
-    asm volatile("" : "+l"(at));
+    at = row + (PERIOD ? element(0, 0) : (unsigned long long)first / REPEAT);
+  }
+
+  INLINE unsigned element(int run, int i) const {
+    return ((unsigned)(first + L::step(run)) / REPEAT + i) % (PERIOD ? PERIOD : 1);
   }
 
   INLINE bool inside(int i) const {
@@ -78,7 +87,7 @@ template <class T, class L, int VECTOR, int PERIOD, int REPEAT> struct Place {
       }
       UNROLL for (int i = 0; i < 8 / REPEAT; i += VECTOR) {
         if constexpr (PERIOD) {
-          read<VECTOR * sizeof(T)>(words, i * sizeof(T), at + shift + ((unsigned)(first + L::step(run)) / REPEAT + i) % PERIOD);
+          read<VECTOR * sizeof(T)>(words, i * sizeof(T), at + shift + (int)(element(run, i) - element(0, 0)));
         } else if (inside(run + i)) {
           read<VECTOR * sizeof(T)>(words, i * sizeof(T), at + shift + L::step(run + i));
         }

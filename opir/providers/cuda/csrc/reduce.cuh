@@ -1,4 +1,5 @@
-// Reductions along a row. Their order depends on the layout alone, so a row's result never depends on the batch.
+// Reductions along a row. A sum's order depends on the width alone: within each run of 8 columns, then over
+// each 32 runs, then over those. So neither the batch nor the stages around can change a row's result.
 
 // x with zeros in the columns past the end of the row.
 template <class T, class L> INLINE Values<T, L> without_padding(Values<T, L> x) {
@@ -17,32 +18,41 @@ template <int LANES, class F, class V> INLINE V reduce_lanes(F f, V x) {
   return x;
 }
 
-// Every thread of the team gets f over all their values. Zero must be neutral to f.
-template <class L, class F, class V> INLINE V reduce_team(F f, V x) {
-  x = reduce_lanes<L::THREADS < 32 ? L::THREADS : 32>(f, x);
-  if constexpr (L::THREADS > 32) {
-    constexpr int WARPS = L::THREADS / 32;
-    __shared__ __align__(16) V partial[WARPS];
-    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = x;
+// Every thread of the team gets f over all their N values, one for each run or one for all. Zero must be neutral.
+template <class L, class F, class V, int N> INLINE V reduce_team(F f, V (&x)[N]) {
+  UNROLL for (V& value : x) value = reduce_lanes<L::THREADS < 32 ? L::THREADS : 32>(f, value);
+  if constexpr (N * L::THREADS <= 32) {
+    return x[0];
+  } else {
+    constexpr int WARPS = L::THREADS / 32, FILLED = (L::WIDTH + 255) / 256, PARTS = N * WARPS < FILLED ? N * WARPS : FILLED;
+    __shared__ __align__(16) V partial[N * WARPS];
+    const int lane = threadIdx.x % 32;
+    UNROLL for (int n = 0; n < N; n++) if (lane == 0) partial[n * WARPS + threadIdx.x / 32] = x[n];
     __syncthreads();
-    V all[WARPS];
-    UNROLL for (int warp = 0; warp < WARPS; warp++) all[warp] = partial[warp];
-    UNROLL for (int distance = 1; distance < WARPS; distance *= 2) {
-      UNROLL for (int warp = 0; warp + distance < WARPS; warp += 2 * distance) all[warp] = f(all[warp], all[warp + distance]);
+    // Each thread adds up a few parts sooner than a warp shuffles them.
+    constexpr bool ALONE = PARTS <= 32;
+    constexpr int OWN = ALONE ? PARTS : (PARTS + 31) / 32;
+    V own[OWN];
+    UNROLL for (int i = 0; i < OWN; i++) own[i] = ALONE ? partial[i] : 32 * i + lane < PARTS ? partial[32 * i + lane] : 0;
+    UNROLL for (int distance = 1; distance < OWN; distance *= 2) {
+      UNROLL for (int i = 0; i + distance < OWN; i += 2 * distance) own[i] = f(own[i], own[i + distance]);
     }
-    x = all[0];
     __syncthreads();  // the next reduction writes `partial` again
+    return reduce_lanes<ALONE ? 1 : 32>(f, own[0]);
   }
-  return x;
 }
 
 // The sum over the row of a * b, in float. b is Values or a float.
 template <class T, class L, class B> INLINE float row_dot(const Values<T, L>& a, B b) {
   const auto x = without_padding(a);
   if constexpr (!same<B, float>) b = without_padding(b);
-  float sums[4];
-  UNROLL for (int i = 0; i < L::COUNT; i++) sums[i % 4] = i < 4 ? x[i] * element(b, i) : fmaf(x[i], element(b, i), sums[i % 4]);
-  return reduce_team<L>([](float p, float q) { return p + q; }, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+  float sums[L::CHUNKS];
+  UNROLL for (int run = 0; run < L::CHUNKS; run++) {
+    float halves[2] = {};
+    UNROLL for (int i = 8 * run; i < 8 * run + 8; i++) halves[i % 2] = fmaf(x[i], element(b, i), halves[i % 2]);
+    sums[run] = halves[0] + halves[1];
+  }
+  return reduce_team<L>([](float p, float q) { return p + q; }, sums);
 }
 
 INLINE float row_sum(const auto& x) { return row_dot(x, 1.f); }

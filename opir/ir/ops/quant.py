@@ -1,0 +1,112 @@
+"""Quantisation to fp8 e4m3 and int8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opir.errors import ArgumentError
+from opir.ir.op import Rowwise, register_op
+from opir.ir.ops._common import FLOATS, check_one_device, check_rows, widen
+
+FP8 = torch.float8_e4m3fn
+LARGEST = {FP8: 448, torch.int8: 127}
+SMALLEST_SCALE = 2.0**-60
+"""The scale of a row of zeros. The kernels' stages have the same floor."""
+
+
+def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == FP8:
+        return values.clamp(-448, 448).to(FP8)
+    return values.nan_to_num(0.0).round().clamp(-128, 127).to(torch.int8)
+
+
+def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = largest.float().clamp(max=torch.finfo(torch.float32).max)
+    # A tensor as the divisor: CUDA multiplies by the reciprocal of a Python number, and the CPU does not.
+    return (largest / largest.new_full((), LARGEST[dtype])).clamp(min=SMALLEST_SCALE)
+
+
+@register_op(rowwise=Rowwise("x", span=1, epilogue=True))
+def static_quant(x: Tensor, scale: Tensor, dtype: torch.dtype = FP8) -> Tensor:
+    """`x / scale` in fp32, rounded to the nearest even value of `dtype`, saturating. `scale` holds one number.
+
+    NaN stays NaN in fp8, and becomes 0 in int8.
+    """
+    return _saturate(widen(x) / widen(scale).reshape(()), dtype)
+
+
+@register_op(rowwise=Rowwise("x", span="group_size", epilogue=True))
+def dynamic_quant(
+    x: Tensor, dtype: torch.dtype = FP8, group_size: int | None = None, scale_ub: Tensor | float | None = None
+) -> tuple[Tensor, Tensor]:
+    """`x` quantised as by `static_quant`, and its fp32 scales: one for each row, or for each group of columns.
+
+    A scale is the group's largest magnitude, capped at `scale_ub`, over the largest value of `dtype`. It is never
+    zero or infinite.
+    """
+    size = x.shape[-1] if group_size is None else group_size
+    groups = widen(x).unflatten(-1, (1 if group_size is None else x.shape[-1] // size, size))
+    largest = groups.abs().amax(-1)
+    if scale_ub is not None:
+        largest = largest.clamp(max=widen(scale_ub).reshape(()) if isinstance(scale_ub, Tensor) else scale_ub)
+    scale = _scale_for(largest, dtype)
+    return _saturate(groups / scale[..., None], dtype).flatten(-2), scale
+
+
+def scaled_fp8_quant(
+    x: Tensor, scale: Tensor | None = None, *, use_per_token_if_dynamic: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`x` in fp8, and its scale: the one given, or else one found for the whole tensor or for each token."""
+    if scale is None:
+        if use_per_token_if_dynamic:
+            return dynamic_quant(x)
+        check_rows("scaled_fp8_quant", "x", x)
+        largest = torch.linalg.vector_norm(x, float("inf")) if x.numel() else x.new_zeros(())
+        scale = _scale_for(largest, FP8).reshape(1)
+    return static_quant(x, scale), scale
+
+
+def _check_quant(op: str, x: Tensor, dtype: torch.dtype, **numbers: Tensor | None) -> None:
+    check_rows(op, "x", x)
+    check_one_device(op, x=x, **numbers)
+    if dtype not in LARGEST:
+        raise ArgumentError(f"{op}: dtype is {dtype}. Pass torch.float8_e4m3fn or torch.int8.")
+    for name, number in numbers.items():
+        if number is not None and (number.numel() != 1 or number.dtype not in FLOATS):
+            raise ArgumentError(
+                f"{op}: {name} is {number.dtype} of shape {tuple(number.shape)}. Pass a float32 tensor of one element."
+            )
+
+
+@static_quant.register_check
+def _(x: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
+    _check_quant("static_quant", x, dtype, scale=scale)
+
+
+@dynamic_quant.register_check
+def _(x: Tensor, dtype: torch.dtype, group_size: int | None, scale_ub: Tensor | None) -> None:
+    _check_quant("dynamic_quant", x, dtype, scale_ub=scale_ub)
+    width = x.shape[-1]
+    if group_size is None and width == 0:
+        raise ArgumentError("dynamic_quant: the rows of x are empty, so they have no scale. Pass at least one column.")
+    if group_size is not None and (group_size < 1 or width % group_size):
+        raise ArgumentError(
+            f"dynamic_quant: groups of {group_size} do not divide rows of {width}. Pass a size that does, or None."
+        )
+
+
+@dynamic_quant.register_input_generator
+def _rows(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
+    return (torch.randn(tokens, width, dtype=dtype, device=device),)
+
+
+@static_quant.register_input_generator
+def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
+    # Small enough that some values saturate.
+    return *_rows(tokens, width, dtype, device), torch.full((1,), 0.005, dtype=torch.float32, device=device)
+
+
+for _op in (static_quant, dynamic_quant):
+    for _dtype in LARGEST:
+        _op.override_tolerance(_dtype, atol=0, rtol=0)

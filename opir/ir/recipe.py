@@ -1,0 +1,122 @@
+"""A small graph of ops, some of whose outputs feed others' parameters."""
+
+import collections
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from opir.ir.op import Op
+from opir.ir.signature import Args, Parameter
+
+Slot = tuple[int, str]
+"""A member's number and the name of one of its parameters."""
+Port = tuple[int, int]
+"""A member's number and that of one of its outputs."""
+
+
+@attrs.frozen(slots=False)
+class Recipe:
+    """Producers come before their consumers. An output that feeds a member is not returned."""
+
+    members: tuple[Op, ...]
+    links: frozenset[tuple[Slot, Port]] = frozenset()
+
+    @functools.cached_property
+    def _parameters(self) -> dict[Slot, Parameter]:
+        fed = dict(self.links)
+        free = {
+            (number, parameter.name): parameter
+            for number, member in enumerate(self.members)
+            for parameter in member.signature.parameters
+            if (number, parameter.name) not in fed
+        }
+        return free if len(self.members) == 1 else dict(sorted(free.items(), key=lambda item: _by_keyword(item[1])))
+
+    @functools.cached_property
+    def slots(self) -> list[Slot]:
+        """What each of the whole's arguments is for: required ones in member order, then the rest."""
+        return list(self._parameters)
+
+    @functools.cached_property
+    def ports(self) -> list[Port]:
+        """Where each of the whole's outputs comes from, the last member's first."""
+        used = {port for _, port in self.links}
+        numbered = reversed(list(enumerate(self.members)))
+        return [
+            (n, out) for n, member in numbered for out in range(len(member.signature.outputs)) if (n, out) not in used
+        ]
+
+    @functools.cached_property
+    def parameter_names(self) -> dict[Slot, str]:
+        """Names that clash get their op's name in front, and an ordinal from its second use on."""
+        uses = collections.Counter(name for _, name in self.slots)
+
+        def prefix(number: int) -> str:
+            ordinal = self.members[:number].count(self.members[number])
+            return f"{self.members[number].name}_" + (f"{ordinal}_" if ordinal else "")
+
+        return {(number, name): name if uses[name] == 1 else prefix(number) + name for number, name in self.slots}
+
+    def signature(self) -> inspect.Signature:
+        parameters = [
+            parameter.replace(
+                name=self.parameter_names[slot],
+                kind=Parameter.KEYWORD_ONLY if _by_keyword(parameter) else Parameter.POSITIONAL_OR_KEYWORD,
+            )
+            for slot, parameter in self._parameters.items()
+        ]
+        outputs = tuple(self.members[number].signature.outputs[out] for number, out in self.ports)
+        return inspect.Signature(parameters, return_annotation=tuple[outputs] if len(outputs) > 1 else outputs[0])  # type: ignore[valid-type]
+
+    def fed_by(self, producers: Mapping[Slot, "Recipe"]) -> "Recipe":
+        """This recipe after the `producers`, the first output of each going to its slot."""
+        members: list[Op] = []
+        links, starts = set(), []
+        for part in (*producers.values(), self):
+            start = len(members)
+            starts.append(start)
+            links |= {((n + start, name), (m + start, out)) for (n, name), (m, out) in part.links}
+            members += part.members
+        for start, ((number, name), producer) in zip(starts, producers.items(), strict=False):
+            links.add(((number + starts[-1], name), (producer.ports[0][0] + start, producer.ports[0][1])))
+        return Recipe(tuple(members), frozenset(links))
+
+    def groupings(self) -> Iterator[list[tuple[int, ...]]]:
+        """The ways to cut it into two or more connected groups of members, fewest cuts first."""
+        links = sorted(self.links)
+        for kept in itertools.chain.from_iterable(
+            itertools.combinations(links, n) for n in reversed(range(len(links)))
+        ):
+            group = {number: {number} for number in range(len(self.members))}
+            for (consumer, _), (producer, _) in kept:
+                joined = group[consumer] | group[producer]
+                group.update(dict.fromkeys(joined, joined))
+            yield sorted({tuple(sorted(members)) for members in group.values()}, key=max)
+
+    def run(
+        self, args: Args, apply: Callable[["Recipe", Args], Sequence[Any]], groups: Sequence[tuple[int, ...]] = ()
+    ) -> list[Any]:
+        """The outputs, where `apply` gives those of each group of members; by default, of each member."""
+        given, fed = dict(zip(self.slots, args, strict=True)), dict(self.links)
+        made: dict[Port, Any] = {}
+        for group in groups or [(number,) for number in range(len(self.members))]:
+            part = _part(self, group)
+            slots = [(group[number], name) for number, name in part.slots]
+            outputs = apply(part, tuple(made[fed[slot]] if slot in fed else given[slot] for slot in slots))
+            made.update({(group[number], out): outputs[place] for place, (number, out) in enumerate(part.ports)})
+        return [made[port] for port in self.ports]
+
+
+@functools.cache
+def _part(whole: Recipe, group: tuple[int, ...]) -> Recipe:
+    inner = [(slot, port) for slot, port in whole.links if slot[0] in group and port[0] in group]
+    links = (((group.index(n), name), (group.index(m), out)) for (n, name), (m, out) in inner)
+    return Recipe(tuple(whole.members[number] for number in group), frozenset(links))
+
+
+def _by_keyword(parameter: Parameter) -> bool:
+    return parameter.default is not Parameter.empty or parameter.kind == Parameter.KEYWORD_ONLY

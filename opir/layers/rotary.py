@@ -1,0 +1,127 @@
+"""The rotary embedding layer, and the one shared instance for each setting."""
+
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opir.errors import ArgumentError
+from opir.ir import ops
+from opir.ir.ops._common import FLOATS
+from opir.ir.signature import Args
+from opir.layers import rope_scaling as scalings
+
+
+class RotaryEmbedding(nn.Module):
+    """`ops.rotary_embedding` with its table, whose angles are worked out in fp32 and rounded once to `dtype`."""
+
+    cos_sin_cache: Tensor
+
+    def __init__(
+        self,
+        head_size: int,
+        rotary_dim: int,
+        max_position_embeddings: int,
+        base: float,
+        is_neox_style: bool = True,
+        dtype: torch.dtype | None = None,
+        *,
+        rope_scaling: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.head_size, self.rotary_dim = head_size, rotary_dim
+        self.max_position_embeddings, self.base, self.is_neox_style = max_position_embeddings, base, is_neox_style
+        self.dtype = dtype or torch.get_default_dtype()
+        rope = _checked(head_size, rotary_dim, max_position_embeddings, base, self.dtype)
+        # A shared layer may be made under inference mode and later be used with gradients.
+        with torch.inference_mode(False):
+            tables = scalings.tables(scalings.parse(rope_scaling, rope, head_size), rope)
+            stacked = torch.cat([table.build() for table in tables]).to(self.dtype)
+        self.register_buffer("cos_sin_cache", stacked, persistent=False)
+        self.scaling_factor_to_offset = {
+            float(table.factor): sum(earlier.rows for earlier in tables[:number]) for number, table in enumerate(tables)
+        }
+        """For linear scaling: the first row of each factor's table, to pass in `offsets`."""
+        self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+
+    def forward(
+        self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Rotate `query` and `key` in place, and return them."""
+        return ops.rotary_embedding.inplace(*self._arguments(positions, query, key, offsets))
+
+    def forward_native(
+        self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The same in plain PyTorch, into new tensors."""
+        args = self._arguments(positions, query, key, offsets)
+        if not torch.compiler.is_compiling():
+            ops.rotary_embedding.check(args)
+        return ops.rotary_embedding.native(*args)
+
+    def extra_repr(self) -> str:
+        return f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, base={self.base}, neox={self.is_neox_style}"
+
+    def _arguments(self, positions: Tensor, query: Tensor, key: Tensor | None, offsets: Tensor | None) -> Args:
+        if offsets is not None:
+            if offsets.numel() != positions.numel():
+                raise ArgumentError(
+                    f"RotaryEmbedding: {offsets.numel()} offsets for {positions.numel()} positions. Pass one for each."
+                )
+            positions = positions + offsets.reshape(positions.shape)
+        if query.shape[: positions.dim()] != positions.shape or not 0 < query.dim() - positions.dim() <= 2:
+            # Flat positions for batched queries, or the other way round.
+            for tokens in (query.shape[:-1], query.shape[:-2]):
+                if math.prod(tokens) == positions.numel() and tokens:
+                    positions = positions.reshape(tokens)
+                    break
+        return positions, query, key, self.head_size, self._table_on(query.device), self.is_neox_style
+
+    def _table_on(self, device: torch.device) -> Tensor:
+        """Models on several devices may share this layer, so the buffer stays where it is and the others get a copy."""
+        table = self.cos_sin_cache
+        if table.device == device:
+            return table
+        if (device, table.dtype) not in self._copies:
+            self._copies[device, table.dtype] = table.to(device)
+        return self._copies[device, table.dtype]
+
+
+def _checked(head_size: int, rotary_dim: int, max_position: int, base: float, dtype: torch.dtype) -> scalings.Rope:
+    if not isinstance(rotary_dim, int) or rotary_dim % 2 or not 0 < rotary_dim <= head_size:
+        raise ArgumentError(f"rotary_dim is {rotary_dim!r}. Pass an even number from 2 to the head size, {head_size}.")
+    if not (max_position >= 1 and base > 0):
+        raise ArgumentError(f"max_position is {max_position} and base is {base}. Both must be positive.")
+    if dtype not in FLOATS:
+        raise ArgumentError(f"The rotary table's dtype is {dtype}. Pass float16, bfloat16 or float32.")
+    return scalings.Rope(rotary_dim, max_position, base)
+
+
+_SHARED: dict[Any, RotaryEmbedding] = {}
+_SHARED_LOCK = threading.Lock()
+
+
+def get_rope(
+    head_size: int,
+    rotary_dim: int,
+    max_position: int,
+    base: float,
+    is_neox_style: bool = True,
+    rope_scaling: Mapping[str, Any] | None = None,
+    dtype: torch.dtype | None = None,
+) -> RotaryEmbedding:
+    """The one layer for these settings and the default device. It is kept for the life of the process."""
+    dtype = dtype or torch.get_default_dtype()
+    rope = _checked(head_size, rotary_dim, max_position, base, dtype)
+    scaling = scalings.parse(rope_scaling, rope, head_size)
+    key = (head_size, rope, bool(is_neox_style), scaling, dtype, torch.get_default_device())
+    with _SHARED_LOCK:
+        # A model that was cast has cast its layer too, which then no longer has these settings.
+        if key not in _SHARED or _SHARED[key].cos_sin_cache.dtype != dtype:
+            _SHARED[key] = RotaryEmbedding(
+                head_size, rotary_dim, max_position, base, is_neox_style, dtype, rope_scaling=rope_scaling
+            )
+        return _SHARED[key]

@@ -1,0 +1,205 @@
+"""Fusion: an epilogue and the ops that produce its rows become one composed op. No op is named in the rule."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+from torch import fx
+from torch.fx import Node
+
+from opir import _torch
+from opir.ir import Op, Reject, ops
+from opir.ir.composition import op_of, recipe_of
+from opir.ir.recipe import Port, Recipe, Slot
+from opir.lowering.effects import storages
+from opir.lowering.nodes import Call, same_shape, tensor, value
+from opir.lowering.report import Report
+from opir.lowering.rewrite import Replace, RewritePass
+from opir.lowering.views import is_view, permutation, read_sizes_from_inputs
+
+
+@attrs.frozen
+class _Feed:
+    """A producer, and the way that its first output takes to the consumer."""
+
+    producer: Call
+    path: list[Node]
+    """The output's node, then each view of it."""
+
+    @property
+    def width(self) -> Any:
+        return value(self.path[0]).shape[-1]
+
+    @property
+    def transposed(self) -> bool:
+        return any(permutation(view) for view in self.path[1:])
+
+    def regroup(self, rows: Any) -> Any:
+        """One of the producer's inputs with the path's views applied, as far as whole rows allow."""
+        for view in self.path[1:]:
+            order = permutation(view)
+            *leading, last = value(view).shape
+            if order:
+                rows = rows.permute(order)
+            else:
+                parts = [] if _torch.certainly(last == self.width) else [last // self.width]
+                rows = rows.reshape(*leading, *parts, value(rows.node).shape[-1])
+        return rows
+
+
+def _feed(node: Any) -> _Feed | None:
+    path = [node]
+    while is_view(path[0]):
+        path.insert(0, path[0].args[0])
+    start = path[0]
+    picked = isinstance(start, Node) and start.target is operator.getitem and start.args[1] == 0
+    producer = Call.of(start.args[0] if picked else start)
+    if producer is None or producer.op.rowwise is None or producer.op.signature.returns_tuple != picked:
+        return None
+    return _Feed(producer, path)
+
+
+def _others(call: Call) -> list[Any]:
+    """The values of a call's tensor arguments that are not its rows."""
+    rows = call.op.rowwise.inputs if call.op.rowwise else ()
+    return [value(call[name]) for name in call.op.signature.tensor_names if name not in rows and call[name] is not None]
+
+
+def _obstacle(feed: _Feed, consumer: Call, regroups: bool) -> str | None:
+    name = feed.producer.op.name
+    aliases = [node for number, node in feed.producer.outputs() if number == 0 and node.users]
+    inputs = [argument for argument in consumer.args if argument is feed.path[-1]]
+    if len(aliases) > 1 or len(inputs) > 1 or any(len(node.users) > 1 for node in feed.path):
+        return f"the output of {name} is also read elsewhere"
+    span, seen = consumer.op.span(consumer.values()), value(feed.path[-1])
+    if seen.dim() == 0 or not _torch.certainly(
+        seen.shape[-1] == feed.width if span is None else feed.width % span == 0
+    ):
+        return f"{consumer.op.name} works on rows of another width than {name} does"
+    if not regroups or len(feed.path) == 1:
+        return None
+    for view in feed.path[1:]:
+        order, shape = permutation(view), value(view).shape
+        whole = bool(shape) and _torch.certainly(
+            shape[-1] == feed.width if feed.transposed else shape[-1] % feed.width == 0
+        )
+        if not whole or (order and order[-1] != len(order) - 1):
+            return f"a view between {name} and {consumer.op.name} breaks up the rows"
+    if any(t.dim() > 1 or not t.is_floating_point() for t in _others(feed.producer)):
+        return f"an argument of {name} depends on how the rows are arranged, and a view follows it"
+    if feed.transposed and any(number and node.users for number, node in feed.producer.outputs()):
+        return f"{name} has other outputs, and a transposition follows it"
+    return None
+
+
+def _skip_whole_writes(graph: fx.Graph) -> None:
+    """Where one op's output is copied over another's, as `op.inplace` does, let later readers take it directly.
+
+    The copy would count as a second reader of the first op, and keep the two from fusing.
+    """
+    for write in list(graph.find_nodes(op="call_method", target="copy_")):
+        target, source = write.args[:2] if len(write.args) == 2 else (None, None)
+        feed = _feed(target)
+        made = Call.of(source) or (getattr(source, "target", None) is operator.getitem and Call.of(source.args[0]))
+        if feed is None or feed.transposed or not made or len(source.users) > 1:
+            continue
+        old, new, memory = value(target), value(source), storages([target])
+        earlier = [reader for reader in target.users if reader < write]
+        unseen = all(len(node.users) == 1 for node in feed.path[:-1]) and not storages(earlier) & memory
+        if (
+            unseen
+            and not storages([feed.path[0]]).isdisjoint(memory)
+            and same_shape(old.shape, new.shape)
+            and old.dtype == new.dtype
+        ):
+            for reader in [reader for reader in target.users if reader > write]:
+                reader.replace_input_with(target, source)
+            write.replace_all_uses_with(source)
+            graph.erase_node(write)
+            # Later views share the storage of the target's value, so the two swap theirs.
+            source.meta["example_value"] = old
+            for node in feed.path:
+                node.meta["example_value"] = new.view(value(node).shape)
+
+
+class FusionPass(RewritePass):
+    """Joins each quantisation, rotary or other epilogue to the rowwise ops that feed it."""
+
+    def __init__(self) -> None:
+        self.rules = (self.fuse_epilogue,)
+
+    def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
+        for graph in graphs:
+            read_sizes_from_inputs(graph)
+            _skip_whole_writes(graph)
+        super().run(graphs, report)
+
+    def wants(self, producer: Op, epilogue: Op) -> bool:
+        """Override this to fuse only some pairs."""
+        return True
+
+    def fuse_epilogue(self, node: Node) -> Replace | Reject | None:
+        consumer = Call.of(node)
+        rowwise = consumer and consumer.op.rowwise
+        if not consumer or not rowwise or not rowwise.epilogue:
+            return None
+        found = {name: _feed(consumer[name]) for name in rowwise.inputs}
+        feeds = {name: feed for name, feed in found.items() if feed and self.wants(feed.producer.op, consumer.op)}
+        # A consumer that needs no more than the rows can take them as they come, and the views move behind it.
+        # Otherwise the views move in front of the producer.
+        shape_matters = len(rowwise.inputs) > 1 or not all(_torch.certainly(t.numel() == 1) for t in _others(consumer))
+        regroups = shape_matters or any(feed.transposed for feed in feeds.values())
+        obstacles = {name: _obstacle(feed, consumer, regroups) for name, feed in feeds.items()}
+        feeds = {name: feed for name, feed in feeds.items() if not obstacles[name]}
+        if not feeds:
+            return Reject("; ".join(dict.fromkeys(map(str, obstacles.values())))) if obstacles else None
+        return _fused(consumer, feeds, regroups)
+
+
+def _fused(consumer: Call, feeds: dict[str, _Feed], regroups: bool) -> Replace:
+    whole = Recipe((consumer.op,)).fed_by({(0, name): recipe_of(feed.producer.op) for name, feed in feeds.items()})
+    given: dict[Slot, Any] = {}
+    moved: dict[Slot, _Feed] = {}
+    old: dict[Node, Port] = {}
+    start = 0
+    for call, feed in (*((feed.producer, feed) for feed in feeds.values()), (consumer, None)):
+        part = recipe_of(call.op)
+        for (number, name), parameter, argument in zip(part.slots, call.op.signature.names, call.args, strict=True):
+            given[start + number, name] = argument
+            if feed and regroups and parameter in call.op.rowwise.inputs and tensor(argument) is not None:  # type: ignore[union-attr]
+                moved[start + number, name] = feed
+        for out, node in call.outputs():
+            if (out or not feed) and tensor(node) is not None:
+                old[node] = (start + part.ports[out][0], part.ports[out][1])
+        start += len(part.members)
+    results = [node for node in old if node.users]
+
+    def build(*args: Any) -> list[Any]:
+        op = op_of(whole)
+        result = op.torch_op(
+            *(moved[s].regroup(a) if s in moved else a for s, a in zip(whole.slots, args, strict=True))
+        )
+        outputs = [result[whole.ports.index(old[node])] if op.signature.returns_tuple else result for node in results]
+        return [_shaped(output, value(node).shape) for output, node in zip(outputs, results, strict=True)]
+
+    calls = [consumer, *(feed.producer for feed in feeds.values())]
+    covers = [node for call in calls for node in (call.node, *(out for _, out in call.outputs()))]
+    return Replace(
+        [*covers, *(n for feed in feeds.values() for n in feed.path)],
+        results,
+        build,
+        tuple(map(given.get, whole.slots)),
+    )
+
+
+def _shaped(output: Any, shape: Any) -> Any:
+    return output if same_shape(value(output.node).shape, shape) else output.reshape(*shape)
+
+
+class ActivationQuantFusionPass(FusionPass):
+    """`FusionPass` for an elementwise op, such as a gated activation, and a quantisation alone."""
+
+    def wants(self, producer: Op, epilogue: Op) -> bool:
+        elementwise = producer.rowwise is not None and producer.rowwise.span == 1
+        return elementwise and epilogue in (ops.static_quant, ops.dynamic_quant)

@@ -1,0 +1,89 @@
+"""Views and sizes: which nodes only regroup a tensor, and which only read its shape."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from opir import _torch
+from opir.lowering.effects import function_name
+from opir.lowering.nodes import same_shape, tensor, value
+from opir.lowering.spelling import spell
+
+_RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
+_PARTS = ("getitem", "slice", "narrow", "expand", "expand_as", "alias")
+
+
+def _source(node: Any) -> Node | None:
+    """The node's first operand, if both are tensors of one dtype on one device."""
+    first = node.args[0] if isinstance(node, Node) and node.args else None
+    new, old = tensor(node), tensor(first)
+    alike = new is not None and old is not None and (new.dtype, new.device) == (old.dtype, old.device)
+    return first if alike and isinstance(first, Node) else None
+
+
+def is_reshape(node: Any) -> bool:
+    """Does it hold its source's elements, in the same order?"""
+    if (source := _source(node)) is None:
+        return False
+    name = function_name(node)
+    return name in _RESHAPES or spell(node)[0] == "cast" or (name in _PARTS and same_view(node, source))
+
+
+def permutation(node: Any) -> list[int] | None:
+    """The source's dimensions in the order that the node has them, if it is a transposition."""
+    name = function_name(node) if _source(node) else None
+    if name not in ("transpose", "permute") or node.kwargs:
+        return None
+    rank, given = value(node).dim(), _torch.tree_leaves(node.args[1:])
+    if rank == 0 or not all(isinstance(dim, int) for dim in given):
+        return None
+    dims = [dim % rank for dim in given]
+    return dims if name == "permute" else [dims[dim == dims[0]] if dim in dims else dim for dim in range(rank)]
+
+
+def is_view(node: Any) -> bool:
+    return is_reshape(node) or permutation(node) is not None
+
+
+def same_view(a: Node, b: Node) -> bool:
+    """Are the two the same elements of the same memory, laid out alike?"""
+    x, y = value(a), value(b)
+    return (
+        (_torch.storage_id(x), x.requires_grad) == (_torch.storage_id(y), y.requires_grad)
+        and same_shape(x.shape, y.shape)
+        and same_shape((*x.stride(), x.storage_offset()), (*y.stride(), y.storage_offset()))
+    )
+
+
+def read_sizes_from_inputs(graph: fx.Graph) -> None:
+    """Work sizes out from the graph's inputs, so that asking a tensor for its shape does not count as reading it."""
+    for node in list(graph.nodes):
+        name = node.args[1] if node.target is getattr else function_name(node)
+        if name not in ("size", "shape", "numel", "sym_size") or tensor(node.args[0]) is None:
+            continue
+        sizes = value(node)
+        with graph.inserting_before(node):
+            built = [size_node(graph, size) for size in (sizes if isinstance(sizes, tuple) else (sizes,))]
+        if all(size is not None for size in built):
+            new = tuple(built) if isinstance(sizes, tuple) else built[0]
+            for reader in list(node.users):
+                swap = lambda used: new if used is node else used  # noqa: B023, E731
+                reader.args, reader.kwargs = map_arg(reader.args, swap), map_arg(reader.kwargs, swap)
+            graph.erase_node(node)
+
+
+def size_node(graph: fx.Graph, size: Any) -> Node | int | None:
+    """A size as an operand at the graph's insertion point. None if it is no sum or product of the graph's inputs."""
+    if not isinstance(size, torch.SymInt):
+        return size if isinstance(size, int) else None
+    inputs = (node for node in graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt))
+
+    def call(function: Any, *operands: Any) -> Node:
+        node = graph.call_function(function, operands)
+        node.meta["example_value"] = function(*map(value, operands))
+        return node
+
+    return _torch.rebuild_size(size, [(value(node), node) for node in inputs], call)
