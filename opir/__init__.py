@@ -3,20 +3,43 @@
 from opir import ir, layers, providers
 from opir.errors import OpirError
 from opir.lowering import Report
-from opir.runtime.backend import Backend, compile, selected_impls
-from opir.runtime.config import CompilationConfig, PassConfig
+from opir.runtime.api import compile, reports, selected_impls
+from opir.runtime.backend import Backend
+from opir.runtime.config import CompilationConfig, CompilationMode, CUDAGraphMode, PassConfig
+from opir.runtime.context import (
+    BatchDescriptor,
+    get_forward_context,
+    set_current_config,
+    set_forward_context,
+    set_model_tag,
+)
+from opir.runtime.counter import compilation_counter
+from opir.runtime.cudagraphs import CUDAGraphRunner
+from opir.runtime.decorators import ignore_torch_compile, support_torch_compile
 from opir.tools.explain import explain
 
 __all__ = [
     "Backend",
+    "BatchDescriptor",
+    "CUDAGraphMode",
+    "CUDAGraphRunner",
     "CompilationConfig",
+    "CompilationMode",
     "OpirError",
     "PassConfig",
     "Report",
+    "compilation_counter",
     "compile",
     "explain",
+    "get_forward_context",
+    "ignore_torch_compile",
     "ir",
     "layers",
     "providers",
+    "reports",
     "selected_impls",
+    "set_current_config",
+    "set_forward_context",
+    "set_model_tag",
+    "support_torch_compile",
 ]

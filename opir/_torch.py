@@ -4,8 +4,12 @@ Dynamo and Inductor take a second to import, so they are imported inside the fun
 """
 
 import contextlib
+import copy
 import functools
+import itertools
 import operator
+import time
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +21,8 @@ from torch.utils import _pytree
 F = TypeVar("F", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -68,6 +74,22 @@ def constant_while_tracing(function: F) -> F:
 
 def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
     return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
+
+
+def op_name(op: Any) -> str | None:
+    """`namespace::name` of an overload, a packet or a `torch.library.custom_op`; None for anything else."""
+    op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+    return (
+        op.overloadpacket._qualified_op_name
+        if isinstance(op, OpOverload)
+        else op._qualified_op_name
+        if isinstance(op, OpOverloadPacket)
+        else None
+    )
+
+
+def all_op_names() -> set[str]:
+    return {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
 
 
 def argument(node: fx.Node, name: str) -> Any:
@@ -179,6 +201,33 @@ def has_value(number: Any) -> bool:
     return not free_unbacked_symbols(number)
 
 
+def symbols(size: Any) -> set[Any]:
+    return set(size.node.expr.free_symbols) if isinstance(size, torch.SymInt) else set()
+
+
+def guards_allow(size: torch.SymInt, number: int) -> bool:
+    """Would what has been compiled so far be right with `number` for this symbol, whatever the others are?"""
+    symbol, shape_env = size.node.expr, size.node.shape_env
+    if not symbol.is_Symbol or number not in shape_env.var_to_range[symbol]:
+        return False
+    guards = (shape_env.replace(guard.expr) for guard in shape_env.guards)
+    return all(guard.subs(symbol, number) == True for guard in guards if symbol in guard.free_symbols)  # noqa: E712
+
+
+def backend_inputs(values: Sequence[Any]) -> list[Any]:
+    """Stand-ins for a Dynamo graph's example values, in the fake mode that Inductor compiles under."""
+    from torch._guards import TracingContext
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        with TracingContext.get().fake_mode, torch.inference_mode(False), torch.enable_grad():  # type: ignore[union-attr]
+            new = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+            if tensor.requires_grad and not tensor.is_leaf:
+                return new.copy_(torch.empty_like(new, requires_grad=True))
+            return new.requires_grad_(tensor.requires_grad)
+
+    return [stand_in(value) if isinstance(value, Tensor) else value for value in values]
+
+
 def rebuild_size(size: torch.SymInt, known: Sequence[tuple[torch.SymInt, Any]], call: Callable[..., Any]) -> Any:
     """`size` as sums and products of what stands for the `known` sizes, made by `call(function, a, b)`; or None."""
     table = {symbol.node.expr: stand_in for symbol, stand_in in known}
@@ -270,6 +319,69 @@ def unwrapped_backend_errors(kind: type[Exception]) -> Iterator[None]:
         raise
 
 
+def with_own_code(function: F) -> F:
+    """A copy that Dynamo takes for another function, with its own compiled graphs and allowance of recompiles."""
+    code = function.__code__.replace(co_name=f"{function.__code__.co_name}_{next(_COPIES)}")
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)  # type: ignore[return-value]
+
+
+_COPIES = itertools.count()
+
+
+def last_compiled(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The rewritten bytecode that Dynamo last ran for `function`, callable with no guard check."""
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+
+    entries = _debug_get_cache_entry_list(function.__code__)  # most recently used first
+    return types.FunctionType(entries[0].code, function.__globals__, closure=function.__closure__) if entries else None
+
+
+@contextlib.contextmanager
+def varying(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
+    """Have a compile within the block treat these dimensions as dynamic, sizes 0 and 1 included. No mark remains."""
+    from torch._dynamo import maybe_mark_dynamic
+    from torch.fx.experimental import _config
+
+    marks = [(tensor, {k: copy.copy(v) for k, v in vars(tensor).items() if k.startswith(_MARKS)}) for tensor, _ in dims]
+    for tensor, dim in dims:
+        maybe_mark_dynamic(tensor, dim)
+    before = _config.backed_size_oblivious, torch._debug_has_internal_overlap
+    _config.backed_size_oblivious, torch._debug_has_internal_overlap = True, _overlap_without_guards
+    try:
+        yield
+    finally:
+        _config.backed_size_oblivious, torch._debug_has_internal_overlap = before
+        for tensor, kept in marks:
+            tensor.__dict__ = {k: v for k, v in vars(tensor).items() if not k.startswith(_MARKS)} | kept
+
+
+_MARKS = ("_dynamo_", "_has_dynamo_")
+_has_internal_overlap = torch._debug_has_internal_overlap
+
+
+def _overlap_without_guards(tensor: Tensor) -> int:
+    """`copy_` asks this only to raise on an expanded target, and for a slice the question guards on size 1."""
+    if not any(map(symbols, tensor.shape)):
+        return _has_internal_overlap(tensor)
+    return int(
+        any(certainly(step == 0) and hint(size) > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    )
+
+
+def is_static_input(node: fx.Node) -> bool:
+    """Did Dynamo reach this graph input through a module, or was its address marked as fixed?"""
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(marked) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+
+
+def seconds_in_dynamo() -> float:
+    """Since Dynamo began on the frame being compiled."""
+    from torch._dynamo.utils import get_metrics_context
+
+    context = get_metrics_context()
+    return (time.time_ns() - context._start_time_ns) / 1e9 if context.in_progress() else 0.0
+
+
 def no_recompile_limit() -> contextlib.AbstractContextManager[None]:
     import torch._dynamo
 
@@ -289,6 +401,18 @@ def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapp
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def partitioned(op_names: Sequence[str], wrap: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:
+    """Options under which Inductor cuts its code at these ops, and passes each partition through `wrap`."""
+    from torch._inductor.utils import _unstable_customized_partition_wrapper as hook
+
+    before, hook.wrapper = hook.wrapper, lambda function, _: wrap(function)
+    try:
+        yield {"graph_partition": True, "custom_should_partition_ops": list(op_names)}
+    finally:
+        hook.wrapper = before
 
 
 def with_post_grad(patches: Mapping[str, Any], run: Callable[[fx.Graph], None], key: str | None) -> dict[str, Any]:
@@ -318,3 +442,47 @@ def no_graph_caches() -> Iterator[None]:
 
     with torch._functorch.config.patch(enable_autograd_cache=False), torch._inductor.config.patch(fx_graph_cache=False):
         yield
+
+
+# CUDA graphs
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one launch where their dtypes and layouts allow."""
+    if len(targets) == 1:
+        targets[0].copy_(sources[0])
+    elif targets:
+        torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def unowned_view(tensor: Tensor) -> Tensor:
+    """The same memory, which the allocator may hand out again all the same."""
+    storage = tensor.untyped_storage()
+    unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    with torch.inference_mode(False):
+        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return view.set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+
+
+def end_failed_capture(device: torch.device, pool: Any) -> None:
+    """Do what `capture_end` skips when it raises: leave the pool, and take the random generator out of capture."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    graph.capture_end()
+
+
+@contextlib.contextmanager
+def no_autocast_cache() -> Iterator[None]:
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

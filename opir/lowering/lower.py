@@ -128,6 +128,7 @@ def _kernels_take(recipe: Recipe, groups: Sequence[tuple[int, ...]], args: Args,
 
 def _lower(call: Call, selector: _Selector) -> Selection:
     args = call.values()
+    call.node.meta["lowered_from"] = call.op.torch_op
     choice, call.node.target = selector.choice(call.op, args), selector.target(call.op, args)
     call.node.args, call.node.kwargs = call.args, {}
     candidates = tuple(impl.provider for impl in choice.candidates)

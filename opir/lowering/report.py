@@ -1,8 +1,10 @@
 """What the passes did to one graph, and why."""
 
 import collections
+import contextlib
 import json
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
@@ -37,6 +39,19 @@ class Report:
     selections: list[Selection] = attrs.Factory(list)
     rewrites: list[Note] = attrs.Factory(list)
     near_misses: list[Note] = attrs.Factory(list)
+    fallbacks: list[Note] = attrs.Factory(list)
+    """What the runtime was asked for and could not do."""
+    tag: str = ""
+    seconds: dict[str, float] = attrs.field(factory=dict, eq=False)
+    """The time spent in each phase of the compile."""
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Add the block's time to `phase`, less that of the phases within it."""
+        start, others = time.perf_counter(), sum(self.seconds.values())
+        self.seconds.setdefault(phase, 0.0)
+        yield
+        self.seconds[phase] += time.perf_counter() - start - (sum(self.seconds.values()) - others)
 
     @property
     def selected_impls(self) -> dict[str, dict[str, str]]:
@@ -61,6 +76,8 @@ class Report:
             whole.select(report.selections)
             whole.rewrites += report.rewrites
             whole.near_misses += report.near_misses
+            whole.fallbacks += report.fallbacks
+            whole.seconds |= {phase: whole.seconds.get(phase, 0) + spent for phase, spent in report.seconds.items()}
         return whole
 
     def to_json(self) -> str:
@@ -80,10 +97,15 @@ class Report:
         tables = [
             _table(("node", "provider", "inputs", "source", "passed over"), nodes) or "The graph holds no opir op."
         ]
-        for heading, notes in (("rewrite", self.rewrites), ("near miss", self.near_misses)):
+        for heading, notes in (
+            ("rewrite", self.rewrites),
+            ("near miss", self.near_misses),
+            ("fallback", self.fallbacks),
+        ):
             rows = [(n.rule, str(count), _short(n.source), n.detail) for n, count in collections.Counter(notes).items()]
             tables.append(_table((heading, "count", "source", "detail"), rows))
-        return "\n\n".join(filter(None, tables))
+        times = ", ".join(f"{phase} {spent:.2f}" for phase, spent in self.seconds.items())
+        return "\n\n".join(filter(None, [self.tag and f"Model: {self.tag}", *tables, times and f"Seconds: {times}"]))
 
 
 def _short(source: str) -> str:

@@ -1,1 +1,1 @@
-"""Running graphs: the configuration and the `torch.compile` backend."""
+"""Running graphs: the backend, piecewise compilation, CUDA graphs and the decorators."""

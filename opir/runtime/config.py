@@ -1,6 +1,9 @@
 """How opir compiles."""
 
-from collections.abc import Mapping, Sequence
+import enum
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -10,25 +13,42 @@ from opir.ir import priority
 from opir.ir.state import UNSET, Priorities, stack
 
 
-def _instance_of(kind: type) -> Any:
+class CompilationMode(enum.Enum):
+    NONE = enum.auto()
+    """Run eagerly."""
+    COMPILE = enum.auto()
+
+
+class CUDAGraphMode(enum.Enum):
+    NONE = enum.auto()
+    PIECEWISE = enum.auto()
+    """A graph for each piece between the splitting ops, which run eagerly."""
+    FULL = enum.auto()
+    """One graph for the whole call."""
+
+
+def checked_type(owner: str, name: str, given: Any, kind: type) -> None:
+    if not isinstance(given, kind):
+        members = f": {', '.join(kind.__members__)}" if issubclass(kind, enum.Enum) else ""
+        raise ArgumentError(f"{owner}: {name} is {given!r}. Pass a {kind.__name__}{members}.")
+
+
+def _typed(default: Any) -> Any:
+    """A field that keeps the type of its default."""
+
     def check(config: Any, field: "attrs.Attribute[Any]", given: Any) -> None:
-        if not isinstance(given, kind):
-            raise ArgumentError(f"{type(config).__name__}: {field.name} is {given!r}. Pass a {kind.__name__}.")
+        checked_type(type(config).__name__, field.name, given, type(default))
 
-    return check
-
-
-def _flag(default: bool) -> Any:
-    return attrs.field(default=default, validator=_instance_of(bool))
+    return attrs.field(default=default, validator=check)
 
 
 @attrs.frozen
 class PassConfig:
     """Which passes run before lowering."""
 
-    enable_lifting: bool = _flag(True)
-    enable_fusion: bool = _flag(True)
-    enable_noop: bool = _flag(True)
+    enable_lifting: bool = _typed(True)
+    enable_fusion: bool = _typed(True)
+    enable_noop: bool = _typed(True)
     """Removing views that change nothing, and the splits and scatters that in-place writes leave."""
 
 
@@ -38,11 +58,49 @@ def _checked_priority(given: Sequence[str] | Mapping[str, Sequence[str]] | None)
     return None if given is None else priority.provider_list(given)
 
 
-@attrs.frozen(kw_only=True)
+def _op_list(given: Iterable[Any]) -> tuple[Any, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise ArgumentError(f"splitting_ops is {given!r}. Pass a list, such as ['my_engine::attention'].")
+    return tuple(given)
+
+
+def checked_sizes(given: Iterable[int]) -> tuple[int, ...]:
+    sizes = tuple(given) if isinstance(given, Iterable) else (None,)
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ArgumentError(
+            f"The capture sizes are {given!r}. Pass a list of positive token counts, such as [1, 2, 4]."
+        )
+    return tuple(sorted(set(sizes)))  # type: ignore[arg-type]
+
+
+def _folder(given: str | os.PathLike[str] | None) -> Path | None:
+    if not isinstance(given, str | os.PathLike | None):
+        raise ArgumentError(f"{given!r} is not a folder. Pass a path, or None.")
+    return Path(given).expanduser().absolute() if given else None
+
+
+@attrs.frozen
 class CompilationConfig:
+    mode: CompilationMode = _typed(CompilationMode.COMPILE)
     priority: Any = attrs.field(default=None, converter=_checked_priority, hash=False)
     """A list of providers for all ops, or a mapping from op names to lists. A `set_priority` block overrides it."""
-    pass_config: PassConfig = attrs.field(default=PassConfig(), validator=_instance_of(PassConfig))
+    pass_config: PassConfig = _typed(PassConfig())
+    splitting_ops: tuple[Any, ...] = attrs.field(default=(), converter=_op_list)
+    """Torch ops, or their names as `namespace::name`. They run eagerly, between compiled pieces."""
+    cudagraph_mode: CUDAGraphMode = _typed(CUDAGraphMode.NONE)
+    cudagraph_capture_sizes: tuple[int, ...] = attrs.field(default=(), converter=checked_sizes)
+    """The token counts to capture, each at its first call. Empty captures every one that comes."""
+    use_inductor_graph_partition: bool = _typed(False)
+    """Compile the graph whole, and let Inductor cut it at the splitting ops."""
+    check_guards: bool = _typed(True)
+    """False makes a decorated module blind to changes in attributes and globals after its first call."""
+    cache_dir: Path | None = attrs.field(default=None, converter=_folder)
+    cudagraph_padding: bool = _typed(False)
+    """Pad other token counts with zeros, up to the next capture size."""
+    cudagraph_borrow_outputs: bool = _typed(False)
+    """Return a graph's own output buffers, which the next replay on the device overwrites, in place of copies."""
+    dump_dir: Path | None = attrs.field(default=None, converter=_folder)
+    """Where to write each lowered graph and its report, named after the model tag."""
 
 
 def priorities_of(config: CompilationConfig) -> Priorities:

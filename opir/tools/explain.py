@@ -26,8 +26,6 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return model(*args, **kwargs)
 
     backend = _Explainer()
-    # Dynamo keeps what it compiles with the code object. A copy spares the model's own allowance of recompiles.
-    call.__code__ = call.__code__.replace()
     with _torch.unwrapped_backend_errors(OpirError), _torch.no_recompile_limit():
-        torch.compile(call, backend=backend, dynamic=False)()
+        torch.compile(_torch.with_own_code(call), backend=backend, dynamic=False)()
     return Report.merged(backend.reports)

@@ -91,7 +91,7 @@ def test_misuse_is_explained(call, message):
 
 def test_a_warm_cache_gives_the_same_report_and_an_edited_op_is_not_stale(tmp_path):
     code = """
-        import json, os, torch, opir
+        import attrs, json, os, torch, opir
         from torch._dynamo.utils import counters
 
         def helper(x):
@@ -104,7 +104,7 @@ def test_a_warm_cache_gives_the_same_report_and_an_edited_op_is_not_stale(tmp_pa
         backend = opir.Backend()
         compiled = torch.compile(lambda x: torch.nn.functional.silu(x * 100) * edited(x), backend=backend)
         result, hits = compiled(torch.ones(2))[0].item(), counters["aot_autograd"]["autograd_cache_hit"]
-        print(json.dumps([result, hits, backend.reports[0].to_json()]))
+        print(json.dumps([result, hits, repr(attrs.evolve(backend.reports[0], seconds={}))]))
     """
 
     def run(factor, seed):

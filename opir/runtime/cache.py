@@ -1,0 +1,110 @@
+"""Pointing PyTorch's compile caches at a folder, and surviving damage to them."""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import pickle
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+_SIZES = "sizes.json"
+_LOADED = (".so", ".py", ".cubin", ".json", ".h", ".gch", ".cpp")
+_DAMAGE = (OSError, ImportError, SyntaxError, EOFError, pickle.UnpicklingError, json.JSONDecodeError)
+
+
+def compile_in(folder: Path | None, compile: Callable[[], T]) -> T:
+    """Run `compile` with the caches in `folder`; in PyTorch's usual one if None. If they fail, run it without them."""
+    try:
+        with _using(folder) if folder else contextlib.nullcontext():
+            return compile()
+    except Exception as error:
+        cause = _file_trouble(error)
+        if cause is None:
+            raise
+    with _using(_scratch()):
+        compiled = compile()
+    warnings.warn(
+        f"The compile cache in {folder or 'TORCHINDUCTOR_CACHE_DIR'} is damaged or cannot be written ({cause}), so "
+        "the model was compiled again without it. Delete the folder, or choose a writable one.",
+        stacklevel=2,
+    )
+    return compiled
+
+
+def _file_trouble(error: BaseException | None) -> str | None:
+    while error is not None:
+        if isinstance(error, _DAMAGE) or "No space left" in str(error):
+            return f"{type(error).__name__}: {error}"
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    return None
+
+
+@functools.cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="opir-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@contextlib.contextmanager
+def _using(folder: Path) -> Iterator[None]:
+    """PyTorch and Triton read these variables at each use. Dynamo compiles one frame at a time, so nothing races."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    _drop_damaged(folder)
+    wanted = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
+    before = {name: os.environ.get(name) for name in wanted}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+    _note_sizes(folder)
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    sizes = {}
+    for path in folder.glob("*/**/*"):
+        with contextlib.suppress(OSError):  # another process may be renaming it
+            if path.suffix in _LOADED and "tmp" not in path.name + path.parent.name:
+                sizes[str(path.relative_to(folder))] = path.stat().st_size
+    return sizes
+
+
+def _note_sizes(folder: Path) -> None:
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        Path(scratch, "new").write_text(json.dumps(_sizes(folder)))
+        Path(scratch, "new").replace(folder / _SIZES)
+
+
+@functools.cache
+def _drop_damaged(folder: Path) -> None:
+    """Loading a cut-off library kills the process, so sizes are held against those that the last compile noted."""
+    try:
+        noted = dict(json.loads((folder / _SIZES).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return
+    found = _sizes(folder)
+    damaged = [name for name, size in noted.items() if found.get(name, -1) < size]
+    for name in found.keys() & damaged:
+        (folder / name).unlink(missing_ok=True)
+    # Triton trusts its index of a kernel's files.
+    for parent in {(folder / name).parent for name in damaged}:
+        for name in found:
+            if (folder / name).parent == parent and Path(name).name.startswith("__grp__"):
+                (folder / name).unlink(missing_ok=True)
+    if damaged:
+        warnings.warn(
+            f"The compile cache in {folder} is damaged: {len(damaged)} files, such as {damaged[0]}, are cut short or "
+            "missing. They will be built again.",
+            stacklevel=2,
+        )

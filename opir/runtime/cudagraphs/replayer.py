@@ -1,0 +1,229 @@
+"""Picking or making the recording for each call.
+
+A recording is found by all that it has baked in: shapes, plain values, the addresses of tensors used in place, and
+the forward context if it was read. So a change leads to a new capture, and never to a stale replay.
+"""
+
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.runtime.config import CUDAGraphMode
+from opir.runtime.context import CONTEXT
+from opir.runtime.cudagraphs.facts import facts
+from opir.runtime.cudagraphs.layout import Layout, Padding
+from opir.runtime.cudagraphs.pool import Pool, address
+from opir.runtime.cudagraphs.recording import ACTIVE, Recording
+
+_LARGE_BYTES = 1 << 20
+_MOST_RECORDINGS = 64
+_data_ptr = Tensor.data_ptr
+
+
+@attrs.frozen
+class Settings:
+    mode: CUDAGraphMode
+    sizes: tuple[int, ...]
+    borrow_outputs: bool
+
+
+@attrs.frozen
+class _Entry:
+    recording: Recording
+    slots: list[int]
+    buffers: list[Tensor]
+    """Where the arguments at `slots` are copied to."""
+    written: list[tuple[int, Tensor]]
+    copied_out: list[bool]
+
+
+@attrs.define
+class _Kind:
+    """Calls of one shape."""
+
+    large: list[int]
+    """Arguments that are used in place though the caller passes them, such as a KV cache."""
+    entries: dict[Any, _Entry] = attrs.Factory(dict)
+
+
+class Replayer:
+    """Wraps a function from flat arguments to a flat sequence of results."""
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Any]],
+        layout: Layout,
+        settings: Settings,
+        *,
+        arity: int,
+        has_pieces: bool,
+        warn: Callable[[str], None],
+        state: Callable[[], Any] | None = None,
+    ) -> None:
+        self._function, self._layout, self._settings = function, layout, settings
+        self._has_pieces, self._warn, self._state = has_pieces, warn, state
+        self._passed = [slot for slot in range(arity) if slot not in set(layout.fixed)]
+        self._kinds: dict[Any, _Kind] = {}
+        self._buffers: dict[Any, Tensor] = {}
+        self._room = _MOST_RECORDINGS + 4 * len(settings.sizes)
+        self._reads_context = False
+        self._pool = Pool.of(layout.device)
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        context, sizes, place = CONTEXT.forward, self._settings.sizes, self._layout.tokens
+        mode = context.cudagraph_runtime_mode or self._settings.mode
+        if mode is CUDAGraphMode.NONE or ACTIVE.inside_call or torch.cuda.is_current_stream_capturing():
+            return self._run(args, None)
+        rows = args[place[0]].shape[place[1]] if place else 0
+        tokens = context.batch_descriptor.num_tokens if context.batch_descriptor else rows
+        piecewise = mode is CUDAGraphMode.PIECEWISE and self._has_pieces
+        padding = self._layout.padding
+        if padding and rows and rows not in sizes and (at := bisect.bisect(padding.sizes, rows)) < len(padding.sizes):
+            return self._padded(args, padding, rows, padding.sizes[at], piecewise)
+        if sizes and tokens not in sizes:
+            return self._run(args, None)
+        return self._replay(args, rows, piecewise)
+
+    def _run(self, args: Sequence[Any], recording: Recording | None, whole: bool = False) -> Sequence[Any]:
+        outer = ACTIVE.recording, ACTIVE.inside_call
+        ACTIVE.recording, ACTIVE.inside_call = None if whole else recording, outer[1] or recording is not None
+        try:
+            return recording.run_graph(self._function, args) if recording and whole else self._function(*args)
+        finally:
+            ACTIVE.recording, ACTIVE.inside_call = outer
+
+    def _replay(self, args: Sequence[Any], rows: int, piecewise: bool) -> Sequence[Any]:
+        with _torch.no_function_modes():
+            shape = (piecewise, *[_describe(args[slot]) for slot in self._passed])
+            kind = self._kinds.get(shape) or _Kind(self._large(args, rows))
+            entry = kind.entries.get(self._key(args, kind, piecewise))
+        if entry is None and self._room <= 0:
+            self._warn("shapes, addresses or the forward context keep changing, so further calls run uncaptured")
+            return self._run(args, None)
+        written = self._layout.written if entry is None else [slot for slot, _ in entry.written]
+        if written != [] and _aliased(
+            args, self._passed if written is None else written, kind.large, self._layout.fixed
+        ):
+            return self._run(args, None)
+        with self._pool.lock:
+            self._pool.follow_last_call()
+            if entry is None:
+                entry, results = self._record(args, self._kinds.setdefault(shape, kind), rows, piecewise)
+            else:
+                entry.recording.rewind()
+                results = self._run(_staged(args, entry.slots, entry.buffers), entry.recording, not piecewise)
+            for slot, buffer in entry.written:
+                args[slot].copy_(buffer)
+            return [out.clone() if copied else out for out, copied in zip(results, entry.copied_out, strict=True)]
+
+    def _key(self, args: Sequence[Any], kind: _Kind, piecewise: bool) -> Any:
+        context = CONTEXT.forward
+        return (
+            tuple([_data_ptr(args[slot]) for slot in kind.large]),
+            tuple(map(_data_ptr, map(args.__getitem__, self._layout.fixed))),
+            self._reads_context and not piecewise and facts((context.metadata, context.batch_descriptor)),
+            self._state and self._state(),
+        )
+
+    def _large(self, args: Sequence[Any], rows: int) -> list[int]:
+        def stays(slot: int, arg: Tensor) -> bool:
+            expanded = any(step == 0 and size > 1 for size, step in zip(arg.shape, arg.stride(), strict=True))
+            return expanded or (
+                arg.nbytes > _LARGE_BYTES and (slot in (self._layout.written or ()) or rows not in arg.shape)
+            )
+
+        return [slot for slot in self._passed if _on_gpu(args[slot]) and stays(slot, args[slot])]
+
+    def _record(self, args: Sequence[Any], kind: _Kind, rows: int, piecewise: bool) -> tuple[_Entry, Sequence[Any]]:
+        known = self._layout.written
+        if kind.entries:
+            # A large argument that has moved will move again: copy it from now on, unless it is a cache.
+            before = next(iter(kind.entries))[0]
+            moved = [slot for slot, was in zip(kind.large, before, strict=True) if was != _data_ptr(args[slot])]
+            if copied := {slot for slot in moved if slot not in (known or ()) and 0 not in args[slot].stride()}:
+                kind.large, kind.entries = [slot for slot in kind.large if slot not in copied], {}
+        recording = Recording(self._pool, self._buffers, rows, max(self._settings.sizes, default=0))
+        in_place = [args[slot] for slot in (*self._layout.fixed, *kind.large)]
+        recording.keep_in_place(in_place)
+        slots = [slot for slot in self._passed if _on_gpu(args[slot]) and slot not in kind.large]
+        buffers = [recording.buffer_for(slot, args[slot]) for slot in slots]
+        inputs = _staged(args, slots, buffers)
+        versions, reads = [_torch.version(buffer) for buffer in buffers], CONTEXT.forward_reads
+        results = self._run(inputs, recording, not piecewise)
+        self._reads_context |= not piecewise and CONTEXT.forward_reads > reads
+
+        def was_written(slot: int, buffer: Tensor, version: int) -> bool:
+            if known is not None:
+                return slot in known
+            # A raw kernel leaves the version alone.
+            return _torch.version(buffer) != version or not torch.equal(_bits(buffer), _bits(args[slot]))
+
+        written = [
+            (slot, buffer)
+            for slot, buffer, v in zip(slots, buffers, versions, strict=True)
+            if was_written(slot, buffer, v)
+        ]
+        own = set(map(address, in_place))
+        copies = [_on_gpu(out) and address(out) not in own and not self._settings.borrow_outputs for out in results]
+        entry = kind.entries[self._key(args, kind, piecewise)] = _Entry(recording, slots, buffers, written, copies)
+        self._room -= 1
+        # Borrowed results must not hold on to their memory either.
+        return entry, [self._pool.lend(out) if _on_gpu(out) and recording.in_pool(out) else out for out in results]
+
+    def _padded(self, args: Sequence[Any], padding: Padding, rows: int, size: int, piecewise: bool) -> Sequence[Any]:
+        def real(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+            for dim in dims:
+                tensor = tensor.narrow(dim, 0, rows)
+            return tensor
+
+        padded = list(args)
+        for slot, dims in padding.inputs.items():
+            padded[slot] = size
+            if dims:
+                padded[slot] = args[slot].new_zeros([size if d in dims else n for d, n in enumerate(args[slot].shape)])
+                real(padded[slot], dims).copy_(args[slot])
+        results = self._replay(padded, size, piecewise)
+        for slot, dims in padding.inputs.items():
+            if dims and (self._layout.written is None or slot in self._layout.written) and 0 not in args[slot].stride():
+                args[slot].copy_(real(padded[slot], dims))
+        outputs = padding.outputs or [(0,) if _on_gpu(out) and out.shape[:1] == (size,) else () for out in results]
+        return [real(out, dims) for out, dims in zip(results, outputs, strict=True)]
+
+
+def _on_gpu(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cuda
+
+
+def _describe(arg: Any) -> Any:
+    if isinstance(arg, Tensor):
+        return (arg.shape, arg.stride(), arg.dtype) if arg.is_cuda else (arg.item(), arg.dtype)
+    return arg if type(arg) is int else (type(arg), facts(arg))
+
+
+def _staged(args: Sequence[Any], slots: list[int], buffers: list[Tensor]) -> list[Any]:
+    inputs = list(args)
+    for slot, buffer in zip(slots, buffers, strict=True):
+        inputs[slot] = buffer
+    _torch.copy_all(buffers, [args[slot].detach() if args[slot].requires_grad else args[slot] for slot in slots])
+    return inputs
+
+
+def _aliased(args: Sequence[Any], written: Any, large: Sequence[int], fixed: Sequence[int]) -> bool:
+    """Would copying the arguments apart hide a write to one from a read of another?"""
+    copied = [s for s, arg in enumerate(args) if _on_gpu(arg) and s not in large and s not in fixed]
+    return any(
+        _torch.shares_storage(args[slot], args[other])
+        for slot in written
+        if _on_gpu(args[slot])
+        for other in (range(len(args)) if slot in copied else copied)
+        if other != slot and _on_gpu(args[other])
+    )
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)

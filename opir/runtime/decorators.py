@@ -1,0 +1,156 @@
+"""`@support_torch_compile`: a module class that compiles itself, once for all token counts."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+
+from opir import _torch
+from opir.errors import ArgumentError, OpirError, choices
+from opir.ir.state import STATE
+from opir.runtime.backend import Backend
+from opir.runtime.config import CompilationConfig, CompilationMode
+from opir.runtime.context import CONTEXT
+from opir.runtime.cudagraphs.facts import PLAIN
+
+M = TypeVar("M", bound=type[nn.Module])
+Dims = Mapping[str, int | Sequence[int]]
+_MOST_SIGNATURES = 4096
+
+
+@overload
+def support_torch_compile(cls: M, /) -> M: ...
+@overload
+def support_torch_compile(*, dynamic_arg_dims: Dims | None = None) -> Callable[[M], M]: ...
+def support_torch_compile(cls: Any = None, /, *, dynamic_arg_dims: Dims | None = None) -> Any:
+    """Make the instances of a module class and of its subclasses compile their `forward` at the first call.
+
+    `dynamic_arg_dims` names the arguments and dimensions that vary; by default, the first of each tensor argument.
+    The config is that of the `set_current_config` block around the constructor.
+    """
+    if cls is None:
+        return functools.partial(support_torch_compile, dynamic_arg_dims=dynamic_arg_dims)
+    _check_class(cls, "support_torch_compile")
+    _places(cls, dynamic_arg_dims)
+    construct = cls.__init__
+
+    @functools.wraps(construct)
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        config = CONTEXT.config or CompilationConfig()
+        construct(self, *args, **kwargs)
+        if self._opir_compiles and config.mode is CompilationMode.COMPILE and "forward" not in vars(self):
+            self.forward = CompiledForward(self, config, CONTEXT.tag or type(self).__name__)
+
+    cls.__init__, cls._opir_compiles, cls._opir_dynamic_dims = __init__, True, dynamic_arg_dims
+    return cls
+
+
+def ignore_torch_compile(cls: M) -> M:
+    """Turn off what a base class's `@support_torch_compile` gives this class. Decorated children still compile."""
+    _check_class(cls, "ignore_torch_compile")
+    cls._opir_compiles = False  # type: ignore[attr-defined]
+    return cls
+
+
+def _check_class(cls: Any, decorator: str) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise ArgumentError(
+            f"@{decorator} goes on a subclass of nn.Module, not on {cls!r}. Use opir.compile for others."
+        )
+
+
+def _places(cls: type[nn.Module], dims: Dims | None) -> dict[int | str, tuple[int, ...]] | None:
+    """The dynamic dimensions of each argument, under its position and under its name."""
+    if dims is None:
+        return None
+    _, *parameters = inspect.signature(cls.forward).parameters.values()
+    names = [parameter.name for parameter in parameters]
+    places: dict[int | str, tuple[int, ...]] = {}
+    for name, given in dims.items():
+        if name not in names:
+            raise ArgumentError(
+                f"dynamic_arg_dims names {name!r}, which {cls.__name__}.forward lacks. {choices(name, names)}"
+            )
+        places[name] = tuple(given) if isinstance(given, list | tuple) else (given,)  # type: ignore[assignment]
+        if not all(isinstance(dim, int) for dim in places[name]):
+            raise ArgumentError(f"dynamic_arg_dims gives {given!r} for {name!r}. Pass a dimension or a list of them.")
+        if parameters[names.index(name)].kind != inspect.Parameter.KEYWORD_ONLY:
+            places[names.index(name)] = places[name]
+    return places
+
+
+def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+class CompiledForward:
+    """Stands in for one instance's `forward`. Hooks on the module itself stay outside the graph."""
+
+    def __init__(self, module: nn.Module, config: CompilationConfig, tag: str) -> None:
+        self.module = module
+        self.backend = Backend(config, tag=tag)
+        self._places = _places(type(module), module._opir_dynamic_dims)  # type: ignore[arg-type]
+        self._source = _torch.with_own_code(_forward)
+        self._compiled: Callable[..., Any] | None = None
+        self._direct: dict[Any, Callable[..., Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module compiles for itself."""
+        return object.__new__, (CompiledForward,), (self.module, self.backend.config, self.backend.tag)
+
+    def __setstate__(self, state: tuple[nn.Module, CompilationConfig, str]) -> None:
+        self.__init__(*state)  # type: ignore[misc]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """For `inspect.signature`."""
+        return types.MethodType(type(self.module).forward, self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _forward(self.module, args, kwargs)
+        if self.backend.config.check_guards:
+            return self._call_guarded(args, kwargs)
+        # Dynamo sees each new kind of call once. After that, its rewritten bytecode runs with no guard.
+        key = (
+            STATE.priorities,
+            torch.is_grad_enabled(),
+            _torch.autocast_active(),
+            *kwargs,
+            *map(_kind, (*args, *kwargs.values())),
+        )
+        if direct := self._direct.get(key):
+            return direct(self.module, args, kwargs)
+        result = self._call_guarded(args, kwargs)
+        if len(self._direct) < _MOST_SIGNATURES and (direct := _torch.last_compiled(self._source)):
+            self._direct[key] = direct
+        return result
+
+    def _call_guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._compiled = self._compiled or torch.compile(self._source, backend=self.backend, fullgraph=True)
+        varying = []
+        for place, given in (*enumerate(args), *kwargs.items()):
+            dims = (0,) if self._places is None else self._places.get(place, ())
+            for tensor in [given] if isinstance(given, Tensor) else _torch.tree_leaves(given) if dims else ():
+                if not isinstance(tensor, Tensor) or (self._places is None and tensor.dim() == 0):
+                    continue
+                if not all(-tensor.dim() <= dim < tensor.dim() for dim in dims):
+                    raise ArgumentError(
+                        f"dynamic_arg_dims names dimensions {list(dims)} of argument {place!r}, which has shape "
+                        f"{tuple(tensor.shape)}. Name dimensions that it has."
+                    )
+                varying += [(tensor, dim % tensor.dim()) for dim in dims]
+        with _torch.unwrapped_backend_errors(OpirError), _torch.varying(varying):
+            return self._compiled(self.module, args, kwargs)
+
+
+def _kind(arg: Any) -> Any:
+    if isinstance(arg, Tensor):
+        return arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad
+    if isinstance(arg, list | tuple | dict):
+        return type(arg), *map(_kind, arg.items() if isinstance(arg, dict) else arg)
+    return type(arg), arg if isinstance(arg, PLAIN) else None

@@ -1,0 +1,115 @@
+"""From a lowered graph to the function that runs it: pieces, Inductor, CUDA graphs."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import re
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+from torch import fx
+
+from opir import _torch, lowering
+from opir.ir import Reject
+from opir.lowering import Report, ScatterSplitReplacementPass
+from opir.lowering.report import Note
+from opir.runtime import cache, splitting
+from opir.runtime.config import CompilationConfig, CUDAGraphMode
+from opir.runtime.counter import compilation_counter
+from opir.runtime.cudagraphs import layout, recording
+from opir.runtime.cudagraphs.replayer import Replayer, Settings
+
+_WARNED: dict[int, set[str]] = {}
+
+
+def build(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    config: CompilationConfig,
+    splitting_ops: frozenset[str],
+    patches: dict[str, Any],
+    report: Report,
+) -> Callable[..., Any]:
+    cuts = splitting.splitting_nodes(graph.graph, splitting_ops)
+    mode = config.cudagraph_mode
+    # mode="reduce-overhead". Inductor's own graphs serve only where there is a backward, which ours do not record.
+    if patches.get("triton.cudagraphs") and not layout.needs_gradient(graph.graph):
+        patches = patches | {"triton.cudagraphs": False}
+        if mode is CUDAGraphMode.NONE:
+            mode = CUDAGraphMode.PIECEWISE
+    if config.pass_config.enable_noop:
+        # These do not run on a cache hit, so they stay out of the report.
+        patches = _torch.with_post_grad(patches, ScatterSplitReplacementPass(), _passes_digest())
+
+    warn = functools.partial(_warn_once, config, report)
+    found = None if mode is CUDAGraphMode.NONE else layout.of_graph(graph.graph)
+    if isinstance(found, Reject):
+        warn(found.reason)
+
+    def inductor(piece: fx.GraphModule, inputs: Sequence[Any], **more: Any) -> Callable[..., Any]:
+        with report.timing("inductor"):
+            return cache.compile_in(config.cache_dir, lambda: _torch.inductor_compile(piece, inputs, patches | more))
+
+    def wrap(function: Callable[..., Any], between: bool) -> Callable[..., Any]:
+        return (recording.captured_piece if between else recording.eager_piece)(function) if found else function
+
+    if cuts and not config.use_inductor_graph_partition:
+        with report.timing("split"):
+            split = splitting.compile_pieces(graph, cuts, inductor, wrap, report)
+    else:
+        names = sorted({_torch.op_name(cut.target) or "" for cut in cuts})
+        cutting = (
+            _torch.partitioned(names, recording.captured_partition) if cuts and found else contextlib.nullcontext({})
+        )
+        with cutting as more:
+            split = splitting.Split(inductor(graph, example_inputs, **more), 1, 1, 1)
+    compilation_counter.add(
+        num_graphs_seen=1,
+        num_piecewise_graphs_seen=split.pieces,
+        num_piecewise_capturable_graphs_seen=split.capturable,
+        num_backend_compilations=split.compiled,
+    )
+    if not isinstance(found, layout.Layout):
+        return split.run
+    if config.cudagraph_padding:
+        padding = layout.padding_of(graph.graph, found, config.cudagraph_capture_sizes)
+        if isinstance(padding, Reject):
+            warn(f"calls cannot be padded, since {padding.reason}")
+        else:
+            found = attrs.evolve(found, padding=padding)
+    settings = Settings(mode, config.cudagraph_capture_sizes, config.cudagraph_borrow_outputs)
+    return Replayer(split.run, found, settings, arity=len(example_inputs), has_pieces=bool(cuts), warn=warn)
+
+
+def _warn_once(config: CompilationConfig, report: Report, why: str) -> None:
+    """In each report, and as one warning for all the models that share a config."""
+    if (note := Note("cudagraphs", why, "")) not in report.fallbacks:
+        report.fallbacks.append(note)
+    if id(config) not in _WARNED:
+        weakref.finalize(config, _WARNED.pop, id(config))
+    if why not in _WARNED.setdefault(id(config), set()):
+        _WARNED[id(config)].add(why)
+        warnings.warn(f"Running without CUDA graphs: {why}.", stacklevel=2)
+
+
+@functools.cache
+def _passes_digest() -> str:
+    sources = [*sorted(Path(lowering.__file__).parent.rglob("*.py")), Path(_torch.__file__)]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+def dump(folder: Path, code: str, report: Report) -> None:
+    """Write `<tag>_<n>.py` and `<tag>_<n>.json`, with the first number that is free."""
+    stem = re.sub(r"[^\w-]", "_", report.tag, flags=re.ASCII)[:100] or "graph"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = next(path for number in itertools.count() if not (path := folder / f"{stem}_{number}.py").exists())
+        path.write_text(code)
+        path.with_suffix(".json").write_text(report.to_json())
+    except OSError as error:
+        warnings.warn(f"Cannot write to dump_dir {folder} ({error.strerror}). Choose a writable folder.", stacklevel=2)

@@ -1,0 +1,140 @@
+"""Cutting a graph at its splitting ops, and compiling each distinct piece once."""
+
+import collections
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.fx.passes.split_module import split_module
+
+from opir import _torch
+from opir.errors import UnknownNameError, choices
+from opir.ir import Op
+from opir.lowering import Report
+from opir.lowering.effects import Effects, function_name, storages
+from opir.lowering.nodes import value
+from opir.lowering.report import Note
+from opir.lowering.views import read_sizes_from_inputs
+
+Function = Callable[..., Any]
+
+
+def op_names(splitting_ops: Iterable[Any]) -> frozenset[str]:
+    """Each as `namespace::name`, which covers all its overloads."""
+    names = set()
+    for op in splitting_ops:
+        given = op if isinstance(op, str) else _torch.op_name(op.torch_op if isinstance(op, Op) else op) or repr(op)
+        name = "::".join(given.replace("::", ".").removeprefix("torch.ops.").split(".")[:2])
+        if name not in (known := _torch.all_op_names()):
+            near = [other for other in known if other.split("::")[0] == name.split("::")[0] != "aten"]
+            raise UnknownNameError(
+                f"The splitting op {given!r} does not exist. Name a torch op as 'namespace::name', and import the "
+                f"module that defines it first. {choices(name, near) if near else ''}".rstrip()
+            )
+        names.add(name)
+    return frozenset(names)
+
+
+def splitting_nodes(graph: fx.Graph, names: frozenset[str]) -> list[Node]:
+    def name(node: Node) -> str | None:
+        return _torch.op_name(node.meta.get("lowered_from", node.target)) or f"aten::{function_name(node)}"
+
+    return [node for node in graph.nodes if names and name(node) in names]
+
+
+@attrs.frozen
+class Split:
+    run: Function
+    pieces: int
+    capturable: int
+    compiled: int
+
+
+def compile_pieces(
+    module: fx.GraphModule,
+    cuts: Sequence[Node],
+    compile: Callable[[fx.GraphModule, Sequence[Any]], Function],
+    wrap: Callable[[Function, bool], Function],
+    report: Report,
+) -> Split:
+    """`wrap` gets each piece's function, and whether it lies between the cuts."""
+    read_sizes_from_inputs(module.graph)
+    parts = _assign_parts(module.graph, set(cuts))
+    whole = split_module(module, torch.nn.Module(), parts.__getitem__, keep_original_order=True)
+    calls = list(whole.graph.find_nodes(op="call_module"))
+    compiled: dict[str, Function] = {}
+    capturable = 0
+    for call in calls:
+        piece: Any = whole.get_submodule(str(call.target))
+        between = int(str(call.target).rpartition("_")[2]) % 2 == 0
+        function = piece.forward
+        if between and _writes_shared_input(piece):
+            report.fallbacks.append(Note("split", f"{call.target} runs eagerly: it writes to inputs that overlap", ""))
+        elif between:
+            function = _compile_once(piece, compile, compiled)
+        capturable += between
+        # A plain attribute, so that the call skips `nn.Module`'s machinery.
+        delattr(whole, str(call.target))
+        setattr(whole, str(call.target), wrap(function, between))
+    return Split(whole.forward, len(calls), capturable, len(compiled))
+
+
+def _assign_parts(graph: fx.Graph, cuts: set[Node]) -> dict[Node, int]:
+    """Even numbers for compiled pieces, odd ones for runs of splitting ops."""
+    parts: dict[Node, int] = {}
+    part = 0
+    for node in graph.nodes:
+        source = node.args[0] if node.target is operator.getitem else None
+        if isinstance(source, Node) and isinstance(value(source), tuple | list):
+            parts[node] = parts[source]  # only tensors and numbers may pass between pieces
+            continue
+        if node.op.startswith("call_") and (node in cuts) != part % 2:
+            part += 1
+        parts[node] = part
+    return parts
+
+
+def _writes_shared_input(piece: fx.GraphModule) -> bool:
+    """Inductor would take them for separate tensors."""
+    inputs = collections.Counter(s for node in piece.graph.find_nodes(op="placeholder") for s in storages([node]))
+    return any(inputs[storage] > 1 for written in Effects(piece.graph).writes.values() for storage in written)
+
+
+def _compile_once(
+    piece: fx.GraphModule, compile: Callable[[fx.GraphModule, Sequence[Any]], Function], compiled: dict[str, Function]
+) -> Function:
+    # Inductor needs a tuple of outputs, where the caller expects a lone one as it is.
+    (output,) = piece.graph.find_nodes(op="output")
+    lone = not isinstance(output.args[0], tuple | list)
+    if lone:
+        output.args = (() if output.args[0] is None else (output.args[0],),)
+        piece.recompile()
+    inputs = [value(node) for node in piece.graph.find_nodes(op="placeholder")]
+    key = _structure(piece, inputs)
+    if key not in compiled:
+        compiled[key] = compile(piece, _torch.backend_inputs(inputs))
+    function = compiled[key]
+    return (lambda *args: next(iter(function(*args)), None)) if lone else function
+
+
+def _structure(piece: fx.GraphModule, inputs: Sequence[Any]) -> str:
+    """Equal for pieces that differ in their names alone."""
+    numbers = {node: ("node", number) for number, node in enumerate(piece.graph.nodes)}
+    steps = [
+        (
+            node.op,
+            node.target if isinstance(node.target, str) else id(node.target),
+            map_arg((node.args, node.kwargs), numbers.get),
+        )
+        for node in piece.graph.nodes
+        if node.op != "placeholder"
+    ]
+    layouts = [
+        (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) if isinstance(t, Tensor) else t for t in inputs
+    ]
+    return repr((steps, layouts))
