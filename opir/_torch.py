@@ -8,6 +8,7 @@ import copy
 import functools
 import itertools
 import operator
+import threading
 import time
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ import torch
 from torch import Tensor, fx
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+
+from opir.errors import OpirError
 
 F = TypeVar("F", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload
@@ -306,19 +309,6 @@ def _is_filled(cell: Any) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def unwrapped_backend_errors(kind: type[Exception]) -> Iterator[None]:
-    """Re-raise a backend's error of this kind without the wrapper that Dynamo puts around it."""
-    from torch._dynamo.exc import BackendCompilerFailed
-
-    try:
-        yield
-    except BackendCompilerFailed as error:
-        if isinstance(error.inner_exception, kind):
-            raise error.inner_exception from None
-        raise
-
-
 def with_own_code(function: F) -> F:
     """A copy that Dynamo takes for another function, with its own compiled graphs and allowance of recompiles."""
     code = function.__code__.replace(co_name=f"{function.__code__.co_name}_{next(_COPIES)}")
@@ -336,36 +326,82 @@ def last_compiled(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return types.FunctionType(entries[0].code, function.__globals__, closure=function.__closure__) if entries else None
 
 
+class _Compiling(threading.local):
+    def __init__(self) -> None:
+        self.setting: Callable[[], contextlib.AbstractContextManager[None]] | None = None
+
+
+_COMPILING, _UNDO = _Compiling(), contextlib.ExitStack()
+
+
+def _on_compile_start(_: Any) -> None:
+    if _COMPILING.setting:
+        _UNDO.enter_context(_COMPILING.setting())
+
+
+def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Callable[[], Any]) -> Any:
+    """Call it, and if that makes Dynamo compile, have it do so within `setting()`. Other calls pay nothing for it."""
+    callbacks = torch._dynamo.callback_handler
+    if _on_compile_start not in callbacks.start_callbacks:  # `torch.compiler.reset` drops them
+        callbacks.register_start_callback(_on_compile_start)
+        callbacks.register_end_callback(lambda _: _UNDO.close())
+    outer, _COMPILING.setting = _COMPILING.setting, setting
+    try:
+        return compiled(*args)
+    except Exception as error:
+        # Dynamo wraps what a backend raises.
+        if isinstance(inner := getattr(error, "inner_exception", None), OpirError):
+            raise inner from None
+        raise
+    finally:
+        _COMPILING.setting = outer
+
+
 @contextlib.contextmanager
 def varying(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
     """Have a compile within the block treat these dimensions as dynamic, sizes 0 and 1 included. No mark remains."""
+    from unittest import mock
+
     from torch._dynamo import maybe_mark_dynamic
     from torch.fx.experimental import _config
 
-    marks = [(tensor, {k: copy.copy(v) for k, v in vars(tensor).items() if k.startswith(_MARKS)}) for tensor, _ in dims]
-    for tensor, dim in dims:
-        maybe_mark_dynamic(tensor, dim)
-    before = _config.backed_size_oblivious, torch._debug_has_internal_overlap
-    _config.backed_size_oblivious, torch._debug_has_internal_overlap = True, _overlap_without_guards
-    try:
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_config.patch(backed_size_oblivious=True))
+        for owner, name, stand_in in _size_oblivious_helpers():
+            undo.enter_context(mock.patch.object(owner, name, stand_in))
+        for tensor, dim in dims:
+            marks = {name: copy.copy(held) for name, held in vars(tensor).items() if isinstance(held, set)}
+            undo.enter_context(mock.patch.dict(vars(tensor), marks))
+            maybe_mark_dynamic(tensor, dim)
         yield
-    finally:
-        _config.backed_size_oblivious, torch._debug_has_internal_overlap = before
-        for tensor, kept in marks:
-            tensor.__dict__ = {k: v for k, v in vars(tensor).items() if not k.startswith(_MARKS)} | kept
 
 
-_MARKS = ("_dynamo_", "_has_dynamo_")
-_has_internal_overlap = torch._debug_has_internal_overlap
+@functools.cache
+def _size_oblivious_helpers() -> list[tuple[Any, str, Any]]:
+    """Stand-ins for two helpers that ignore `backed_size_oblivious`, and guard on size 1 for any slice of columns."""
+    from torch._subclasses import fake_impls
 
+    has_overlap, compute_stride = torch._debug_has_internal_overlap, fake_impls._compute_stride
 
-def _overlap_without_guards(tensor: Tensor) -> int:
-    """`copy_` asks this only to raise on an expanded target, and for a slice the question guards on size 1."""
-    if not any(map(symbols, tensor.shape)):
-        return _has_internal_overlap(tensor)
-    return int(
-        any(certainly(step == 0) and hint(size) > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    )
+    def overlap(tensor: Tensor) -> int:
+        # `copy_` asks only to raise on an expanded target.
+        if not any(map(symbols, tensor.shape)):
+            return has_overlap(tensor)
+        return int(
+            any(
+                certainly(step == 0) and hint(size) > 1
+                for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+        )
+
+    def view_strides(shape: Any, strides: Any, new_shape: Any, size_oblivious: bool = False) -> Any:
+        for_all_sizes = compute_stride(shape, strides, new_shape, size_oblivious=True)
+        return compute_stride(shape, strides, new_shape, size_oblivious) if for_all_sizes is None else for_all_sizes
+
+    return [
+        (torch, "_debug_has_internal_overlap", overlap),
+        (fake_impls, "_compute_stride", view_strides),
+    ]
 
 
 def is_static_input(node: fx.Node) -> bool:

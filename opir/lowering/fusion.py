@@ -12,11 +12,11 @@ from opir import _torch
 from opir.ir import Op, Reject, ops
 from opir.ir.composition import op_of, recipe_of
 from opir.ir.recipe import Port, Recipe, Slot
-from opir.lowering.effects import storages
 from opir.lowering.nodes import Call, same_shape, tensor, value
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass
 from opir.lowering.views import is_view, permutation, read_sizes_from_inputs
+from opir.lowering.writes import forward_writes
 
 
 @attrs.frozen
@@ -93,36 +93,6 @@ def _obstacle(feed: _Feed, consumer: Call, regroups: bool) -> str | None:
     return None
 
 
-def _skip_whole_writes(graph: fx.Graph) -> None:
-    """Where one op's output is copied over another's, as `op.inplace` does, let later readers take it directly.
-
-    The copy would count as a second reader of the first op, and keep the two from fusing.
-    """
-    for write in list(graph.find_nodes(op="call_method", target="copy_")):
-        target, source = write.args[:2] if len(write.args) == 2 else (None, None)
-        feed = _feed(target)
-        made = Call.of(source) or (getattr(source, "target", None) is operator.getitem and Call.of(source.args[0]))
-        if feed is None or feed.transposed or not made or len(source.users) > 1:
-            continue
-        old, new, memory = value(target), value(source), storages([target])
-        earlier = [reader for reader in target.users if reader < write]
-        unseen = all(len(node.users) == 1 for node in feed.path[:-1]) and not storages(earlier) & memory
-        if (
-            unseen
-            and not storages([feed.path[0]]).isdisjoint(memory)
-            and same_shape(old.shape, new.shape)
-            and old.dtype == new.dtype
-        ):
-            for reader in [reader for reader in target.users if reader > write]:
-                reader.replace_input_with(target, source)
-            write.replace_all_uses_with(source)
-            graph.erase_node(write)
-            # Later views share the storage of the target's value, so the two swap theirs.
-            source.meta["example_value"] = old
-            for node in feed.path:
-                node.meta["example_value"] = new.view(value(node).shape)
-
-
 class FusionPass(RewritePass):
     """Joins each quantisation, rotary or other epilogue to the rowwise ops that feed it."""
 
@@ -132,7 +102,7 @@ class FusionPass(RewritePass):
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
-            _skip_whole_writes(graph)
+            forward_writes(graph)
         super().run(graphs, report)
 
     def wants(self, producer: Op, epilogue: Op) -> bool:

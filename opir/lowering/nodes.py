@@ -23,6 +23,13 @@ def value(node: Any) -> Any:
     return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
 
 
+def evaluate(target: Any, args: Any, kwargs: Any) -> Any:
+    """The fake value of a call of this function or method."""
+    values, keywords = map_arg((args, kwargs), value)
+    with _torch.faking(values):
+        return target(*values, **keywords) if callable(target) else getattr(values[0], target)(*values[1:], **keywords)
+
+
 def tensor(node: Any) -> Tensor | None:
     found = value(node)
     return found if isinstance(found, Tensor) else None

@@ -14,7 +14,7 @@ from opir import _torch
 from opir.errors import OpirError
 from opir.ir import Reject
 from opir.lowering.effects import Effects
-from opir.lowering.nodes import Call, same_shape, source_line, tensor, value
+from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.views import size_node
 
@@ -185,11 +185,7 @@ class _Emitter(fx.proxy.GraphAppendingTracer):
         return size
 
     def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Node:
-        values, keywords = map_arg((args, kwargs), value)
-        with _torch.faking(_torch.tree_leaves(values)):
-            result = (
-                target(*values, **keywords) if callable(target) else getattr(values[0], target)(*values[1:], **keywords)
-            )
+        result = evaluate(target, args, kwargs)
         node = self.graph.create_node(kind, target, args, kwargs)
         node.meta.update(self.meta, **{self.key: result})
         self.created.append(node)

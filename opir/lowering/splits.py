@@ -19,6 +19,7 @@ from opir.lowering.effects import storages, written
 from opir.lowering.nodes import same_shape, value
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass
+from opir.lowering.views import reads_layout
 
 aten = torch.ops.aten
 _SPLITS = (aten.split_with_sizes.default, aten.split.Tensor)
@@ -67,13 +68,7 @@ def _layout_is_seen(node: Node) -> bool:
     """Does the node or a view of it leave the graph, get written, or get addressed by its strides?"""
     memory = storages([node])
     return any(
-        reader.op == "output"
-        or any(
-            word in str(reader.target)
-            for word in ("as_strided", "stride", "storage_offset", "view.dtype", "view_as_complex")
-        )
-        or written(reader) & memory
-        or (storages([reader]) & memory and _layout_is_seen(reader))
+        reads_layout(reader) or written(reader) & memory or (storages([reader]) & memory and _layout_is_seen(reader))
         for reader in node.users
     )
 

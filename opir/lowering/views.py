@@ -48,6 +48,13 @@ def is_view(node: Any) -> bool:
     return is_reshape(node) or permutation(node) is not None
 
 
+def reads_layout(node: Node) -> bool:
+    """Does the node depend on where its input's elements lie, or hand it to the caller?"""
+    words = ("stride", "storage", "data_ptr", "view_as_complex")
+    retypes = function_name(node) == "view" and _source(node) is None
+    return node.op == "output" or retypes or any(word in str(node.target) for word in words)
+
+
 def same_view(a: Node, b: Node) -> bool:
     """Are the two the same elements of the same memory, laid out alike?"""
     x, y = value(a), value(b)

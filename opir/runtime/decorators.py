@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from opir import _torch
-from opir.errors import ArgumentError, OpirError, choices
+from opir.errors import ArgumentError, choices
 from opir.ir.state import STATE
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
@@ -131,21 +131,23 @@ class CompiledForward:
         return result
 
     def _call_guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for place, dims in (self._places or {}).items():
+            given = kwargs.get(place) if isinstance(place, str) else next(iter(args[place:]), None)
+            if isinstance(given, Tensor) and not all(-given.dim() <= dim < given.dim() for dim in dims):
+                raise ArgumentError(
+                    f"dynamic_arg_dims names dimensions {list(dims)} of argument {place!r}, which has shape "
+                    f"{tuple(given.shape)}. Name dimensions that it has."
+                )
         self._compiled = self._compiled or torch.compile(self._source, backend=self.backend, fullgraph=True)
+        return _torch.call_compiled(self._compiled, (self.module, args, kwargs), lambda: self._varying(args, kwargs))
+
+    def _varying(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         varying = []
         for place, given in (*enumerate(args), *kwargs.items()):
             dims = (0,) if self._places is None else self._places.get(place, ())
-            for tensor in [given] if isinstance(given, Tensor) else _torch.tree_leaves(given) if dims else ():
-                if not isinstance(tensor, Tensor) or (self._places is None and tensor.dim() == 0):
-                    continue
-                if not all(-tensor.dim() <= dim < tensor.dim() for dim in dims):
-                    raise ArgumentError(
-                        f"dynamic_arg_dims names dimensions {list(dims)} of argument {place!r}, which has shape "
-                        f"{tuple(tensor.shape)}. Name dimensions that it has."
-                    )
-                varying += [(tensor, dim % tensor.dim()) for dim in dims]
-        with _torch.unwrapped_backend_errors(OpirError), _torch.varying(varying):
-            return self._compiled(self.module, args, kwargs)
+            tensors = [leaf for leaf in _torch.tree_leaves(given) if isinstance(leaf, Tensor) and leaf.dim()]
+            varying += [(tensor, dim % tensor.dim()) for tensor in tensors for dim in dims]
+        return _torch.varying(varying)
 
 
 def _kind(arg: Any) -> Any:

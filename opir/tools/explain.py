@@ -1,5 +1,6 @@
 """What opir would do with a model, without the wait for Inductor."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 from torch import fx
 
 from opir import _torch
-from opir.errors import OpirError
 from opir.lowering import Report
 from opir.runtime.backend import Backend
 
@@ -26,6 +26,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return model(*args, **kwargs)
 
     backend = _Explainer()
-    with _torch.unwrapped_backend_errors(OpirError), _torch.no_recompile_limit():
-        torch.compile(_torch.with_own_code(call), backend=backend, dynamic=False)()
+    compiled = torch.compile(_torch.with_own_code(call), backend=backend, dynamic=False)
+    with _torch.no_recompile_limit():
+        _torch.call_compiled(compiled, (), contextlib.nullcontext)
     return Report.merged(backend.reports)

@@ -90,8 +90,14 @@ def test_any_write_is_forwarded_to_reads_that_lie_on_it_or_beside_it(read, scatt
 
 
 def test_the_backend_runs_them_and_then_the_users_own_pass():
-    model, args = rotating(torch.float16)
-    seen = []
-    options = {"post_grad_custom_post_pass": lambda graph: seen.extend(node.target for node in graph.nodes)}
-    opir.compile(model, options=options)(*args)
-    assert (seen.count(aten.slice_scatter.default), seen.count(aten.split_with_sizes.default)) == (0, 1)
+    def model(x):
+        y = x * 2
+        y[2:4] = x[:2] * 4
+        return y[2:4] * y[-2:]
+
+    for enabled in (True, False):
+        seen = []
+        options = {"post_grad_custom_post_pass": lambda graph, seen=seen: seen.extend(n.target for n in graph.nodes)}
+        config = opir.CompilationConfig(pass_config=opir.PassConfig(enable_noop=enabled))
+        opir.compile(model, config, options=options)(randn(8, 8))
+        assert (aten.mul.Tensor in seen, aten.slice_scatter.default in seen) == (True, not enabled)

@@ -107,7 +107,8 @@ def test_arguments_that_overlap_and_are_written_run_uncaptured():
     run = CUDAGraphRunner(lambda a, b: (a.add_(1), b + 0)[1])
     run(rows(2), rows(2))
     x = rows(2, fill=0)
-    assert run(x, x).unique() == 1
+    with pytest.warns(UserWarning, match="share memory"):
+        assert run(x, x).unique() == 1
 
 
 @gpu

@@ -57,9 +57,13 @@ class Pool:
     ) -> tuple[torch.cuda.CUDAGraph, Any]:
         """Record `function` without running it. `reserve` bytes are first made one block of the pool."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_CAPTURE_STREAMS[self.device]), warnings.catch_warnings():
+        current, side = torch.cuda.current_stream(self.device), _CAPTURE_STREAMS[self.device]
+        # Starting a capture writes the random generator's state, in tensors that it may have to make.
+        side.wait_stream(current)
+        with torch.cuda.stream(side), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a piece may only make views
-            graph.capture_begin(self._handle, capture_error_mode="thread_local")
+            with torch.inference_mode(False):
+                graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 torch.empty(reserve, dtype=torch.uint8, device=self.device)
                 outputs = function(*args)
@@ -70,6 +74,7 @@ class Pool:
                     "GPU, as .item() and .cpu() do. Move that into a splitting op and use CUDAGraphMode.PIECEWISE."
                 ) from error
             graph.capture_end()
+        current.wait_stream(side)
         self._first_graph = self._first_graph or graph
         compilation_counter.add(num_cudagraph_captured=1)
         return graph, outputs

@@ -126,8 +126,8 @@ class Recording:
         for buffer, value in zip(self._next() if self._next else self._steps[-1], values, strict=True):
             if buffer is not None and buffer.shape != value.shape:
                 raise OpirError(
-                    f"A splitting op returned shape {tuple(value.shape)}, and {tuple(buffer.shape)} for the same inputs "
-                    "before. Make its shapes follow from its inputs' shapes, as its fake says."
+                    f"A splitting op returned shape {tuple(value.shape)}, and {tuple(buffer.shape)} for the same "
+                    "inputs before. Make its shapes follow from its inputs' shapes."
                 )
             settled.append(value if buffer is None else buffer.copy_(value))
         return tuple(settled) if isinstance(result, tuple) else settled[0]
@@ -143,7 +143,7 @@ class Recording:
             inputs[slot] = buffer.copy_(args[slot])
         results = list(tensors_in([function(*inputs)]))
         if any(result.requires_grad or not result.is_cuda for result in results):
-            raise OpirError("A CUDA graph returns only CUDA tensors that need no gradient. Use torch.no_grad().")
+            raise OpirError("The results of a CUDA graph must be on the GPU, and need no gradient.")
         for slot, buffer in moving:
             args[slot].copy_(buffer)
 

@@ -109,6 +109,7 @@ class Replayer:
         if written != [] and _aliased(
             args, self._passed if written is None else written, kind.large, self._layout.fixed
         ):
+            self._warn("arguments that may be written share memory")
             return self._run(args, None)
         with self._pool.lock:
             self._pool.follow_last_call()

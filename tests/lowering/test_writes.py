@@ -1,0 +1,47 @@
+import pytest
+
+from opir.ir import ops
+from opir.lowering import NoOpEliminationPass
+from tests.helpers import assert_identical, randn, run_passes
+
+
+def copy_then_write(whole, q, k, early):
+    copy = q.contiguous()
+    copy.add_(1)
+    return copy + q
+
+
+@pytest.mark.parametrize(
+    ("after", "dropped"),
+    [
+        (lambda whole, q, k, early: q.view(3, 2, 4).transpose(0, 1).reshape(-1) + k.reshape(-1), True),
+        (lambda whole, q, k, early: (q + 1, k), True),
+        (lambda whole, q, k, early: whole + 1, False),
+        (lambda whole, q, k, early: early + 1, False),
+        (lambda whole, q, k, early: q[1:], False),
+        (lambda whole, q, k, early: q.as_strided((2, 2), (16, 9)) + 1, False),
+        (copy_then_write, False),
+    ],
+    ids=["views_and_sibling", "sibling_returned", "whole", "older_view", "returned", "as_strided", "copy_written"],
+)
+def test_the_write_of_an_inplace_op_goes_only_if_nothing_can_tell(native, after, dropped):
+    def model(x):
+        whole = x * 2
+        q, k = whole.chunk(2, -1)
+        early = q[0]
+        ops.rms_norm.inplace(q, None, 1e-6)
+        return after(whole, q, k, early)
+
+    x = randn(3, 16)
+    result, backend = run_passes(model, [NoOpEliminationPass()], x)
+    assert ("copy_" in str(backend.graph_pre_pass), "copy_" in str(backend.graph_post_pass)) == (True, not dropped)
+    assert_identical(result, model(x))
+
+
+def test_a_write_to_a_view_of_an_input_stays(native):
+    def model(x):
+        return ops.rms_norm.inplace(x.view(-1, 8), None, 1e-6) + 1
+
+    x = randn(3, 16)
+    copy = x.clone()
+    assert_identical((run_passes(model, [NoOpEliminationPass()], x)[0], x), (model(copy), copy))
