@@ -357,17 +357,24 @@ def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Ca
         _COMPILING.setting = outer
 
 
+def is_compile_error(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
 @contextlib.contextmanager
-def varying(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
-    """Have a compile within the block treat these dimensions as dynamic, sizes 0 and 1 included. No mark remains."""
+def varying(dims: Sequence[tuple[Tensor, int]], oblivious: bool) -> Iterator[None]:
+    """Have a compile within the block treat these dimensions as dynamic: if `oblivious`, at sizes 0 and 1 too."""
     from unittest import mock
 
     from torch._dynamo import maybe_mark_dynamic
     from torch.fx.experimental import _config
 
     with contextlib.ExitStack() as undo:
-        undo.enter_context(_config.patch(backed_size_oblivious=True))
-        for owner, name, stand_in in _size_oblivious_helpers():
+        undo.enter_context(_config.patch(backed_size_oblivious=oblivious))
+        # A cached graph brings its guards along, and PyTorch's key does not cover that setting.
+        tag = f"{torch.compiler.config.cache_key_tag} oblivious={oblivious}"
+        undo.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+        for owner, name, stand_in in _size_oblivious_helpers() if oblivious else ():
             undo.enter_context(mock.patch.object(owner, name, stand_in))
         for tensor, dim in dims:
             marks = {name: copy.copy(held) for name, held in vars(tensor).items() if isinstance(held, set)}
@@ -378,10 +385,20 @@ def varying(dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
 
 @functools.cache
 def _size_oblivious_helpers() -> list[tuple[Any, str, Any]]:
-    """Stand-ins for two helpers that ignore `backed_size_oblivious`, and guard on size 1 for any slice of columns."""
+    """Stand-ins for helpers that go wrong under `backed_size_oblivious`.
+
+    Two guard on size 1 for any slice of columns. The third gives up on a slice that needs a guard, such as `x[:2]`.
+    """
     from torch._subclasses import fake_impls
 
     has_overlap, compute_stride = torch._debug_has_internal_overlap, fake_impls._compute_stride
+
+    slice_index = fake_impls._compute_slice_index
+
+    def guarded_index(size: Any, index: Any) -> Any:
+        if not has_value((size, index)):
+            return slice_index(size, index)
+        return (index + size if -index <= size else 0) if index < 0 else index if index <= size else size
 
     def overlap(tensor: Tensor) -> int:
         # `copy_` asks only to raise on an expanded target.
@@ -401,6 +418,7 @@ def _size_oblivious_helpers() -> list[tuple[Any, str, Any]]:
     return [
         (torch, "_debug_has_internal_overlap", overlap),
         (fake_impls, "_compute_stride", view_strides),
+        (fake_impls, "_compute_slice_index", guarded_index),
     ]
 
 

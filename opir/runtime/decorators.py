@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from opir import _torch
 from opir.errors import ArgumentError, choices
 from opir.ir.state import STATE
+from opir.lowering.report import Note
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
 from opir.runtime.context import CONTEXT
@@ -139,15 +140,25 @@ class CompiledForward:
                     f"{tuple(given.shape)}. Name dimensions that it has."
                 )
         self._compiled = self._compiled or torch.compile(self._source, backend=self.backend, fullgraph=True)
-        return _torch.call_compiled(self._compiled, (self.module, args, kwargs), lambda: self._varying(args, kwargs))
+        inputs = (self.module, args, kwargs)
+        try:
+            return _torch.call_compiled(self._compiled, inputs, lambda: self._varying(args, kwargs, oblivious=True))
+        except Exception as error:
+            if not _torch.is_compile_error(error):
+                raise
+            why = str(error).partition("\n")[0]
+        # PyTorch cannot trace everything with size 1 left open. A fault of the model's own raises again here.
+        result = _torch.call_compiled(self._compiled, inputs, lambda: self._varying(args, kwargs, oblivious=False))
+        self.backend.reports[-1].fallbacks.append(Note("trace", f"sizes 0 and 1 get graphs of their own: {why}", ""))
+        return result
 
-    def _varying(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _varying(self, args: tuple[Any, ...], kwargs: dict[str, Any], oblivious: bool) -> Any:
         varying = []
         for place, given in (*enumerate(args), *kwargs.items()):
             dims = (0,) if self._places is None else self._places.get(place, ())
             tensors = [leaf for leaf in _torch.tree_leaves(given) if isinstance(leaf, Tensor) and leaf.dim()]
             varying += [(tensor, dim % tensor.dim()) for tensor in tensors for dim in dims]
-        return _torch.varying(varying)
+        return _torch.varying(varying, oblivious)
 
 
 def _kind(arg: Any) -> Any:

@@ -103,6 +103,38 @@ def test_without_guards_weights_are_read_anew_but_attributes_are_not(check_guard
     assert model(x).unique() == (15 if check_guards else 10)
 
 
+def shifted(x):
+    y = x + 1
+    y[:2] += 1
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "graphs"),
+    [
+        (lambda x: x[-1:] * 2 + x[:1], 1),
+        (lambda x: x + torch.ones(64, 32, device=x.device)[: len(x)], 1),
+        (lambda x: (x * 2)[:, :16].view(-1, 4, 4).sin(), 1),
+        (shifted, 2),
+    ],
+)
+def test_slices_of_a_dynamic_dimension(function, graphs):
+    model = make(Lambda, function)
+    for x in (rows(32), rows(2), rows(1)):
+        torch.testing.assert_close(model(x), function(x))
+    assert [report.fallbacks for report in opir.reports(model)] == [[]] * graphs
+
+
+def test_what_cannot_be_traced_with_size_1_open_is_traced_without():
+    @torch.compiler.assume_constant_result
+    def oblivious():
+        return torch.fx.experimental._config.backed_size_oblivious
+
+    model = make(Lambda, lambda x: x + x.t() if oblivious() else x + 1)
+    assert model(rows(3, fill=1)).unique() == 2
+    assert "graphs of their own" in str(opir.reports(model)[0])
+
+
 def test_named_dynamic_dimensions():
     @opir.support_torch_compile(dynamic_arg_dims={"x": -2, "mask": [0, 1]})
     class Named(nn.Module):

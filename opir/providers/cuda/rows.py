@@ -150,7 +150,9 @@ class _PartWriter:
             yield from ("{", *self._stages(row), "}")
 
     def _stages(self, row: int) -> Iterator[str]:
-        for call in self.part.calls:
+        for place, call in enumerate(self.part.calls):
+            if place and self.geometry.threads > 32 and self.geometry.tiles == 1:
+                yield "__syncthreads();"  # the stage before may still be reading its reduction's shared memory
             names = ", ".join(f"exact{number}" for number, _ in call.results)
             operands = ", ".join(self._operand(ref, row) for ref in call.operands)
             yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = stage::{call.op.name}({operands});"

@@ -54,9 +54,16 @@ def captured_partition(function: Callable[[list[Any]], Any]) -> Callable[[list[A
     def partition(args: list[Any]) -> Any:
         if ACTIVE.recording is None:
             return function(args)
-        given = tuple(args)
+        # An eager step with several results passes them on as one tuple.
+        given, structure = (
+            _torch.tree_flatten(args) if any(isinstance(arg, tuple | list) for arg in args) else (args[:], None)
+        )
         args.clear()
-        return ACTIVE.recording.run_graph(lambda *inputs: function(list(inputs)), given)
+
+        def run(*inputs: Any) -> Any:
+            return function(list(inputs) if structure is None else _torch.tree_unflatten(inputs, structure))
+
+        return ACTIVE.recording.run_graph(run, given)
 
     partition.opir_piece = True  # type: ignore[attr-defined]
     return partition
@@ -142,8 +149,6 @@ class Recording:
         for slot, buffer in moving:
             inputs[slot] = buffer.copy_(args[slot])
         results = list(tensors_in([function(*inputs)]))
-        if any(result.requires_grad or not result.is_cuda for result in results):
-            raise OpirError("The results of a CUDA graph must be on the GPU, and need no gradient.")
         for slot, buffer in moving:
             args[slot].copy_(buffer)
 

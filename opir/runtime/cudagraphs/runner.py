@@ -76,4 +76,8 @@ def _call_flat(function: Callable[..., Any], structure: Any, *leaves: Any) -> li
                 f"CUDAGraphRunner cannot copy a {type(result).__name__} out of a graph. "
                 "Return tensors and numbers, in tuples, lists and dictionaries."
             )
+        if isinstance(result, Tensor) and result.requires_grad and result.grad_fn:
+            raise ArgumentError(
+                "CUDAGraphRunner records no backward, and a result needs one. Call under torch.no_grad()."
+            )
     return [*results, shape]

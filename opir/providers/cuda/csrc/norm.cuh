@@ -1,7 +1,7 @@
 // Stages of the norms. The skeleton rounds each result to its dtype.
 
 INLINE auto rms_norm(auto x, auto weight, float epsilon, auto weight_offset, auto multiply_in_fp32) {
-  const auto normed = widen(x) * rsqrtf(fmaf(row_dot(x, x), 1.f / x.WIDTH, epsilon));
+  const auto normed = widen(x) * rsqrtf(fmaf(only_row_dot(x, x), 1.f / x.WIDTH, epsilon));
   auto offset = [=](auto factor) {
     if constexpr (is_none<decltype(weight_offset)>) return factor;
     else return factor + weight_offset;

@@ -19,15 +19,23 @@ template <int LANES, class F, class V> INLINE V reduce_lanes(F f, V x) {
 }
 
 // Every thread of the team gets f over all their N values, one for each run or one for all. Zero must be neutral.
+// The block must pass a barrier before it calls the same reduction again.
 template <class L, class F, class V, int N> INLINE V reduce_team(F f, V (&x)[N]) {
-  UNROLL for (V& value : x) value = reduce_lanes<L::THREADS < 32 ? L::THREADS : 32>(f, value);
   if constexpr (N * L::THREADS <= 32) {
-    return x[0];
+    return reduce_lanes<L::THREADS>(f, x[0]);
   } else {
-    constexpr int WARPS = L::THREADS / 32, FILLED = (L::WIDTH + 255) / 256, PARTS = N * WARPS < FILLED ? N * WARPS : FILLED;
+    constexpr int WARPS = L::THREADS / 32, FILLED = (L::WIDTH + 255) / 256;
+    constexpr int PARTS = N * WARPS < FILLED ? N * WARPS : FILLED;
     __shared__ __align__(16) V partial[N * WARPS];
     const int lane = threadIdx.x % 32;
-    UNROLL for (int n = 0; n < N; n++) if (lane == 0) partial[n * WARPS + threadIdx.x / 32] = x[n];
+    UNROLL for (int n = 0; n < N; n += 2) {
+      // After the first step, each half of the warp carries on with one of two values, in the order it would have alone.
+      const bool second = n + 1 < N && lane >= 16;
+      const V other = x[n + 1 < N ? n + 1 : n];
+      const V paired = f(second ? other : x[n], __shfl_xor_sync(~0u, second ? x[n] : other, 16));
+      const V total = reduce_lanes<16>(f, paired);
+      if (lane == 16 * second) partial[(n + second) * WARPS + threadIdx.x / 32] = total;
+    }
     __syncthreads();
     // Each thread adds up a few parts sooner than a warp shuffles them.
     constexpr bool ALONE = PARTS <= 32;
@@ -37,13 +45,12 @@ template <class L, class F, class V, int N> INLINE V reduce_team(F f, V (&x)[N])
     UNROLL for (int distance = 1; distance < OWN; distance *= 2) {
       UNROLL for (int i = 0; i + distance < OWN; i += 2 * distance) own[i] = f(own[i], own[i + distance]);
     }
-    __syncthreads();  // the next reduction writes `partial` again
     return reduce_lanes<ALONE ? 1 : 32>(f, own[0]);
   }
 }
 
-// The sum over the row of a * b, in float. b is Values or a float.
-template <class T, class L, class B> INLINE float row_dot(const Values<T, L>& a, B b) {
+// The sum over the row of a * b, in float, where b is Values or a float. For a stage's only reduction.
+template <class T, class L, class B> INLINE float only_row_dot(const Values<T, L>& a, B b) {
   const auto x = without_padding(a);
   if constexpr (!same<B, float>) b = without_padding(b);
   float sums[L::CHUNKS];
@@ -55,4 +62,8 @@ template <class T, class L, class B> INLINE float row_dot(const Values<T, L>& a,
   return reduce_team<L>([](float p, float q) { return p + q; }, sums);
 }
 
-INLINE float row_sum(const auto& x) { return row_dot(x, 1.f); }
+INLINE float row_sum(const auto& x) {
+  const float sum = only_row_dot(x, 1.f);
+  __syncthreads();
+  return sum;
+}
