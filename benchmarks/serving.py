@@ -111,6 +111,7 @@ def reserved() -> float:
 
 def graph_memory(sizes: list[int]) -> float:
     torch.compiler.reset()
+    reserved()  # frees the pool of the model before
     model = make(CUDAGraphMode.PIECEWISE, sizes)
     with opir.set_forward_context(cudagraph_runtime_mode=CUDAGraphMode.NONE):
         stepper(model, 2)()

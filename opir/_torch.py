@@ -208,7 +208,7 @@ def symbols(size: Any) -> set[Any]:
     return set(size.node.expr.free_symbols) if isinstance(size, torch.SymInt) else set()
 
 
-def guards_allow(size: torch.SymInt, number: int) -> bool:
+def guards_allow(size: Any, number: int) -> bool:
     """Would what has been compiled so far be right with `number` for this symbol, whatever the others are?"""
     symbol, shape_env = size.node.expr, size.node.shape_env
     if not symbol.is_Symbol or number not in shape_env.var_to_range[symbol]:
@@ -370,7 +370,8 @@ def varying(dims: Sequence[tuple[Tensor, int]], oblivious: bool) -> Iterator[Non
     from torch.fx.experimental import _config
 
     with contextlib.ExitStack() as undo:
-        undo.enter_context(_config.patch(backed_size_oblivious=oblivious))
+        undo.enter_context(_config.patch(backed_size_oblivious=oblivious))  # type: ignore[attr-defined]
+        undo.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))  # profiler marks on each call
         # A cached graph brings its guards along, and PyTorch's key does not cover that setting.
         tag = f"{torch.compiler.config.cache_key_tag} oblivious={oblivious}"
         undo.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]

@@ -87,7 +87,7 @@ class ComposedOp(Op):
         native = self._function(lambda member, args: member.signature.call(member.native, args))
         native.__doc__ = f"{', '.join(member.name for member in recipe.members)} in one op, rounding as each does."
         super().__init__(_name(recipe), native, rowwise, None)
-        self._fake = self._function(Op.fake)
+        self._fake = lambda args: self.evaluate(args, Op.fake)
         self.adopt_kernels()
 
     @property

@@ -73,7 +73,7 @@ class Op:
         self.impls = {NATIVE: Impl(self.signature, NATIVE, native)}
         self._bind, self._describe = self.signature.bind, self.signature.describe
         self._check: Callable[[Args], None] | None = None
-        self._fake = native
+        self._fake: Callable[[Args], Any] | None = None
         self._input_generator: Callable[..., Args] | None = None
         self._tolerances = dict(_TOLERANCES)
         self._default: tuple[str, ...] | None = None
@@ -139,12 +139,12 @@ class Op:
         """Empty outputs of the right shapes and dtypes, for fake or meta `args`."""
         self.check(args)
         with _torch.no_autocast():
-            outputs = self.signature.unpack(self.signature.call(self._fake, args))
+            outputs = self.signature.unpack(self._fake(args) if self._fake else self.signature.call(self.native, args))
         return self.signature.pack([None if out is None else out.new_empty(out.shape) for out in outputs])
 
     @property
     def has_own_fake(self) -> bool:
-        return self._fake is not self.native
+        return self._fake is not None
 
     def evaluate(self, args: Args, apply: Callable[["Op", Args], Any]) -> Any:
         """The op's result, where `apply(op, args)` gives that of an op that is not made of others."""
@@ -238,9 +238,8 @@ class Op:
         return check
 
     def register_fake(self, fake: F) -> F:
-        """Decorate a function that makes empty outputs, for an op whose native form cannot run on fake tensors."""
-        self.signature.check_same(fake, f"the fake of {self.name}")
-        self._fake = fake
+        """Decorate a function that makes empty outputs, where native cannot run on fake tensors, or is slow to."""
+        self._fake = self.signature.adapt(fake, f"the fake of {self.name}")
         return fake
 
     def register_input_generator(self, generator: F) -> F:

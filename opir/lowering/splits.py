@@ -60,7 +60,7 @@ def _region_read(node: Node) -> _Region | None:
     split: Any = node.args[0] if node.target is operator.getitem else None
     if getattr(split, "target", None) not in _SPLITS:
         return None
-    sizes, index = _sizes(split), range(len(value(split)))[node.args[1]]  # type: ignore[call-overload]
+    sizes, index = _sizes(split), range(len(value(split)))[node.args[1]]  # type: ignore[index]
     return _Region(split.args[0], _split_dim(split), sum(sizes[:index]), sum(sizes[: index + 1]))
 
 

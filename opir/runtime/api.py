@@ -38,7 +38,8 @@ def reports(compiled: Any) -> list[Report]:
         )
     if backend is not shared_backend:
         return list(backend.reports)
-    function = inspect.unwrap(original.forward if isinstance(original, torch.nn.Module) else original)
+    function: Any = original.forward if isinstance(original, torch.nn.Module) else original
+    function = inspect.unwrap(function)
     code = getattr(function, "__code__", None) or inspect.unwrap(type(function).__call__).__code__
     return [backend._latest_by_code[code]] if code in backend._latest_by_code else []
 

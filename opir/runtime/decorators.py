@@ -96,7 +96,7 @@ class CompiledForward:
         self.backend = Backend(config, tag=tag)
         self._places = _places(type(module), module._opir_dynamic_dims)  # type: ignore[arg-type]
         self._source = _torch.with_own_code(_forward)
-        self._compiled: Callable[..., Any] | None = None
+        self._compiled = torch.compile(self._source, backend=self.backend, fullgraph=True)
         self._direct: dict[Any, Callable[..., Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -139,7 +139,6 @@ class CompiledForward:
                     f"dynamic_arg_dims names dimensions {list(dims)} of argument {place!r}, which has shape "
                     f"{tuple(given.shape)}. Name dimensions that it has."
                 )
-        self._compiled = self._compiled or torch.compile(self._source, backend=self.backend, fullgraph=True)
         inputs = (self.module, args, kwargs)
         try:
             return _torch.call_compiled(self._compiled, inputs, lambda: self._varying(args, kwargs, oblivious=True))
@@ -154,7 +153,8 @@ class CompiledForward:
 
     def _varying(self, args: tuple[Any, ...], kwargs: dict[str, Any], oblivious: bool) -> Any:
         varying = []
-        for place, given in (*enumerate(args), *kwargs.items()):
+        named: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
+        for place, given in named:
             dims = (0,) if self._places is None else self._places.get(place, ())
             tensors = [leaf for leaf in _torch.tree_leaves(given) if isinstance(leaf, Tensor) and leaf.dim()]
             varying += [(tensor, dim % tensor.dim()) for tensor in tensors for dim in dims]

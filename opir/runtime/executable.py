@@ -63,7 +63,7 @@ def build(
             split = splitting.compile_pieces(graph, cuts, inductor, wrap, report)
     else:
         names = sorted({_torch.op_name(cut.target) or "" for cut in cuts})
-        cutting = (
+        cutting: Any = (
             _torch.partitioned(names, recording.captured_partition) if cuts and found else contextlib.nullcontext({})
         )
         with cutting as more:

@@ -8,7 +8,7 @@ import torch
 from opir import OpirError, ir
 from opir.ir import ops
 from tests.helpers import DEVICE, DTYPES, assert_agrees, assert_identical, assert_matches_native, outputs, randn
-from tests.providers.cases import CASES, MAIN, build
+from tests.providers.cases import CASES, MAIN, MORE_CASES, build
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -111,6 +111,13 @@ def test_offsets_past_2_to_the_31(kernel):
     rows.copy_(torch.tensor([[1], [2], [3]]))
     buffer[:8] = -7
     assert ops.rms_norm(rows, None, 0.0).unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("case", CASES | MORE_CASES)
+def test_the_fake_gives_natives_shapes_and_dtypes(case):
+    op, args, options = build(case, (3, 2, 64), torch.float16, DEVICE)
+    fake, real = op.fake(op.signature.bind(*args, **options)), op.native(*args, **options)
+    assert [(out.shape, out.dtype) for out in outputs(fake)] == [(out.shape, out.dtype) for out in outputs(real)]
 
 
 @pytest.mark.parametrize("case", MAIN)

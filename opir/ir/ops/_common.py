@@ -13,6 +13,11 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def empty(like: Tensor, dtype: torch.dtype | None = None, width: int | None = None) -> Tensor:
+    """For fakes. Running native on symbolic sizes would take a third of Dynamo's time."""
+    return like.new_empty((*like.shape[:-1], like.shape[-1] if width is None else width), dtype=dtype)
+
+
 def check_rows(op: str, name: str, x: Tensor) -> None:
     if x.dtype not in FLOATS:
         raise ArgumentError(f"{op}: {name} is {x.dtype}. Cast it to float16, bfloat16 or float32.")

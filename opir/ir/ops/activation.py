@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opir.errors import ArgumentError
 from opir.ir.op import Rowwise, register_op
-from opir.ir.ops._common import check_alike, check_one_device, check_rows
+from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty
 
 _GATED = Rowwise(("gate", "up"), span=1)
 
@@ -33,6 +33,12 @@ def gelu_and_mul(gate: Tensor, up: Tensor | None = None, approximate: str = "non
     """As `silu_and_mul`, with GELU: exact, or with `approximate="tanh"`."""
     gate, up = _halves(gate, up)
     return F.gelu(gate, approximate=approximate) * up
+
+
+@silu_and_mul.register_fake
+@gelu_and_mul.register_fake
+def _(gate: Tensor, up: Tensor | None, *_: str) -> Tensor:
+    return empty(gate, width=gate.shape[-1] // 2 if up is None else None)
 
 
 def _check_gated(op: str, gate: Tensor, up: Tensor | None) -> None:

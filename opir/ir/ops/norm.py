@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opir.errors import ArgumentError
 from opir.ir.op import Rowwise, register_op
-from opir.ir.ops._common import check_alike, check_one_device, check_rows, widen
+from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty, widen
 
 
 @register_op(rowwise=Rowwise("x"))
@@ -53,6 +53,10 @@ def fused_add_rms_norm(
     total = x + residual
     options = {"weight_offset": weight_offset, "multiply_in_fp32": multiply_in_fp32}
     return rms_norm.native(total, weight, epsilon, variance_size, **options), total
+
+
+rms_norm.register_fake(lambda x, *_: empty(x))
+fused_add_rms_norm.register_fake(lambda x, *_: (empty(x), empty(x)))
 
 
 def _check_norm(op: str, x: Tensor, weight: Tensor | None, variance_size: int | None) -> None:

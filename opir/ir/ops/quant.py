@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opir.errors import ArgumentError
 from opir.ir.op import Rowwise, register_op
-from opir.ir.ops._common import FLOATS, check_one_device, check_rows, widen
+from opir.ir.ops._common import FLOATS, check_one_device, check_rows, empty, widen
 
 FP8 = torch.float8_e4m3fn
 LARGEST = {FP8: 448, torch.int8: 127}
@@ -65,6 +65,14 @@ def scaled_fp8_quant(
         largest = torch.linalg.vector_norm(x, float("inf")) if x.numel() else x.new_zeros(())
         scale = _scale_for(largest, FP8).reshape(1)
     return static_quant(x, scale), scale
+
+
+static_quant.register_fake(lambda x, scale, dtype: empty(x, dtype))
+
+
+@dynamic_quant.register_fake
+def _(x: Tensor, dtype: torch.dtype, group_size: int | None, _: Tensor | None) -> tuple[Tensor, Tensor]:
+    return empty(x, dtype), empty(x, torch.float32, 1 if group_size is None else x.shape[-1] // group_size)
 
 
 def _check_quant(op: str, x: Tensor, dtype: torch.dtype, **numbers: Tensor | None) -> None:

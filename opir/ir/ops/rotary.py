@@ -8,7 +8,7 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir.op import Rowwise, register_op
-from opir.ir.ops._common import check_alike, check_one_device, check_rows, widen
+from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty, widen
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
@@ -69,6 +69,10 @@ def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool = True) -> T
     its other columns pass through.
     """
     return _rotate(x, cos, sin, is_neox)
+
+
+rotary_embedding.register_fake(lambda _, query, key, *rest: (empty(query), None if key is None else empty(key)))
+apply_rotary.register_fake(lambda x, *_: empty(x))
 
 
 def _check_rotary_dim(op: str, name: str, rotary_dim: int, head_size: int) -> None:

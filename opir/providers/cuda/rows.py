@@ -48,8 +48,8 @@ def choose_geometry(plan: Plan) -> Geometry:
         shared = math.gcd(2, *(sizes[-1] for sizes in plan.sizes)) if sum(plan.rows) * threads >= 1 << 19 else 1
         geometry = Geometry(threads, 1, teams=128 // threads, rows=shared)
     elif program.whole_rows:
-        # Two runs a thread keep more bytes in flight. One is better where the call about fills the chip once.
-        chunks = max(1 if runs <= 128 or 1 << 16 <= sum(plan.rows) * runs <= 1 << 18 else 2, math.ceil(runs / 1024))
+        # Two runs a thread keep more bytes in flight. One is quicker while the call fits on the chip at once.
+        chunks = max(1 if runs <= 128 or sum(plan.rows) * runs <= 1 << 18 else 2, math.ceil(runs / 1024))
         geometry = Geometry(32 * math.ceil(runs / chunks / 32), chunks)
     else:
         # Small blocks spread a small call over the chip. A large call could not start them fast enough.

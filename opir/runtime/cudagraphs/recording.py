@@ -155,7 +155,7 @@ class Recording:
         # If small sizes are captured first, each larger one would need a new block, and leave the old one idle.
         reserve = sum(self._foreseen_bytes(result) for result in results) if self._tokens < self._most_tokens else 0
         graph, outputs = self._pool.capture(function, inputs, reserve)
-        fresh = set()
+        fresh: set[int] = set()
         for output, result in zip(tensors_in([outputs]), results, strict=True):
             if address(output) not in (address(result), *fresh):
                 fresh.add(address(output))

@@ -5,6 +5,7 @@ the forward context if it was read. So a change leads to a new capture, and neve
 """
 
 import bisect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,7 +68,9 @@ class Replayer:
     ) -> None:
         self._function, self._layout, self._settings = function, layout, settings
         self._has_pieces, self._warn, self._state = has_pieces, warn, state
-        self._passed = [slot for slot in range(arity) if slot not in set(layout.fixed)]
+        fixed = set(layout.fixed)
+        self._is_fixed = [slot in fixed for slot in range(arity)]
+        self._passed = [slot for slot in range(arity) if slot not in fixed]
         self._kinds: dict[Any, _Kind] = {}
         self._buffers: dict[Any, Tensor] = {}
         self._room = _MOST_RECORDINGS + 4 * len(settings.sizes)
@@ -126,7 +129,7 @@ class Replayer:
         context = CONTEXT.forward
         return (
             tuple([_data_ptr(args[slot]) for slot in kind.large]),
-            tuple(map(_data_ptr, map(args.__getitem__, self._layout.fixed))),
+            tuple(map(_data_ptr, itertools.compress(args, self._is_fixed))),
             self._reads_context and not piecewise and facts((context.metadata, context.batch_descriptor)),
             self._state and self._state(),
         )
