@@ -247,6 +247,8 @@ def rebuild_size(size: torch.SymInt, known: Sequence[tuple[torch.SymInt, Any]], 
 
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that are views of one another; works on fake tensors."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 

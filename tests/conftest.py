@@ -12,6 +12,7 @@ os.environ.pop("OPIR_PRIORITY", None)
 
 from opir import ir
 from opir.ir import ops
+from tests.helpers import add_marked, scale_op
 
 PROVIDERS = ops.rms_norm.supported_providers()
 
@@ -50,3 +51,12 @@ def kernel(request):
 def native():
     with ir.set_priority(["native"]):
         yield
+
+
+@pytest.fixture
+def op():
+    """A new op whose providers "a" and "b" add 1 and 2."""
+    op = scale_op()
+    add_marked(op, "a", 1)
+    add_marked(op, "b", 2)
+    return op

@@ -185,6 +185,8 @@ def call_wrapped(op: "Op", args: Args) -> Any:
 
 def call_under_dynamo(op: "Op", args: Args) -> Any:
     args = op.signature.numbers_as_tensors(args)
+    if _traced_under_transform():
+        return op.signature.call(op.native, args)
     if STATE.never_wrap and _allow_call_provider():
         return _call_provider(op.name, STATE.priorities.text, *args)
     return op.torch_op(*args)
@@ -201,6 +203,11 @@ def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
     if any(map(_torch.is_fake, tensors_in(args))):
         return lowered_op(order, choice, args)(*args)
     return _fixed_op(f"{op.name}__{first.provider}_direct", op, [first], first)(*args)
+
+
+@_torch.constant_while_tracing
+def _traced_under_transform() -> bool:
+    return _torch.transformed()
 
 
 @_torch.constant_while_tracing

@@ -100,7 +100,7 @@ def _checked(head_size: int, rotary_dim: int, max_position: int, base: float, dt
     return scalings.Rope(rotary_dim, max_position, base)
 
 
-_SHARED: dict[Any, RotaryEmbedding] = {}
+_SHARED: dict[Any, tuple[RotaryEmbedding, Tensor]] = {}
 _SHARED_LOCK = threading.Lock()
 
 
@@ -119,9 +119,17 @@ def get_rope(
     scaling = scalings.parse(rope_scaling, rope, head_size)
     key = (head_size, rope, bool(is_neox_style), scaling, dtype, torch.get_default_device())
     with _SHARED_LOCK:
-        # A model that was cast has cast its layer too, which then no longer has these settings.
-        if key not in _SHARED or _SHARED[key].cos_sin_cache.dtype != dtype:
-            _SHARED[key] = RotaryEmbedding(
+        if key not in _SHARED or not _intact(*_SHARED[key]):
+            layer = RotaryEmbedding(
                 head_size, rotary_dim, max_position, base, is_neox_style, dtype, rope_scaling=rope_scaling
             )
-        return _SHARED[key]
+            _SHARED[key] = layer, layer.cos_sin_cache
+        return _SHARED[key][0]
+
+
+def _intact(layer: RotaryEmbedding, built: Tensor) -> bool:
+    """A model that was cast or emptied has done the same to its shared layer, which then has other settings."""
+    table = layer.cos_sin_cache
+    if table is built or table.is_meta or built.is_meta:
+        return table is built
+    return table.dtype == built.dtype and torch.equal(table.to(built.device), built)

@@ -53,17 +53,17 @@ def written(node: Node) -> set[int]:
             and argument.alias_info.is_write
             and not (argument.kwarg_only and place < len(node.args))
         )
-    if name is None or name in _KEEPS_STATISTICS:
+    if name is None or name in _KEEPS_STATISTICS or _option(node, "max_norm"):
         return storages(node.all_input_nodes)
-    if _WRITES_FIRST.fullmatch(name) or _asks_for_inplace(node):
+    if _WRITES_FIRST.fullmatch(name) or _option(node, "inplace"):
         return storages(node.args[:1] or node.all_input_nodes)
     return storages([node.kwargs.get("out")])
 
 
-def _asks_for_inplace(node: Node) -> bool:
+def _option(node: Node, name: str) -> bool:
     if not inspect.isfunction(node.target):
         return False
-    return bool(inspect.signature(node.target).bind_partial(*node.args, **node.kwargs).arguments.get("inplace"))
+    return bool(inspect.signature(node.target).bind_partial(*node.args, **node.kwargs).arguments.get(name))
 
 
 def switches_mode(node: Node) -> bool:
@@ -79,9 +79,12 @@ class Effects:
         self.writes = {node: found for node in graph.nodes if (found := written(node))}
         # The example values of these show their last shape, not the one that an earlier node saw.
         self.reshaped = set().union(*(s for n, s in self.writes.items() if _RESHAPES.fullmatch(function_name(n) or "")))
+        self._has_tangents = any("_dual" in str(node.target) for node in graph.nodes if node.op == "call_function")
 
     def obstacle(self, covered: list[Node], inputs: list[Node]) -> str | None:
         """Why the `covered` nodes, in graph order, cannot be computed at one point from `inputs`."""
+        if self._has_tangents:
+            return "the graph uses forward-mode AD, for which only plain PyTorch has rules"
         touched = storages([*covered, *inputs])
         if touched & self.reshaped:
             return "one of its tensors is reshaped in place"

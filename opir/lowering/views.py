@@ -21,7 +21,9 @@ def _source(node: Any) -> Node | None:
     first = node.args[0] if isinstance(node, Node) and node.args else None
     new, old = tensor(node), tensor(first)
     alike = new is not None and old is not None and (new.dtype, new.device) == (old.dtype, old.device)
-    return first if alike and isinstance(first, Node) else None
+    # A view made under `no_grad` says that it requires a gradient, and passes none on.
+    cuts_gradient = new is not None and new is not old and new.requires_grad and new.is_leaf
+    return first if alike and not cuts_gradient and isinstance(first, Node) else None
 
 
 def is_reshape(node: Any) -> bool:

@@ -4,13 +4,14 @@ The copy would cost a kernel, and would keep the op from fusing with the one bef
 """
 
 import operator
+import re
 from typing import Any
 
 from torch import fx
 from torch.fx import Node
 
 from opir import _torch
-from opir.lowering.effects import function_name, storages, written
+from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import Call, evaluate, same_shape, tensor, value
 from opir.lowering.views import is_view, reads_layout
 
@@ -19,6 +20,7 @@ _DIVISIONS = ("split", "split_with_sizes", "chunk", "unbind")
 
 def forward_writes(graph: fx.Graph) -> None:
     """After `target.copy_(result)`, let the readers of `target` take the op's result."""
+    writes = Effects(graph).writes
     for write in list(graph.find_nodes(op="call_method", target="copy_")):
         if len(write.args) != 2 or write.kwargs or tensor(write.args[1]) is None:
             continue
@@ -28,11 +30,14 @@ def forward_writes(graph: fx.Graph) -> None:
         made = Call.of(result.args[0] if result.target is operator.getitem else result)
         if not made or len(result.users) > 1 or old.dtype != new.dtype or not same_shape(old.shape, new.shape):
             continue
-        if not _seen_through_target_alone(target, write):
+        # Whether a write passes gradients on depends on the grad mode that it is made in.
+        if old.requires_grad or new.requires_grad or not _seen_through_target_alone(target, write):
             continue
         readers = [*(reader for reader in target.users if reader > write), *write.users]
         views = _views_among(readers, storages([target]))
-        if not same_shape(old.stride(), new.stride()) and not _strides_are_free(target, [target, write, *views], write):
+        if not same_shape(old.stride(), new.stride()) and not _strides_are_free(
+            target, [target, write, *views], write, writes
+        ):
             continue
         for reader in readers:
             reader.replace_input_with(target, result)
@@ -74,13 +79,21 @@ def _views_among(readers: list[Node], memory: set[int]) -> list[Node]:
     return sorted(found)
 
 
-def _strides_are_free(target: Node, views: list[Node], write: Node) -> bool:
-    """May the target become contiguous unnoticed? Then a `reshape` that copied would alias, so none may be written."""
+def _strides_are_free(target: Node, views: list[Node], write: Node, writes: dict[Node, set[int]]) -> bool:
+    """May the target become contiguous unnoticed? A reader that copied may then alias, so none may be written."""
     strides = [
         _torch.hint(step)
         for size, step in zip(value(target).shape, value(target).stride(), strict=True)
         if _torch.hint(size) > 1
     ]
     later = [(view, reader) for view in views for reader in view.users if reader > write]
-    noticed = any(reads_layout(reader) or written(reader) & storages([view]) for view, reader in later)
+    may_alias = [reader for _, reader in later if not re.fullmatch(r"new_\w+|\w+_like", function_name(reader) or "")]
+    exposed = storages([*views, *may_alias])
+    # A write to a sibling is apart from the target, though the storage is the same.
+    touched = {*views, *(reader for _, reader in later)}
+    noticed = any(reads_layout(reader) for _, reader in later) or any(
+        memory & (exposed if touched.intersection(node.all_input_nodes) else exposed - storages([target]))
+        for node, memory in writes.items()
+        if node > write
+    )
     return strides == sorted(strides, reverse=True) and not noticed

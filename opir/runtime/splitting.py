@@ -64,6 +64,7 @@ def compile_pieces(
 ) -> Split:
     """`wrap` gets each piece's function, and whether it lies between the cuts."""
     read_sizes_from_inputs(module.graph)
+    reshaped = Effects(module.graph).reshaped
     parts = _assign_parts(module.graph, set(cuts))
     whole = split_module(module, torch.nn.Module(), parts.__getitem__, keep_original_order=True)
     calls = list(whole.graph.find_nodes(op="call_module"))
@@ -73,8 +74,8 @@ def compile_pieces(
         piece: Any = whole.get_submodule(str(call.target))
         between = int(str(call.target).rpartition("_")[2]) % 2 == 0
         function = piece.forward
-        if between and _writes_shared_input(piece):
-            report.fallbacks.append(Note("split", f"{call.target} runs eagerly: it writes to inputs that overlap", ""))
+        if between and (why := _obstacle(piece, reshaped)):
+            report.fallbacks.append(Note("split", f"{call.target} runs eagerly: {why}", ""))
         elif between:
             function = _compile_once(piece, compile, compiled)
         capturable += between
@@ -99,10 +100,14 @@ def _assign_parts(graph: fx.Graph, cuts: set[Node]) -> dict[Node, int]:
     return parts
 
 
-def _writes_shared_input(piece: fx.GraphModule) -> bool:
-    """Inductor would take them for separate tensors."""
+def _obstacle(piece: fx.GraphModule, reshaped: set[int]) -> str | None:
+    """Why the example values would not tell Inductor the truth about the piece's inputs."""
     inputs = collections.Counter(s for node in piece.graph.find_nodes(op="placeholder") for s in storages([node]))
-    return any(inputs[storage] > 1 for written in Effects(piece.graph).writes.values() for storage in written)
+    if reshaped & inputs.keys():
+        return "an input is reshaped in place"
+    if any(inputs[storage] > 1 for written in Effects(piece.graph).writes.values() for storage in written):
+        return "it writes to inputs that overlap"
+    return None
 
 
 def _compile_once(

@@ -11,14 +11,6 @@ from tests.helpers import DEVICE, add_marked, randn, run_python, scale_op
 X = torch.zeros(2)
 
 
-@pytest.fixture
-def op():
-    op = scale_op()
-    add_marked(op, "a", 1)
-    add_marked(op, "b", 2)
-    return op
-
-
 def test_a_provider_serves_only_once_it_is_listed(op):
     assert (op.get_priority(), op.dispatch(X).provider) == (["native"], "native")
     with op.set_priority(["b", "a"]):

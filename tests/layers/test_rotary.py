@@ -162,8 +162,10 @@ def test_get_rope_shares_a_layer_between_equal_settings_alone():
 
 
 def test_casting_a_shared_layer_does_not_reach_the_next_caller():
-    get_rope(8, 8, 5, 10, dtype=torch.float32).half()
-    assert get_rope(8, 8, 5, 10, dtype=torch.float32).cos_sin_cache.dtype == torch.float32
+    expected = get_rope(8, 8, 5, 10).cos_sin_cache
+    for cast in (lambda rope: rope.half(), lambda rope: rope.bfloat16().float(), lambda rope: rope.to("meta")):
+        cast(get_rope(8, 8, 5, 10))
+        assert_identical(get_rope(8, 8, 5, 10).cos_sin_cache, expected)
 
 
 @pytest.mark.parametrize(

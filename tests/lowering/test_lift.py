@@ -137,6 +137,7 @@ NEAR_MISSES = {
     "assignment": (written_between(assign), "part-way"),
     "out": (written_between(lambda x: torch.cos(x + 1, out=x)), "part-way"),
     "inplace_flag": (written_between(lambda x: F.relu(x, True)), "part-way"),
+    "max_norm": (written_between(lambda x: F.embedding(x[0].long() * 0, x, max_norm=0.1)), "part-way"),
     "aten_write": (written_between(lambda x: torch.ops.aten.mul_.Tensor(x, 2)), "part-way"),
     "grad_mode": (grad_mode_between, "grad mode"),
     "reshaped_later": (reshaped_later, "reshaped in place"),
@@ -146,7 +147,7 @@ NEAR_MISSES = {
     "other_rows": (lambda x: x * inverse_root(x + 1), None),
     "rounded_rows": (lambda x: x.half().float() * inverse_root(x), None),
     "scaled_epsilon": (lambda x: x * torch.rsqrt(torch.add(x.pow(2).mean(-1, keepdim=True), 1.0, alpha=3)), None),
-    "inplace_silu": (lambda x: F.silu(x.clone(), inplace=True) * x, None),
+    "inplace_silu": (lambda x: F.silu(x.clone(), inplace=True) * x, "in place"),
 }
 
 
@@ -179,6 +180,7 @@ def test_an_input_overwritten_later_keeps_its_gradient():
         (lambda x, r, w: (lambda s: (llama(s, w), llama(s, None if w is None else w * 2)))(r + x), 1),
         (lambda x, r, w: (lambda s: (s * 2, llama(s, w * 2)))(r + x), 0),
         (lambda x, r, w: llama(x + r[0], w), 0),
+        (lambda x, r, w: llama((x * 2).add_(r), w), 0),
         (lambda x, r, w: llama(x + r.float(), w), 0),
         (lambda x, r, w: (lambda s: (s[0].zero_(), llama(s, w)))(r + x), 0),
     ],
@@ -189,6 +191,7 @@ def test_an_input_overwritten_later_keeps_its_gradient():
         "two_norms",
         "weight_made_late",
         "broadcast",
+        "inplace",
         "promoted",
         "written",
     ],

@@ -21,8 +21,18 @@ def copy_then_write(whole, q, k, early):
         (lambda whole, q, k, early: q[1:], False),
         (lambda whole, q, k, early: q.as_strided((2, 2), (16, 9)) + 1, False),
         (copy_then_write, False),
+        (lambda whole, q, k, early: (q.ravel().view(3, 8).mul_(2), q + 0), False),
     ],
-    ids=["views_and_sibling", "sibling_returned", "whole", "older_view", "returned", "as_strided", "copy_written"],
+    ids=[
+        "views_and_sibling",
+        "sibling_returned",
+        "whole",
+        "older_view",
+        "returned",
+        "as_strided",
+        "copy_written",
+        "raveled",
+    ],
 )
 def test_the_write_of_an_inplace_op_goes_only_if_nothing_can_tell(native, after, dropped):
     def model(x):

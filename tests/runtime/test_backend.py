@@ -6,17 +6,9 @@ import torch.nn.functional as F
 
 import opir
 from opir import OpirError, ir
-from tests.helpers import add_marked, finish, randn, scale_op, start_python
+from tests.helpers import finish, randn, start_python
 
 X = torch.zeros(1)
-
-
-@pytest.fixture
-def op():
-    op = scale_op()
-    add_marked(op, "a", 1)
-    add_marked(op, "b", 2)
-    return op
 
 
 def test_a_backend_keeps_its_first_priority_and_obeys_a_different_one(op):

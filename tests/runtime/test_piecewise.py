@@ -110,18 +110,25 @@ def inside_autocast(x):
         return y @ x
 
 
+def reshaped_later(x):
+    y = x + 1
+    z = fresh(y)[0]
+    y.unsqueeze_(0)
+    return y + z
+
+
 def writes_its_input(x):
     x.add_(1)
     mix(x * 2, x)
 
 
-@pytest.mark.parametrize("model", [through_views, overlapping_write, inside_autocast, writes_its_input])
+@pytest.mark.parametrize("model", [through_views, overlapping_write, inside_autocast, reshaped_later, writes_its_input])
 def test_aliases_and_modes_survive_the_cut(model):
     compiled = make(Lambda, model, splitting_ops=["tests.mix", "tests::fresh.default"])
     for x in (rows(4), rows(7)):
         copy = x.clone()
         torch.testing.assert_close((compiled(x), x), (model(copy), copy))
-    assert bool(opir.reports(compiled)[0].fallbacks) == (model is overlapping_write)
+    assert bool(opir.reports(compiled)[0].fallbacks) == (model in (overlapping_write, reshaped_later))
 
 
 def test_gradients_cross_the_cut():

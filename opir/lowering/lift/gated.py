@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from opir.ir import Reject, ops
+from opir.lowering.effects import function_name, written
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.spelling import HALVES, Match, dtype, spell
@@ -39,4 +40,6 @@ def lift_gated_activation(node: Node) -> Replace | Reject | None:
         if any(len(taken.users) > 1 for taken in match.nodes if taken is not node):
             return Reject("the activation is also read elsewhere")
         return Replace(match.nodes, [node], functools.partial(op, **found), (gate, up))
+    if any(function_name(factor) == "silu" and written(factor) for factor in node.all_input_nodes):
+        return Reject("the activation is in place")
     return None

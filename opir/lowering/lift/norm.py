@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import Reject, ops
+from opir.lowering.effects import function_name
 from opir.lowering.nodes import Call, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.spelling import HALVES, Match, dtype, only_reader, other_operand, spell
@@ -130,6 +131,8 @@ def lift_residual_add(node: Node) -> Replace | Reject | None:
         return None
     total = norm["x"]
     kind, *terms = spell(total)
+    if function_name(total) in ("iadd", "add_"):
+        return Reject("the add before the norm is in place")
     if kind != "add" or any(tensor(term) is None for term in terms):
         return None
     if any(dtype(term) != dtype(total) or not same_shape(value(term).shape, value(total).shape) for term in terms):
