@@ -67,6 +67,9 @@ def cold() -> dict[str, Any]:
 def warm() -> dict[str, Any]:
     found = cold()
     for guards in (True, False):
+        model = step = None
+        torch.compiler.reset()
+        reserved()  # so that each model gets the memory that the one before had
         model, name = make(check_guards=guards), "guards" if guards else "no guards"
         step = stepper(model)
         found |= {f"FULL step, {name}, ms": step_ms(step), f"FULL host, {name}, us": host_us(step, 4, 50)}

@@ -508,6 +508,10 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def addresses_are(values: list[Any], addresses: list[int | None], places: list[int]) -> bool:
+    return torch._C._tensors_data_ptrs_at_indices_equal(values, addresses, places)
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """In one launch where their dtypes and layouts allow."""
     if len(targets) == 1:

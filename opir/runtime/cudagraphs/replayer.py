@@ -5,7 +5,6 @@ the forward context if it was read. So a change leads to a new capture, and neve
 """
 
 import bisect
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,9 +67,9 @@ class Replayer:
     ) -> None:
         self._function, self._layout, self._settings = function, layout, settings
         self._has_pieces, self._warn, self._state = has_pieces, warn, state
-        fixed = set(layout.fixed)
-        self._is_fixed = [slot in fixed for slot in range(arity)]
-        self._passed = [slot for slot in range(arity) if slot not in fixed]
+        self._fixed = list(layout.fixed)
+        self._passed = sorted(set(range(arity)) - set(layout.fixed))
+        self._last_addresses: tuple[list[int | None], bytes] | None = None
         self._kinds: dict[Any, _Kind] = {}
         self._buffers: dict[Any, Tensor] = {}
         self._room = _MOST_RECORDINGS + 4 * len(settings.sizes)
@@ -126,13 +125,23 @@ class Replayer:
             return [out.clone() if copied else out for out, copied in zip(results, entry.copied_out, strict=True)]
 
     def _key(self, args: Sequence[Any], kind: _Kind, piecewise: bool) -> Any:
-        context = CONTEXT.forward
+        context, baked = CONTEXT.forward, self._reads_context and not piecewise
         return (
             tuple([_data_ptr(args[slot]) for slot in kind.large]),
-            tuple(map(_data_ptr, itertools.compress(args, self._is_fixed))),
-            self._reads_context and not piecewise and facts((context.metadata, context.batch_descriptor)),
+            self._fixed_addresses(args),
+            baked and (context.metadata is None or facts(context.metadata), context.batch_descriptor),
             self._state and self._state(),
         )
+
+    def _fixed_addresses(self, args: Sequence[Any]) -> bytes:
+        """They seldom change, and comparing them takes a tenth of the time of reading them."""
+        last = self._last_addresses
+        if last is None or not _torch.addresses_are(list(args), last[0], self._fixed):
+            found: list[int | None] = [None] * len(args)
+            for slot in self._fixed:
+                found[slot] = _data_ptr(args[slot])
+            last = self._last_addresses = found, repr(found).encode()
+        return last[1]
 
     def _large(self, args: Sequence[Any], rows: int) -> list[int]:
         def stays(slot: int, arg: Tensor) -> bool:
