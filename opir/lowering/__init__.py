@@ -7,6 +7,7 @@ from opir.lowering.noop import NoOpEliminationPass
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Pass, Replace, RewritePass
 from opir.lowering.splits import ScatterSplitReplacementPass, SplitCoalescingPass
+from opir.lowering.writes import WriteForwardingPass
 
 __all__ = [
     "ActivationQuantFusionPass",
@@ -20,4 +21,5 @@ __all__ = [
     "RewritePass",
     "ScatterSplitReplacementPass",
     "SplitCoalescingPass",
+    "WriteForwardingPass",
 ]

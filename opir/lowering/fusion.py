@@ -15,8 +15,8 @@ from opir.ir.recipe import Port, Recipe, Slot
 from opir.lowering.nodes import Call, same_shape, tensor, value
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass
-from opir.lowering.views import is_view, permutation, read_sizes_from_inputs
-from opir.lowering.writes import forward_writes
+from opir.lowering.views import is_view, permutation
+from opir.lowering.writes import WriteForwardingPass
 
 
 @attrs.frozen
@@ -100,9 +100,7 @@ class FusionPass(RewritePass):
         self.rules = (self.fuse_epilogue,)
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
-        for graph in graphs:
-            read_sizes_from_inputs(graph)
-            forward_writes(graph)
+        WriteForwardingPass().run(graphs, report)
         super().run(graphs, report)
 
     def wants(self, producer: Op, epilogue: Op) -> bool:

@@ -8,7 +8,6 @@ from torch.fx import Node
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass
 from opir.lowering.views import is_view, read_sizes_from_inputs, same_view
-from opir.lowering.writes import forward_writes
 
 
 def drop_idle_views(node: Node) -> Replace | None:
@@ -23,12 +22,11 @@ def drop_idle_views(node: Node) -> Replace | None:
 
 
 class NoOpEliminationPass(RewritePass):
-    """Removes views and casts that give back the tensor they started from, and writes that nothing can see."""
+    """Removes views and casts that give back the tensor they started from."""
 
     rules = (drop_idle_views,)
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
-            forward_writes(graph)
         super().run(graphs, report)

@@ -5,6 +5,7 @@ The copy would cost a kernel, and would keep the op from fusing with the one bef
 
 import operator
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -13,12 +14,23 @@ from torch.fx import Node
 from opir import _torch
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import Call, evaluate, same_shape, tensor, value
-from opir.lowering.views import is_view, reads_layout
+from opir.lowering.report import Report
+from opir.lowering.rewrite import Pass
+from opir.lowering.views import is_view, read_sizes_from_inputs, reads_layout
 
 _DIVISIONS = ("split", "split_with_sizes", "chunk", "unbind")
 
 
-def forward_writes(graph: fx.Graph) -> None:
+class WriteForwardingPass(Pass):
+    """Drops the copy after `op.inplace` where nothing can tell."""
+
+    def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
+        for graph in graphs:
+            read_sizes_from_inputs(graph)
+            _forward_writes(graph)
+
+
+def _forward_writes(graph: fx.Graph) -> None:
     """After `target.copy_(result)`, let the readers of `target` take the op's result."""
     writes = Effects(graph).writes
     for write in list(graph.find_nodes(op="call_method", target="copy_")):

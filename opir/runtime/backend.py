@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from opir import _torch
-from opir.lowering import FusionPass, LiftPass, LoweringPass, NoOpEliminationPass, Pass, Report
+from opir.lowering import FusionPass, LiftPass, LoweringPass, NoOpEliminationPass, Pass, Report, WriteForwardingPass
 from opir.runtime import splitting
 from opir.runtime.config import CompilationConfig, CompilationMode, checked_config, priorities_of
 from opir.runtime.context import CONTEXT
@@ -60,6 +60,7 @@ class Backend:
     def _passes(self) -> dict[str, Pass]:
         flags = self.config.pass_config
         optional = {
+            "writes": (WriteForwardingPass, flags.enable_noop),
             "noop": (NoOpEliminationPass, flags.enable_noop),
             "lift": (LiftPass, flags.enable_lifting),
             "fuse": (FusionPass, flags.enable_fusion),

@@ -3,7 +3,7 @@ import torch
 
 import opir
 from opir.layers import RotaryEmbedding
-from opir.lowering import ScatterSplitReplacementPass, SplitCoalescingPass
+from opir.lowering import NoOpEliminationPass, ScatterSplitReplacementPass, SplitCoalescingPass
 from opir.testing import TestBackend
 from tests.helpers import DEVICE, assert_identical, randn
 
@@ -12,7 +12,7 @@ SIZES = [512, 256, 256]
 
 
 def compile_with_passes(model, *args):
-    backend = TestBackend(SplitCoalescingPass(), ScatterSplitReplacementPass())
+    backend = TestBackend(NoOpEliminationPass(), SplitCoalescingPass(), ScatterSplitReplacementPass())
     return torch.compile(model, backend=backend, fullgraph=True)(*args), backend
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from opir.ir import ops
-from opir.lowering import NoOpEliminationPass
+from opir.lowering import WriteForwardingPass
 from tests.helpers import assert_identical, randn, run_passes
 
 
@@ -43,7 +43,7 @@ def test_the_write_of_an_inplace_op_goes_only_if_nothing_can_tell(native, after,
         return after(whole, q, k, early)
 
     x = randn(3, 16)
-    result, backend = run_passes(model, [NoOpEliminationPass()], x)
+    result, backend = run_passes(model, [WriteForwardingPass()], x)
     assert ("copy_" in str(backend.graph_pre_pass), "copy_" in str(backend.graph_post_pass)) == (True, not dropped)
     assert_identical(result, model(x))
 
@@ -54,4 +54,4 @@ def test_a_write_to_a_view_of_an_input_stays(native):
 
     x = randn(3, 16)
     copy = x.clone()
-    assert_identical((run_passes(model, [NoOpEliminationPass()], x)[0], x), (model(copy), copy))
+    assert_identical((run_passes(model, [WriteForwardingPass()], x)[0], x), (model(copy), copy))
