@@ -81,14 +81,11 @@ def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
 
 def op_name(op: Any) -> str | None:
     """`namespace::name` of an overload, a packet or a `torch.library.custom_op`; None for anything else."""
-    op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
-    return (
-        op.overloadpacket._qualified_op_name
-        if isinstance(op, OpOverload)
-        else op._qualified_op_name
-        if isinstance(op, OpOverloadPacket)
-        else None
-    )
+    if isinstance(op, torch.library.CustomOpDef):
+        op = op._opoverload
+    if isinstance(op, OpOverload):
+        op = op.overloadpacket
+    return op._qualified_op_name if isinstance(op, OpOverloadPacket) else None
 
 
 def all_op_names() -> set[str]:

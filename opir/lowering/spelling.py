@@ -104,6 +104,7 @@ class Match:
 
 
 HALVES = (torch.float16, torch.bfloat16)
+LIFTED_DTYPES = (*HALVES, torch.float32)
 
 
 def dtype(node: Any) -> torch.dtype | None:

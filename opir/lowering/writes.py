@@ -32,8 +32,9 @@ class WriteForwardingPass(Pass):
 
 def _forward_writes(graph: fx.Graph) -> None:
     """After `target.copy_(result)`, let the readers of `target` take the op's result."""
-    writes = Effects(graph).writes
-    for write in list(graph.find_nodes(op="call_method", target="copy_")):
+    copies = list(graph.find_nodes(op="call_method", target="copy_"))
+    writes = Effects(graph).writes if copies else {}
+    for write in copies:
         if len(write.args) != 2 or write.kwargs or tensor(write.args[1]) is None:
             continue
         target: Any = write.args[0]

@@ -4,14 +4,13 @@ import functools
 import math
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from opir.ir import Reject, ops
 from opir.lowering.effects import function_name, written
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.rewrite import Replace
-from opir.lowering.spelling import HALVES, Match, dtype, spell
+from opir.lowering.spelling import LIFTED_DTYPES, Match, dtype, spell
 
 _CUBIC = ("add", "gate", ("mul", 0.044715, ("pow", "gate", 3)))
 _ONE_PLUS_TANH = ("add", 1, ("tanh", ("mul", math.sqrt(2 / math.pi), _CUBIC)))
@@ -35,7 +34,7 @@ def lift_gated_activation(node: Node) -> Replace | Reject | None:
         gate, up = found.pop("gate"), found.pop("up")
         if dtype(gate) != dtype(up) or not same_shape(value(gate).shape, value(up).shape):
             return Reject("the gate and the other factor differ in shape or dtype")
-        if dtype(gate) not in (*HALVES, torch.float32):
+        if dtype(gate) not in LIFTED_DTYPES:
             return Reject(f"the gate is {dtype(gate)}")
         if any(len(taken.users) > 1 for taken in match.nodes if taken is not node):
             return Reject("the activation is also read elsewhere")

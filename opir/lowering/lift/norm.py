@@ -11,7 +11,7 @@ from opir.ir import Reject, ops
 from opir.lowering.effects import function_name
 from opir.lowering.nodes import Call, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
-from opir.lowering.spelling import HALVES, Match, dtype, only_reader, other_operand, spell
+from opir.lowering.spelling import LIFTED_DTYPES, Match, dtype, only_reader, other_operand, spell
 
 
 def lift_written_norm(node: Node) -> Replace | Reject | None:
@@ -74,7 +74,7 @@ def _with_weight(match: Match, normed: Node, x: Node, widened: Node, epsilon: fl
         if spell(reader) != ("cast", chain[-1]):
             if weights or tensor(factor) is None or not same_shape(value(factor).shape, value(x).shape[-1:]):
                 break
-            if dtype(factor) not in (*HALVES, torch.float32):
+            if dtype(factor) not in LIFTED_DTYPES:
                 break
             weights[len(chain)] = factor
         chain.append(reader)
@@ -118,7 +118,7 @@ def lift_builtin_norm(node: Node) -> Replace | Reject | None:
     x, shape, weight, epsilon = operands
     if not isinstance(shape, list | tuple) or len(shape) != 1:
         return Reject("it normalises over more than the last dimension")
-    if dtype(x) not in (*HALVES, torch.float32):
+    if dtype(x) not in LIFTED_DTYPES:
         return Reject(f"the input is {dtype(x)}")
     epsilon = torch.finfo(torch.float32).eps if epsilon is None else number(epsilon)
     return Replace([], [node], functools.partial(ops.rms_norm, multiply_in_fp32=True), (x, weight, epsilon))
