@@ -59,7 +59,11 @@ class Op:
     """Call it like its function. Make one with `register_op`."""
 
     def __init__(
-        self, name: str, native: Callable[..., Any], rowwise: Rowwise | None, inplace_names: Sequence[str] | None
+        self,
+        name: str,
+        native: Callable[..., Any],
+        rowwise: Rowwise | None,
+        inplace_names: Sequence[str | None] | None,
     ) -> None:
         functools.update_wrapper(self, native, updated=())
         self.name = self.__name__ = name
@@ -68,7 +72,7 @@ class Op:
         self.rowwise = rowwise
         if rowwise is not None:
             self._check_tensor_names(rowwise.inputs, "rowwise")
-        self._check_tensor_names(inplace_names or (), "inplace")
+        self._check_tensor_names(filter(None, inplace_names or ()), "inplace")
         self.inplace_names = tuple(inplace_names or self.signature.tensor_names[: len(self.signature.outputs)])
         self.impls = {NATIVE: Impl(self.signature, NATIVE, native)}
         self._bind, self._describe = self.signature.bind, self.signature.describe
@@ -284,7 +288,7 @@ class Op:
 def register_op(function: Callable[..., Any], /, *, name: str | None = None) -> Op: ...
 @overload
 def register_op(
-    *, name: str | None = None, rowwise: Rowwise | None = None, inplace: Sequence[str] | None = None
+    *, name: str | None = None, rowwise: Rowwise | None = None, inplace: Sequence[str | None] | None = None
 ) -> Callable[[Callable[..., Any]], Op]: ...
 def register_op(
     function: Callable[..., Any] | None = None,
@@ -292,11 +296,12 @@ def register_op(
     *,
     name: str | None = None,
     rowwise: Rowwise | None = None,
-    inplace: Sequence[str] | None = None,
+    inplace: Sequence[str | None] | None = None,
 ) -> Any:
     """Declare an op. The function is its specification, schema, fake, native provider and default derivative.
 
     `inplace` names, for each output, the argument that `op.inplace` writes it over: by default the first tensors.
+    An output with None there stays a new tensor, and the op then counts as one that updates state, such as a cache.
     """
     if function is not None and not callable(function):
         raise RegistrationError(
@@ -306,6 +311,6 @@ def register_op(
     def register(native: Callable[..., Any]) -> Op:
         op_name = getattr(native, "__name__", "") if name is None else name
         registry.check_name(op_name, "an op")
-        return Op(op_name, native, rowwise, None if inplace is None else _names(inplace))
+        return Op(op_name, native, rowwise, (inplace,) if isinstance(inplace, str) else inplace and tuple(inplace))
 
     return register if function is None else register(function)

@@ -1,15 +1,20 @@
 """The built-in ops."""
 
 from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
+from opir.ir.ops.attention import attention
+from opir.ir.ops.linear import linear, residual_add
 from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
 from opir.ir.ops.rotary import apply_rotary, rotary_embedding
 
 __all__ = [
     "apply_rotary",
+    "attention",
     "dynamic_quant",
     "fused_add_rms_norm",
     "gelu_and_mul",
+    "linear",
+    "residual_add",
     "rms_norm",
     "rotary_embedding",
     "scaled_fp8_quant",

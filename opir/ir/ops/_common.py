@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from opir.errors import ArgumentError
+from opir.ir.op import Op
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -39,3 +40,10 @@ def check_one_device(op: str, **tensors: Tensor | None) -> None:
     if len(set(devices.values())) > 1:
         where = ", ".join(f"{name} on {device}" for name, device in devices.items())
         raise ArgumentError(f"{op}: the tensors are on different devices ({where}). Move them to one device.")
+
+
+def allow_for_cancellation(*summing: Op) -> None:
+    """Terms of about 1 can sum to nearly 0, so such a sum's error is counted in units of the last place of 1."""
+    for op in summing:
+        for dtype in (torch.float16, torch.bfloat16):
+            op.override_tolerance(dtype, atol=torch.finfo(dtype).eps, rtol=op.tolerance(dtype).rtol)

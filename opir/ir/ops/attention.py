@@ -1,0 +1,147 @@
+"""Scaled dot-product attention over grouped heads."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opir import _torch
+from opir.errors import ArgumentError
+from opir.ir.op import register_op
+from opir.ir.ops._common import allow_for_cancellation, check_one_device, check_rows, empty
+
+
+@register_op
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """`F.scaled_dot_product_attention` on tensors of shape (batch, heads, tokens, size), with no dropout.
+
+    `key` and `value` may have fewer heads than `query`: each then serves a run of neighbouring query heads. `mask`
+    is boolean (True attends) or is added to the scores, and broadcasts. A row that attends to nothing gives zeros.
+    Scores and sums are fp32; the softmax's weights may be rounded to the input dtype.
+    """
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and not _takes_grouped_heads(query, value, mask):
+        key, value, group = _repeated(key, group), _repeated(value, group), 1
+    options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": bool(group > 1)}
+    return F.scaled_dot_product_attention(query, key, value, mask, **options)
+
+
+def _takes_grouped_heads(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Where flash attention does not, PyTorch would write out every score."""
+    flash = mask is None and query.itemsize == 2 and query.shape[-1] == value.shape[-1] <= 256
+    return query.device.type == "cpu" or flash
+
+
+def _repeated(heads: Tensor, times: int) -> Tensor:
+    return heads[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
+
+
+@register_op(inplace=(None, "key_cache", "value_cache"))
+def cached_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    index: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`attention` over the caches with `key` and `value` put at the tokens `index`; and those new caches.
+
+    The passes make it from `attention` and the writes before it, where a kernel updates the caches in place. An
+    index outside the caches is an error, but for a GPU kernel, which cannot raise: it writes nothing and gives NaN.
+    """
+    keys, values = key_cache.clone(), value_cache.clone()
+    keys[:, :, index], values[:, :, index] = key, value
+    return attention.native(query, keys, values, mask, False, scale), keys, values
+
+
+attention.register_fake(lambda query, key, value, *_: empty(query, width=value.shape[-1]))
+
+
+@cached_attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Any:
+    return empty(query, width=value.shape[-1]), empty(key_cache), empty(value_cache)
+
+
+def _check_attention(op: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    check_one_device(op, query=query, key=key, value=value, mask=mask)
+    check_rows(op, "query", query)
+    if not query.dtype == key.dtype == value.dtype:
+        raise ArgumentError(
+            f"{op}: query, key and value are {query.dtype}, {key.dtype} and {value.dtype}. Cast them to one dtype."
+        )
+    if not (
+        query.dim() == key.dim() == value.dim() == 4
+        and key.shape[:3] == value.shape[:3]
+        and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])
+        and key.shape[1] > 0
+        and query.shape[1] % key.shape[1] == 0
+    ):
+        raise ArgumentError(
+            f"{op}: query, key and value have shapes {tuple(query.shape)}, {tuple(key.shape)} and "
+            f"{tuple(value.shape)}. Pass (batch, heads, tokens, size) for each, with one batch, one size for query "
+            "and key, the same tokens for key and value, and a number of key heads that divides the query's."
+        )
+    if mask is None:
+        return
+    if mask.dtype not in (torch.bool, query.dtype):
+        raise ArgumentError(f"{op}: mask is {mask.dtype}. Pass a boolean mask, or an additive one in {query.dtype}.")
+    scores = (*query.shape[:3], key.shape[2])
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if not 2 <= mask.dim() <= 4 or not all(_torch.certainly(n == 1) or n == own or n == 1 for n, own in pairs):
+        raise ArgumentError(
+            f"{op}: mask of shape {tuple(mask.shape)} does not broadcast to the scores, of shape {scores}. "
+            "Pass 2 to 4 dimensions, each of that size or of 1."
+        )
+
+
+@attention.register_check
+def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, _: float | None) -> None:
+    _check_attention("attention", query, key, value, mask)
+    if is_causal and mask is not None:
+        raise ArgumentError("attention: is_causal is set, and there is a mask too. Make the mask causal instead.")
+
+
+@cached_attention.register_check
+def _(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, index: Tensor, *rest: Any) -> None:
+    op = "cached_attention"
+    _check_attention(op, query, keys, values, rest[0])
+    check_one_device(op, query=query, key=key, value=value, index=index)
+    if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):
+        raise ArgumentError(f"{op}: index is {index.dtype} of shape {tuple(index.shape)}. Pass a vector of integers.")
+    for name, rows, cache in (("key", key, keys), ("value", value, values)):
+        wanted = (*cache.shape[:2], index.shape[0], cache.shape[3])
+        if rows.shape != wanted or rows.dtype != cache.dtype:
+            raise ArgumentError(
+                f"{op}: {name} is {rows.dtype} of shape {tuple(rows.shape)}. Pass {cache.dtype} of shape {wanted}."
+            )
+
+
+@attention.register_input_generator
+def _decode_inputs(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
+    # One decode step of `tokens` sequences, each padded on the left to a length of its own.
+    size, context = max(width, 1), 70
+    query = torch.randn(tokens, 1, 4, size, dtype=dtype, device=device).transpose(1, 2)
+    key, value = torch.randn(2, tokens, 2, context, size, dtype=dtype, device=device)
+    starts = torch.randint(context, (tokens, 1, 1, 1), device=device)
+    return query, key, value, torch.arange(context, device=device) >= starts
+
+
+@cached_attention.register_input_generator
+def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
+    query, keys, values, mask = _decode_inputs(tokens, width, dtype, device)
+    key, value = (torch.randn_like(cache[:, :, :1]) for cache in (keys, values))
+    return query, key, value, keys, values, torch.tensor([keys.shape[2] - 1], device=device), mask
+
+
+allow_for_cancellation(attention, cached_attention)
