@@ -15,20 +15,38 @@ _SYNONYMS = {
     "truediv": "div",
     "divide": "div",
     "true_divide": "div",
+    "subtract": "sub",
+    "negative": "neg",
+    "concat": "cat",
+    "concatenate": "cat",
+    "mm": "matmul",
+    "scaled_dot_product_attention": "attention",
     **dict.fromkeys(("to", "float", "half", "bfloat16", "type", "type_as", "to_copy"), "cast"),
 }
 _REQUIRED = object()
 # For each kind, the parameters after the first, with their defaults. A call with any other is something else.
 _PARAMETERS: dict[str, dict[str, Any]] = {
-    **{kind: {} for kind in ("rsqrt", "sqrt", "reciprocal", "square", "sigmoid", "tanh")},
-    **{kind: {"other": _REQUIRED} for kind in ("add", "mul", "div")},
+    **{kind: {} for kind in ("rsqrt", "sqrt", "reciprocal", "square", "sigmoid", "tanh", "neg")},
+    **{kind: {"other": _REQUIRED} for kind in ("add", "sub", "mul", "div", "matmul")},
+    **{kind: {"dim": 0} for kind in ("cat", "stack")},
     **{kind: {"dim": None, "keepdim": False} for kind in ("mean", "sum")},
     "pow": {"exponent": _REQUIRED},
     "silu": {"inplace": False},
     "gelu": {"approximate": "none"},
     "rms_norm": {"normalized_shape": _REQUIRED, "weight": None, "eps": None},
+    "linear": {"weight": _REQUIRED, "bias": None},
+    "repeat_interleave": {"repeats": _REQUIRED, "dim": None, "output_size": None},
+    "attention": {
+        "key": _REQUIRED,
+        "value": _REQUIRED,
+        "attn_mask": None,
+        "dropout_p": 0.0,
+        "is_causal": False,
+        "scale": None,
+        "enable_gqa": False,
+    },
 }
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "mat2": "other", "tensors": "input", "query": "input"}
 _COMMUTATIVE = ("add", "mul")
 
 
@@ -51,6 +69,10 @@ def spell(node: Any) -> tuple[Any, ...]:
     rest += [given.get(key, default) for key, default in list(parameters.items())[len(rest) :]]
     if kind == "square" or (kind == "mul" and rest[0] is first):
         return ("pow", first, 2)
+    if kind == "mul":
+        for factor, other in ((first, rest[0]), (rest[0], first)):
+            if isinstance(factor, int | float) and factor == -1 and dtype(other) == dtype(node):
+                return ("neg", other)
     if kind == "pow" and (root := {-0.5: "rsqrt", 0.5: "sqrt"}.get(number(rest[0]) or 0)):
         return (root, first)
     if kind == "div" and tensor(first) is None and number(first) == 1:
@@ -76,10 +98,7 @@ class Match:
 
     def before_widening(self, node: Node) -> Node:
         """`node`, or what it was cast from without loss."""
-        while spell(node)[0] == "cast":
-            source = spell(node)[1]
-            if dtype(source) != dtype(node) and (dtype(source) not in HALVES or dtype(node) != torch.float32):
-                break
+        while (source := widened(node)) is not None:
             self.nodes.append(node)
             node = source
         return node
@@ -110,6 +129,17 @@ LIFTED_DTYPES = (*HALVES, torch.float32)
 def dtype(node: Any) -> torch.dtype | None:
     found = tensor(node)
     return None if found is None else found.dtype
+
+
+def holds(wide: torch.dtype | None, narrow: torch.dtype | None) -> bool:
+    """Is every value of `narrow` one of `wide` too?"""
+    return wide == narrow or (narrow in HALVES and wide == torch.float32)
+
+
+def widened(node: Any) -> Node | None:
+    """What `node` is a cast of, if the cast loses nothing."""
+    kind, *operands = spell(node)
+    return operands[0] if kind == "cast" and holds(dtype(node), dtype(operands[0])) else None
 
 
 def only_reader(node: Node) -> Node | None:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opir import _torch
-from opir.lowering.effects import function_name
+from opir.lowering.effects import function_name, written
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.spelling import spell
 
@@ -20,10 +20,13 @@ def _source(node: Any) -> Node | None:
     """The node's first operand, if both are tensors of one dtype on one device."""
     first = node.args[0] if isinstance(node, Node) and node.args else None
     new, old = tensor(node), tensor(first)
-    alike = new is not None and old is not None and (new.dtype, new.device) == (old.dtype, old.device)
+    return first if isinstance(first, Node) and new is not None and old is not None and _alike(new, old) else None
+
+
+def _alike(new: torch.Tensor, old: torch.Tensor) -> bool:
     # A view made under `no_grad` says that it requires a gradient, and passes none on.
-    cuts_gradient = new is not None and new is not old and new.requires_grad and new.is_leaf
-    return first if alike and not cuts_gradient and isinstance(first, Node) else None
+    cuts_gradient = new is not old and new.requires_grad and new.is_leaf
+    return (new.dtype, new.device) == (old.dtype, old.device) and not cuts_gradient
 
 
 def is_reshape(node: Any) -> bool:
@@ -31,7 +34,17 @@ def is_reshape(node: Any) -> bool:
     if (source := _source(node)) is None:
         return False
     name = function_name(node)
+    if name == "getitem" and is_slicing(node) and _torch.certainly(value(node).numel() == value(source).numel()):
+        return True
     return name in _RESHAPES or spell(node)[0] == "cast" or (name in _PARTS and same_view(node, source))
+
+
+def is_slicing(node: Any) -> bool:
+    """Is it `source[...]` with nothing but slices, new dimensions and an ellipsis?"""
+    if _source(node) is None or function_name(node) != "getitem":
+        return False
+    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+    return all(part is None or part is ... or isinstance(part, slice) for part in index)
 
 
 def permutation(node: Any) -> list[int] | None:
@@ -48,6 +61,26 @@ def permutation(node: Any) -> list[int] | None:
 
 def is_view(node: Any) -> bool:
     return is_reshape(node) or permutation(node) is not None
+
+
+def viewed(node: Node) -> list[Node]:
+    """The nodes from `node` up to the tensor that it is a view of, that one included. Empty if it is no view."""
+    first = node.args[0] if node.args else None
+    if not isinstance(first, Node) or function_name(node) is None:
+        return []
+    # The parts of a split are picked from a tuple.
+    path = [first, *first.all_input_nodes[:1]] if tensor(first) is None and function_name(first) else [first]
+    new, old = value(node), tensor(path[-1])
+    if old is None or not _alike(new, old) or new.requires_grad != old.requires_grad or written(node):
+        return []
+    return path if _torch.storage_id(new) == _torch.storage_id(old) else []
+
+
+def memory_order(x: torch.Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost. Those of size 1 keep their places."""
+    moving = [dim for dim, size in enumerate(x.shape) if not _torch.certainly(size == 1)]
+    placed = dict(zip(moving, sorted(moving, key=lambda dim: -_torch.hint(x.stride(dim))), strict=True))
+    return [placed.get(dim, dim) for dim in range(x.dim())]
 
 
 def reads_layout(node: Node) -> bool:

@@ -1,11 +1,36 @@
 """Lifting: finding ops in plain PyTorch, by structure."""
 
+from collections.abc import Sequence
+
+from torch import fx
+
+from opir.lowering.lift.attention import attention_rule, drop_repeated_heads
 from opir.lowering.lift.gated import lift_gated_activation
+from opir.lowering.lift.linear import lift_linear
 from opir.lowering.lift.norm import lift_builtin_norm, lift_residual_add, lift_written_norm
-from opir.lowering.rewrite import RewritePass
+from opir.lowering.lift.rotary import lift_rotary
+from opir.lowering.lift.tables import share_tables
+from opir.lowering.report import Report
+from opir.lowering.rewrite import RewritePass, rewrite
+from opir.lowering.views import read_sizes_from_inputs
 
 
 class LiftPass(RewritePass):
-    """Replaces RMS norms, the residual add before them, and gated activations with ops."""
+    """Replaces RMS norms, the residual add before them, gated activations, linears, rotary and attention with ops."""
 
-    rules = (lift_written_norm, lift_builtin_norm, lift_residual_add, lift_gated_activation)
+    rules = (
+        lift_written_norm,
+        lift_builtin_norm,
+        lift_residual_add,
+        lift_gated_activation,
+        lift_linear,
+        lift_rotary,
+        drop_repeated_heads,
+    )
+
+    def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
+        rules = (*self.rules, attention_rule(graphs))
+        for graph in graphs:
+            read_sizes_from_inputs(graph)
+            rewrite(graph, rules, report)
+            share_tables(graph)

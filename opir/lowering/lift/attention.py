@@ -1,0 +1,156 @@
+"""Rules that lift attention, and let it read grouped keys and values without their repeat."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import fx
+from torch.fx import Node
+
+from opir import _torch
+from opir.ir import Reject, ops
+from opir.lowering.effects import function_name
+from opir.lowering.lift.linear import product_obstacle
+from opir.lowering.nodes import Call, number, same_shape, tensor, value
+from opir.lowering.rewrite import Replace, Rule
+from opir.lowering.spelling import dtype, spell
+from opir.lowering.views import is_reshape, is_slicing, permutation
+
+_BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
+
+
+def attention_rule(graphs: Sequence[fx.Graph]) -> Rule:
+    """The rule for these graphs. It declines where the user has picked PyTorch's kernel, in them or around them."""
+    flags = torch.backends.cuda
+    picked = not (flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled() and flags.math_sdp_enabled())
+    names = (getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes)
+    picked = picked or any("sdpa_kernel" in name or "_set_sdp_" in name for name in names)
+
+    def lift_attention(node: Node) -> Replace | Reject | None:
+        kind, *operands = spell(node)
+        if kind != "attention":
+            return None
+        return Reject("sdpa_kernel picks the kernel") if picked else _lifted(node, *operands[:-1])
+
+    return lift_attention
+
+
+def _lifted(
+    node: Node, q: Node, k: Node, v: Node, mask: Any, dropout: Any, causal: Any, scale: Any
+) -> Replace | Reject:
+    if number(dropout) != 0:
+        return Reject("it has dropout")
+    if reason := product_obstacle(node, q, k, v):
+        return Reject(reason)
+    query, keys, values = (value(operand).shape for operand in (q, k, v))
+    if not len(query) == len(keys) == len(values) == 4:
+        return Reject("the inputs are not of shape (batch, heads, tokens, size)")
+    if not same_shape((query[0], *keys[:2], *query[:3]), (keys[0], *values[:2], *value(node).shape[:3])):
+        return Reject("the inputs differ in their batch or heads, and are broadcast")
+    if not isinstance(causal, bool) or (scale is not None and number(scale) is None):
+        return Reject("is_causal or the scale is not a constant")
+    if mask is not None and (causal or value(mask).dim() < 2 or dtype(mask) not in (torch.bool, dtype(q))):
+        return Reject("the mask has another dtype or under two dimensions, or comes with is_causal")
+    return Replace([], [node], ops.attention, (q, k, v, mask, causal, number(scale)))
+
+
+@attrs.frozen
+class _Repeated:
+    """A tensor whose heads are those of `source`, each several times in a row."""
+
+    source: Node
+    heads: Any
+    nodes: list[Node]
+    steps: list[Callable[[Any], Any]]
+    """The views that follow the repeat, the last one first."""
+
+    def unrepeated(self, source: Any) -> Any:
+        for step in reversed(self.steps):
+            source = step(source)
+        return source
+
+
+def drop_repeated_heads(node: Node) -> Replace | Reject | None:
+    """Attention reads the keys and values that were repeated for it."""
+    call = Call.of(node)
+    if call is None or call.op is not ops.attention or value(node).requires_grad:
+        return None
+    keys, values = _repeated(call["key"]), _repeated(call["value"])
+    if keys is None and values is None:
+        return None
+    if keys is None or values is None or not _torch.certainly(keys.heads == values.heads):
+        return Reject("the keys and the values are not repeated alike")
+
+    def build(query: Any, key: Any, value: Any, *rest: Any) -> Any:
+        return ops.attention(query, keys.unrepeated(key), values.unrepeated(value), *rest)
+
+    return Replace(
+        keys.nodes + values.nodes, [node], build, (call["query"], keys.source, values.source, *call.args[3:])
+    )
+
+
+def _repeated(node: Any) -> _Repeated | None:
+    """Follow the heads' dimension up through views, as far as a repeat of it."""
+    dim, nodes, steps = 1, list[Node](), list[Callable[[Any], Any]]()
+    while node.args and tensor(node.args[0]) is not None:
+        if path := _repeat(node, dim):
+            return _Repeated(path[-1], value(path[-1]).shape[dim], nodes + path[:-1], steps)
+        new, old = value(node).shape, value(node.args[0]).shape
+        if order := permutation(node):
+            dim = order[dim]
+            steps.append(operator.methodcaller("permute", order))
+        elif is_slicing(node) and len(old) == 4 and _keeps_whole(node.args[1], dim):
+            steps.append(operator.itemgetter(node.args[1]))
+        elif not (is_reshape(node) and same_shape(new, old)):
+            break
+        nodes.append(node)
+        node = node.args[0]
+    return None
+
+
+def _keeps_whole(index: Any, dim: int) -> bool:
+    """Does this slicing of four dimensions take all of `dim`, however long that is?"""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    gap = parts.index(...) if ... in parts else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (4 - len(parts) + (... in parts))
+    return len(parts) == 4 and parts[dim] == slice(None)
+
+
+def _repeat(node: Any, dim: int) -> list[Node] | None:
+    """The nodes from `node` up to its source, if it has each of the source's entries along `dim` several times."""
+    kind, *operands = spell(node)
+    if kind == "repeat_interleave":
+        source, times, along, _ = operands
+        return [node, source] if tensor(times) is None and along in (dim, dim - 4) else None
+    if _broadcasts(node, dim):
+        return [node, node.args[0]]
+    # A new dimension behind `dim` is broadcast, and then merged with it.
+    path = _reshapes(node)
+    if not _broadcasts(path[-1], dim + 1):
+        return None
+    shape = list(value(path[-1]).shape)
+    times = shape.pop(dim + 1)
+    if not same_shape(value(node).shape, [*shape[:dim], shape[dim] * times, *shape[dim + 1 :]]):
+        return None
+    for source in _reshapes(path[-1].args[0]):
+        path.append(source)
+        if same_shape(value(source).shape, shape):
+            return path
+    return None
+
+
+def _reshapes(node: Any) -> list[Any]:
+    path = [node]
+    while is_reshape(path[-1]):
+        path.append(path[-1].args[0])
+    return path
+
+
+def _broadcasts(node: Any, dim: int) -> bool:
+    """Does it stretch dimension `dim` from size 1, and change nothing else?"""
+    if function_name(node) not in _BROADCASTS or not node.args:
+        return False
+    new, old = list(value(node).shape), value(node.args[0]).shape
+    return dim < len(new) and same_shape([*new[:dim], 1, *new[dim + 1 :]], old)

@@ -1,0 +1,57 @@
+"""Sharing rotary's tables: where each layer prepares the same cos and sin again, the first one's serve all."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from opir.ir import ops
+from opir.lowering.effects import Effects, function_name, storages, switches_mode
+from opir.lowering.nodes import Call, tensor, value
+from opir.lowering.spelling import spell
+from opir.lowering.views import is_view
+
+# Each gives the same values whenever its operands are the same and its result has the same dtype.
+_PURE_KINDS = ("cast", "cat", "stack", "repeat_interleave", "add", "mul", "neg")
+_PURE_NAMES = ("getitem", "expand", "repeat", "narrow", "chunk", "split", "unbind", "index_select", "cos", "sin")
+
+
+def share_tables(graph: fx.Graph) -> None:
+    calls = [Call.of(node) for node in graph.find_nodes(op="call_function", target=ops.apply_rotary.torch_op)]
+    if not calls:
+        return
+    # A write could make two equal computations differ, and the caller could tell that two results became one.
+    exposed = storages(graph.find_nodes(op="output")[0].all_input_nodes).union(*Effects(graph).writes.values())
+    tables = _computation([call[name] for call in calls if call for name in ("cos", "sin")])
+    first: dict[str, Node] = {}
+    for node in list(graph.nodes):
+        if node not in tables:
+            if switches_mode(node):
+                first.clear()
+        elif not storages([node, *node.all_input_nodes]) & exposed:
+            earlier = first.setdefault(_identity(node), node)
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)
+
+
+def _computation(pending: list[Node]) -> set[Node]:
+    """These nodes and all that they are computed from, as far as it is pure and needs no gradient."""
+    found: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node in found or getattr(tensor(node), "requires_grad", False) or not storages([node]):
+            continue
+        if is_view(node) or spell(node)[0] in _PURE_KINDS or function_name(node) in _PURE_NAMES:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _identity(node: Node) -> str:
+    def name(operand: Node) -> Any:
+        return value(operand) if isinstance(value(operand), torch.SymInt) else operand
+
+    return repr((node.target, map_arg((node.args, node.kwargs), name), getattr(value(node), "dtype", None)))
