@@ -5,11 +5,28 @@ import torch
 import torch.nn.functional as F
 
 import opir
+from opir import _torch
 from opir.ir import ops
 from opir.lowering import LiftPass
+from opir.lowering.nodes import Call, value
 from tests.helpers import DEVICE, DTYPES, PassesOnly, assert_agrees, assert_identical, randn, run_passes
 
 pytestmark = pytest.mark.usefixtures("native")
+
+
+def calls_of(backend, op):
+    return [call for call in map(Call.of, backend.graph_post_pass.nodes) if call and call.op is op]
+
+
+def run_without_new_guards(model, *args, **kwargs):
+    class Checked(LiftPass):
+        def run(self, graphs, report):
+            guards = _torch.fake_mode_of([value(node) for node in graphs[0].nodes]).shape_env.guards
+            before = len(guards)
+            super().run(graphs, report)
+            assert [guard for guard in guards[before:] if any(s.is_integer for s in guard.expr.free_symbols)] == []
+
+    return run_passes(model, [Checked()], *args, **kwargs)
 
 
 def normalise(x, eps=1e-6):
@@ -73,6 +90,17 @@ def test_each_spelling_of_the_norm_is_lifted(name, dtype):
 def test_the_op_takes_the_models_own_weight_and_leaves_nothing_behind(name):
     _, backend = run_passes(EXACT[name], [LiftPass()], randn(4, 32), randn(32))
     assert [node.target for node in backend.graph_post_pass.nodes if "call" in node.op] == [ops.rms_norm.torch_op]
+
+
+@pytest.mark.parametrize(
+    ("shape", "taken"), [((1, 32), True), ((1, 1, 32), True), ((5, 32), False), ((1,) * 3 + (32,), False)]
+)
+@pytest.mark.parametrize("name", ["llama", "gemma"])
+def test_a_weight_may_have_leading_dimensions_of_one(name, shape, taken):
+    x, w = randn(3, 5, 32), randn(*shape)
+    result, backend = run_passes(EXACT[name], [LiftPass()], x, w)
+    assert [call["weight"] is not None for call in calls_of(backend, ops.rms_norm)] == [taken]
+    assert_identical(result, EXACT[name](x, w))
 
 
 def test_epsilon_may_be_symbolic_and_is_never_stale():

@@ -1,13 +1,13 @@
 """Rules that lift attention, and let it read grouped keys and values without their repeat."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import fx
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.ir import Reject, ops
@@ -63,12 +63,13 @@ class _Repeated:
     source: Node
     heads: Any
     nodes: list[Node]
-    steps: list[Callable[[Any], Any]]
-    """The views that follow the repeat, the last one first."""
+    views: list[Node]
+    """The transpositions and slicings that follow the repeat, the last one first."""
 
     def unrepeated(self, source: Any) -> Any:
-        for step in reversed(self.steps):
-            source = step(source)
+        for view in reversed(self.views):
+            order = permutation(view)
+            source = source.permute(order) if order else source[map_arg(view.args[1], source.tracer.proxy)]
         return source
 
 
@@ -93,16 +94,16 @@ def drop_repeated_heads(node: Node) -> Replace | Reject | None:
 
 def _repeated(node: Any) -> _Repeated | None:
     """Follow the heads' dimension up through views, as far as a repeat of it."""
-    dim, nodes, steps = 1, list[Node](), list[Callable[[Any], Any]]()
+    dim, nodes, views = 1, list[Node](), list[Node]()
     while node.args and tensor(node.args[0]) is not None:
         if path := _repeat(node, dim):
-            return _Repeated(path[-1], value(path[-1]).shape[dim], nodes + path[:-1], steps)
+            return _Repeated(path[-1], value(path[-1]).shape[dim], nodes + path[:-1], views)
         new, old = value(node).shape, value(node.args[0]).shape
         if order := permutation(node):
             dim = order[dim]
-            steps.append(operator.methodcaller("permute", order))
+            views.append(node)
         elif is_slicing(node) and len(old) == 4 and _keeps_whole(node.args[1], dim):
-            steps.append(operator.itemgetter(node.args[1]))
+            views.append(node)
         elif not (is_reshape(node) and same_shape(new, old)):
             break
         nodes.append(node)

@@ -54,6 +54,8 @@ def lift_written_norm(node: Node) -> Replace | Reject | None:
 
 def _scaled_by_inverse_root(node: Node, match: Match) -> tuple[Node, Node] | None:
     """`(x, v)`, if `node` is `x / sqrt(v)` in some spelling."""
+    if spell(node)[0] not in ("mul", "div"):
+        return None
     for pattern in (
         ("mul", "x", ("rsqrt", "v")),
         ("div", "x", ("sqrt", "v")),
@@ -72,7 +74,7 @@ def _with_weight(match: Match, normed: Node, x: Node, widened: Node, epsilon: fl
     while (reader := only_reader(chain[-1])) is not None:
         factor = other_operand(reader, "mul", chain[-1])
         if spell(reader) != ("cast", chain[-1]):
-            if weights or tensor(factor) is None or not same_shape(value(factor).shape, value(x).shape[-1:]):
+            if weights or tensor(factor) is None or not _is_one_row(value(factor).shape, value(x).shape):
                 break
             if dtype(factor) not in LIFTED_DTYPES:
                 break
@@ -91,7 +93,16 @@ def _with_weight(match: Match, normed: Node, x: Node, widened: Node, epsilon: fl
         if place <= end:
             in_fp32 = dtype(x) == torch.float32 or all(dtype(link) == torch.float32 for link in chain[:place])
             weight, options = _weight(match, factor, in_fp32, dtype(x))
-    return Replace(match.nodes, [chain[end]], functools.partial(ops.rms_norm, **options), (x, weight, epsilon))
+
+    def build(x: Any, weight: Any) -> Any:
+        vector = weight if weight is None or value(weight.node).dim() == 1 else weight.flatten()
+        return ops.rms_norm(x, vector, epsilon, **options)
+
+    return Replace(match.nodes, [chain[end]], build, (x, weight))
+
+
+def _is_one_row(shape: torch.Size, rows: torch.Size) -> bool:
+    return len(shape) <= len(rows) and same_shape(shape, (*[1] * (len(shape) - 1), rows[-1]))
 
 
 def _weight(match: Match, weight: Node, in_fp32: bool, x_dtype: torch.dtype | None) -> tuple[Node, dict[str, Any]]:

@@ -13,7 +13,7 @@ from opir.lowering.lift.columns import Columns, columns, width
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.spelling import LIFTED_DTYPES, Match, dtype, holds, only_reader, spell
-from opir.lowering.views import is_reshape, memory_order, permutation, same_view
+from opir.lowering.views import is_reshape, memory_order, same_view, viewed
 
 _NO_ROTATION = Reject("its signs or its pairs of columns are not those of a rotation")
 
@@ -108,12 +108,19 @@ def _readings(node: Node, match: Match) -> Iterator[tuple[Any, ...]]:
 
 
 def _signed(node: Any, match: Match) -> tuple[int, Any]:
-    negated = match.take(node, "neg") if dtype(node) in LIFTED_DTYPES else None
+    # Negating an integer can wrap around.
+    negated = match.take(node, "neg") if tensor(node) is not None and value(node).is_floating_point() else None
     return (-1, negated[0]) if negated else (1, node)
 
 
 def _same(a: Node, b: Node) -> bool:
-    return a is b or (dtype(a) == dtype(b) and not value(a).requires_grad and same_view(a, b))
+    return a is b or (_origin(a) is _origin(b) and same_view(a, b))
+
+
+def _origin(node: Node) -> Node:
+    while above := viewed(node):
+        node = above[-1]
+    return node
 
 
 def _joined(node: Any, match: Match) -> tuple[list[Node], bool]:
@@ -154,14 +161,10 @@ def _extended(node: Node, match: Match, found: _Rotation, computed: torch.dtype 
     passing = _joined(node, Match())[0][2:]
     while link is not None:
         for other in map(columns, passing):
-            # A tensor with no columns adds nothing, whatever it was cut from.
-            if other is not None and other.picks:
-                picks = range(head.picks.start, head.picks.stop + len(other.picks))
-                if other != Columns(head.root, picks[len(head.picks) :]):
-                    other = None
-                head = Columns(head.root, picks)
-            if other is None:
+            stop = head.picks.stop
+            if other is None or other != Columns(head.root, range(stop, stop + len(other.picks))):
                 return best if link is not node else Reject("it is joined with columns other than the input's next")
+            head = Columns(head.root, range(head.picks.start, stop + len(other.picks)))
             reads.append(other)
         match.nodes.append(link)
         roundings.add(dtype(link))
@@ -193,14 +196,13 @@ def _replacement(result: Node, match: Match, found: _Rotation, head: Columns, co
     x, picks = min(holders, key=lambda holder: len(holder[1]))
     paths = [set(read.path) for read in found.reads]
     # What every read goes through stays as it is, so a write in that part of the graph is no obstacle.
-    shared = {node for node in set.intersection(*(path for path in paths if head.root in path)) if node <= x}
-    covers = [*match.nodes, *(node for node in set.union(*paths) - shared if node.op != "placeholder")]
+    shared = {node for node in set.intersection(*paths) if node <= x}
+    covers = [*match.nodes, *(set.union(*paths) - shared)]
 
     # The op's result is contiguous. In the old result's memory order, it has the old strides without a copy.
     rank, order = value(result).dim(), memory_order(value(result))
     back = [order.index(dim) for dim in range(rank)]
     reorders = order != sorted(order) and order[-1] == rank - 1
-    undone = reorders and permutation(x) == back
 
     def build(rows: Any, cos: Any, sin: Any, _root: Any) -> Any:
         if picks != head.picks:
@@ -210,11 +212,10 @@ def _replacement(result: Node, match: Match, found: _Rotation, head: Columns, co
             return ops.apply_rotary(rows, *tables, found.is_neox)
         missing = rank - value(found.cos).dim()
         tables = [(table[(None,) * missing] if missing else table).permute(order) for table in tables]
-        return ops.apply_rotary(rows if undone else rows.permute(order), *tables, found.is_neox).permute(back)
+        return ops.apply_rotary(rows.permute(order), *tables, found.is_neox).permute(back)
 
     # The root is passed so that the driver looks for writes to it between two casts of it.
-    args = (x.args[0] if undone else x, found.cos, found.sin, head.root)
-    return Replace([*covers, x] if undone else covers, [result], build, args)
+    return Replace(covers, [result], build, (x, found.cos, found.sin, head.root))
 
 
 def _full_table(table: Any, found: _Rotation, computed: torch.dtype) -> Any:

@@ -8,6 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opir.ir import ops
+from opir.ir.signature import tensors_in
 from opir.lowering.effects import Effects, function_name, storages, switches_mode
 from opir.lowering.nodes import Call, tensor, value
 from opir.lowering.spelling import spell
@@ -22,19 +23,23 @@ def share_tables(graph: fx.Graph) -> None:
     calls = [Call.of(node) for node in graph.find_nodes(op="call_function", target=ops.apply_rotary.torch_op)]
     if not calls:
         return
-    # A write could make two equal computations differ, and the caller could tell that two results became one.
-    exposed = storages(graph.find_nodes(op="output")[0].all_input_nodes).union(*Effects(graph).writes.values())
     tables = _computation([call[name] for call in calls if call for name in ("cos", "sin")])
+    returned = storages(graph.find_nodes(op="output")[0].all_input_nodes)
+    last_write = {memory: node for node, written in Effects(graph).writes.items() for memory in written}
     first: dict[str, Node] = {}
     for node in list(graph.nodes):
         if node not in tables:
             if switches_mode(node):
                 first.clear()
-        elif not storages([node, *node.all_input_nodes]) & exposed:
-            earlier = first.setdefault(_identity(node), node)
-            if earlier is not node:
-                node.replace_all_uses_with(earlier)
-                graph.erase_node(node)
+            continue
+        own, read = storages([node]), storages(node.all_input_nodes)
+        # A later write could make equal computations differ, and the caller could tell that two results became one.
+        if (own - read) & returned or any(last_write[memory] >= node for memory in (own | read) & last_write.keys()):
+            continue
+        earlier = first.setdefault(_identity(node), node)
+        if earlier is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
 
 
 def _computation(pending: list[Node]) -> set[Node]:
@@ -54,4 +59,5 @@ def _identity(node: Node) -> str:
     def name(operand: Node) -> Any:
         return value(operand) if isinstance(value(operand), torch.SymInt) else operand
 
-    return repr((node.target, map_arg((node.args, node.kwargs), name), getattr(value(node), "dtype", None)))
+    made = [(part.dtype, part.shape) for part in tensors_in([value(node)])]
+    return repr((node.target, map_arg((node.args, node.kwargs), name), made))
