@@ -1,6 +1,6 @@
 """An operator IR for PyTorch: declare an op once; lift, fuse and lower it to the best kernel at hand."""
 
-from opir import ir, layers, providers
+from opir import hf, ir, layers, providers
 from opir.errors import OpirError
 from opir.lowering import Report
 from opir.runtime.api import compile, reports, selected_impls
@@ -32,6 +32,7 @@ __all__ = [
     "compile",
     "explain",
     "get_forward_context",
+    "hf",
     "ignore_torch_compile",
     "ir",
     "layers",

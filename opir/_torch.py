@@ -544,3 +544,25 @@ def no_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
+
+
+def keeps_address(tensor: Tensor) -> None:
+    """Have the graphs that take this tensor use it where it lies, as they do a weight."""
+    from torch._dynamo import mark_static_address
+
+    mark_static_address(tensor, guard=False)
+
+
+# Modules
+
+
+def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:
+    """The hooks that run before or after the `forward` of `root` and its submodules."""
+    yield from torch.nn.modules.module._global_forward_pre_hooks.values()
+    yield from torch.nn.modules.module._global_forward_hooks.values()
+    for module in root.modules():
+        yield from module._forward_pre_hooks.values()
+        yield from module._forward_hooks.values()
+
+
+add_to_all = torch._foreach_add_

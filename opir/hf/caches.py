@@ -1,0 +1,63 @@
+"""Moving keys and values between transformers' caches.
+
+Sliding-window layers are kept at full length here, and the model's mask makes the window. transformers' own sliding
+layers count in Python and roll their rows, which one fixed graph cannot follow.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.hf.library import cache_keyword, transformers
+
+History = Sequence[tuple[Tensor, Tensor]]
+"""Each layer's keys and values, as `[batch, heads, tokens, head size]`."""
+
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
+
+
+def odd_layer(cache: Any) -> str | None:
+    """The name of a layer's class that holds more, or less, than a key and a value for each token."""
+    plain = [getattr(transformers().cache_utils, name) for name in _PLAIN_LAYERS]
+    return next((type(layer).__name__ for layer in cache.layers if type(layer) not in plain), None)
+
+
+def prefill(model: Any, **inputs: Any) -> tuple[Tensor, History]:
+    """Run a prompt eagerly: the last token's logits in fp32, and the keys and values of all of them.
+
+    A cache of the prompt's own size keeps attention on the flash kernels, and shows the shape of each layer.
+    """
+    cache = transformers().DynamicCache()
+    logits = model(**inputs, **{cache_keyword(model): cache}, use_cache=True, return_dict=True).logits
+    return logits[:, -1].to(torch.float32, copy=True), [(layer.keys, layer.values) for layer in cache.layers]
+
+
+def static_cache(model: Any, like: History, rows: int, length: int) -> Any:
+    """An empty `StaticCache` with the heads, dtypes and device of `like`."""
+    cache = transformers().StaticCache(config=model.config, max_cache_len=length)
+    cache.layers = [transformers().StaticLayer(max_cache_len=length) for _ in like]
+    for layer, pair in zip(cache.layers, like, strict=True):
+        layer.lazy_initialization(*(held.new_empty(rows, held.shape[1], 0, held.shape[3]) for held in pair))
+    return cache
+
+
+def fill(cache: Any, history: History) -> None:
+    """Make a static cache hold `history` in its first rows, and nothing else."""
+    for layer, pair in zip(cache.layers, history, strict=True):
+        for target, source in zip((layer.keys, layer.values), pair, strict=True):
+            # A mask does not hide a NaN that an earlier sequence left.
+            target.zero_()[: len(source), :, : source.shape[2]] = source
+    set_length(cache, history[0][0].shape[2])
+
+
+def set_length(cache: Any, length: int) -> None:
+    first, *others = (layer.cumulative_length for layer in cache.layers)
+    _torch.copy_all(others, [first.fill_(length)] * len(others))
+
+
+def history_of(cache: Any, batch: int, length: int) -> History:
+    """Views of what a static cache holds."""
+    return [(layer.keys[:batch, :, :length], layer.values[:batch, :, :length]) for layer in cache.layers]

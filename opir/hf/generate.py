@@ -1,0 +1,116 @@
+"""`accelerate`: a model's `generate`, on the fast loop where that gives the same result."""
+
+import functools
+import inspect
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from opir.errors import ArgumentError
+from opir.hf import loop, support
+from opir.hf.decoder import Decoders
+from opir.hf.library import transformers
+from opir.hf.support import Unsupported
+from opir.lowering import Report
+from opir.runtime.config import CompilationConfig, checked_config
+
+M = TypeVar("M")
+
+
+def accelerate(model: M, config: CompilationConfig | None = None) -> M:
+    """Make `model.generate` decode through opir, and return the model. It compiles at the first call.
+
+    Calls that the fast loop cannot serve go to transformers' own, with one warning for each cause. Calling this again
+    changes nothing, unless it is with another config.
+    """
+    library, name, checked = transformers(), type(model).__name__, checked_config(config)
+    if not (isinstance(model, library.PreTrainedModel) and isinstance(model, library.GenerationMixin)):
+        raise ArgumentError(
+            f"accelerate takes a transformers model that can generate, not a {name}. Pass what "
+            "AutoModelForCausalLM.from_pretrained returns: not a name, a pipeline or a wrapper around the model."
+        )
+    present = vars(model).get("generate")
+    if not isinstance(present, _Generate | None):
+        raise ArgumentError(f"Something has replaced this {name}'s generate. To drop that, run: del model.generate")
+    if present is None or (config is not None and config != present.config):
+        vars(model)["generate"] = _Generate(model, checked)
+    return model
+
+
+def restore(model: M) -> M:
+    """Undo `accelerate`, which frees its caches and graphs, and return the model."""
+    if isinstance(getattr(model, "generate", None), _Generate):
+        del vars(model)["generate"]
+    return model
+
+
+def reports(model: Any) -> list[Report]:
+    """A report for each decode step that was compiled for an accelerated model, oldest first."""
+    if not isinstance(generate := getattr(model, "generate", None), _Generate):
+        raise ArgumentError(f"This {type(model).__name__} is not accelerated. Call opir.hf.accelerate on it first.")
+    return list(generate.decoders.backend.reports)
+
+
+class _Generate:
+    """Stands in for one instance's `generate`."""
+
+    def __init__(self, model: Any, config: CompilationConfig) -> None:
+        self.model, self.config = model, config
+        self.decoders = Decoders(model, config)
+        self._turn, self._running = threading.RLock(), False
+        self._said: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model compiles for itself."""
+        return object.__new__, (_Generate,), (self.model, self.config)
+
+    def __setstate__(self, state: tuple[Any, CompilationConfig]) -> None:
+        self.__init__(*state)  # type: ignore[misc]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The stock method. `inspect.signature` looks for it under this name."""
+        return types.MethodType(type(self.model).generate, self.model)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._fast(args, kwargs)
+        except Unsupported as refusal:
+            why = str(refusal)
+        if why and why not in self._said:
+            self._said.add(why)
+            warnings.warn(f"opir leaves this call of generate to transformers' own loop: {why}.", stacklevel=2)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _fast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if why := support.against_model(self.model):
+            raise Unsupported(why)
+        arguments = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
+        arguments |= arguments.pop("kwargs", {})
+        if why := support.against_arguments(self.model, arguments):
+            raise Unsupported(why)
+        _move_stop_strings(self.model, arguments)
+        # `generate` gives a custom loop no streamer. Holding it back also keeps the prompt from going out twice.
+        arguments["custom_generate"] = functools.partial(loop.run, self.decoders, arguments.pop("streamer", None))
+        with self._turn:
+            if self._running:
+                raise Unsupported("it was called from within another call on the same model")
+            self.decoders.follow_model()
+            self._running = True
+            try:
+                return self.__wrapped__(**arguments)
+            finally:
+                self._running = False
+
+
+def _move_stop_strings(model: Any, arguments: dict[str, Any]) -> None:
+    """With a custom loop, `generate` loses the tokenizer before it makes the criterion for `stop_strings`."""
+    library, strings = transformers(), support.setting(model, arguments, "stop_strings")
+    if strings is None or arguments.get("tokenizer") is None:
+        return
+    criteria = library.StoppingCriteriaList(arguments.get("stopping_criteria") or ())
+    if not any(type(criterion) is library.StopStringCriteria for criterion in criteria):
+        criteria.append(library.StopStringCriteria(arguments["tokenizer"], strings))
+    arguments.update(stop_strings=None, stopping_criteria=criteria)

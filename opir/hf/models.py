@@ -1,0 +1,59 @@
+"""Models by name: from the hub, from a folder, or with random weights in a well-known shape."""
+
+from typing import Any
+
+import torch
+
+from opir.errors import OpirError
+from opir.hf.library import transformers
+
+
+def _shape(family: str, hidden: int, mlp: int, layers: int, heads: tuple[int, int, int], **more: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
+    attention = dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True))
+    return {"model_type": family, "max_position_embeddings": 32768, **sizes, **attention, **more}
+
+
+SHAPES = {
+    "llama-1b": _shape("llama", 2048, 8192, 16, (32, 8, 64), vocab_size=128256, tie_word_embeddings=True),
+    "llama-8b": _shape("llama", 4096, 14336, 32, (32, 8, 128), vocab_size=128256),
+    "qwen3-0.6b": _shape("qwen3", 1024, 3072, 28, (16, 8, 128), vocab_size=151936, tie_word_embeddings=True),
+    "tiny": _shape("llama", 128, 256, 1, (2, 1, 64), vocab_size=256),
+}
+"""The arguments of `AutoConfig.for_model` for each built-in shape."""
+
+
+def load(name: str, dtype: torch.dtype, device: str) -> tuple[torch.nn.Module, dict[str, Any]]:
+    """The language model with this name or in this folder, and keyword arguments for one short forward call."""
+    model = _random(name, dtype, device) if name in SHAPES else _pretrained(name, dtype).to(device)
+    tokens = torch.arange(8, device=device)[None]
+    inputs = {"input_ids": tokens, "use_cache": False}
+    return model.eval(), inputs | ({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
+
+
+def load_decoder(name: str, dtype: torch.dtype, device: str) -> Any:
+    """The model that `load` gives, which must be a decoder alone."""
+    model, inputs = load(name, dtype, device)
+    if "decoder_input_ids" in inputs:
+        raise OpirError(f"{name!r} is an encoder-decoder. Give a decoder-only model, such as llama-1b.")
+    return model
+
+
+def _random(name: str, dtype: torch.dtype, device: str) -> Any:
+    config = transformers().AutoConfig.for_model(**SHAPES[name])
+    with torch.device(device):
+        return transformers().AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def _pretrained(name: str, dtype: torch.dtype) -> Any:
+    library = transformers()
+    try:
+        config = library.AutoConfig.from_pretrained(name)
+        loader = library.AutoModelForSeq2SeqLM if config.is_encoder_decoder else library.AutoModelForCausalLM
+        return loader.from_pretrained(name, dtype=dtype)
+    except (OSError, ValueError) as error:
+        raise OpirError(
+            f"Cannot load {name!r}: {str(error).splitlines()[0]}\n"
+            "Give the name of a language model on huggingface.co, a folder with its config.json and weights, "
+            f"or a built-in shape: {', '.join(SHAPES)}."
+        ) from error

@@ -1,0 +1,131 @@
+"""What the fast loop can do. Each `against_` function gives the reason for the stock loop, or None."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.hf import caches
+from opir.hf.library import CACHE_KEYWORDS, cache_keyword, transformers
+
+_LOOP_METHODS = ("generate", "_sample", "_prefill", "_update_model_kwargs_for_generation")
+_STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "inputs_embeds", *CACHE_KEYWORDS)
+_STOCK_SETTINGS = (
+    "compile_config",
+    "disable_compile",
+    "is_assistant",
+    "output_attentions",
+    "output_hidden_states",
+    "prefill_chunk_size",
+    "token_healing",
+)
+_KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_KEYWORDS)
+_LONGEST_PROBE = 1 << 20
+
+
+class Unsupported(Exception):
+    """The call is for the stock loop. Raised before a streamer, a processor or the random generator has seen it."""
+
+
+def setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
+    """A field of the generation config, as a call of `generate` with these arguments will have it."""
+    given = (getattr(config, name, None) for config in (arguments.get("generation_config"), model.generation_config))
+    return arguments.get(name, next((value for value in given if value is not None), None))
+
+
+def last_logits_only(model: Any) -> dict[str, int]:
+    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+
+
+def against_static_cache(model: Any) -> str | None:
+    name = type(model).__name__
+    if model.config.is_encoder_decoder:
+        return f"{name} is an encoder-decoder"
+    if missing := {"attention_mask", "position_ids", cache_keyword(model)}.difference(
+        inspect.signature(model.forward).parameters
+    ):
+        return f"{name}.forward takes no {min(missing)}"
+    if layer := caches.odd_layer(transformers().DynamicCache(config=model.config)):
+        return f"the cache of {name} has a {layer}"
+    # Some of these would trace, and then take the cache's length for the sequence's.
+    if not getattr(model, "_can_compile_fullgraph", False):
+        return f"transformers does not mark {name} as fit for a static cache and one graph"
+    return None
+
+
+def against_model(model: Any) -> str | None:
+    if why := against_static_cache(model):
+        return why
+    if own := next((name for name in _LOOP_METHODS if _overrides(model, name)), None):
+        return f"{type(model).__name__} has its own {own}"
+    if (attention := model.config.get_text_config(decoder=True)._attn_implementation) not in ("sdpa", "eager"):
+        return f"the model's attention is {attention!r}; load it with attn_implementation='sdpa'"
+    if model.training:
+        return "the model is in training mode; call model.eval()"
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return "the model lies on several devices"
+    # Dynamo would miss a hook that comes after the compile. transformers leaves idle ones of its own behind.
+    if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in _torch.hooks(model)):
+        return "the model has forward hooks"
+    return None
+
+
+def against_arguments(model: Any, arguments: Mapping[str, Any]) -> str | None:
+    """For what `generate` was called with."""
+    given = [name for name in _STOCK_ARGUMENTS if arguments.get(name) is not None and arguments[name] is not False]
+    if given := given or [name for name in _STOCK_SETTINGS if setting(model, arguments, name)]:
+        return f"{given[0]} is set"
+    if setting(model, arguments, "use_cache") is False:
+        return "use_cache is False"
+    if (kind := setting(model, arguments, "cache_implementation")) not in (None, "static", "dynamic", "hybrid"):
+        return f"cache_implementation is {kind!r}"
+    return None
+
+
+def against_inputs(model: Any, ids: Tensor, config: Any, inputs: Mapping[str, Any], longest: int) -> str | None:
+    """For what `generate` has prepared for its loop."""
+    if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
+        return f"the call asks for {mode.replace('_', ' ')}"
+    if extra := _extra(inputs):
+        return f"the model is given {extra[0]}"
+    if ids.device != model.device:
+        return f"input_ids is on {ids.device} and the model on {model.device}"
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if ids.dim() != 2 or not ids.numel() or (mask is not None and mask.shape != ids.shape):
+        return "input_ids and attention_mask are not both [batch, tokens]"
+    if positions is None or positions.shape not in (ids.shape, (1, ids.shape[1])):
+        return "position_ids is not [batch, tokens]"
+    if _overrides(model, "prepare_inputs_for_generation") and not _prepares_plainly(model, longest):
+        return f"{type(model).__name__}.prepare_inputs_for_generation changes the inputs of a step at this length"
+    return None
+
+
+def _overrides(model: Any, method: str) -> bool:
+    on_instance = method != "generate" and method in vars(model)
+    return on_instance or getattr(type(model), method, None) is not getattr(
+        transformers().GenerationMixin, method, None
+    )
+
+
+def _extra(inputs: Mapping[str, Any]) -> list[str]:
+    """The inputs that the compiled step would not pass on."""
+    given = (name for name, value in inputs.items() if value is not None and not (type(value) is dict and not value))
+    return [name for name in given if name not in _KNOWN_INPUTS]
+
+
+def _prepares_plainly(model: Any, length: int) -> bool:
+    """Does the model's own method only cut out the last token? Phi-3's drops the cache past a certain length."""
+    ones = torch.ones(1, min(length, _LONGEST_PROBE), dtype=torch.long, device=model.device)
+    kept = {cache_keyword(model): transformers().DynamicCache(config=model.config), "attention_mask": ones}
+    prepared = model.prepare_inputs_for_generation(
+        ones, next_sequence_length=1, position_ids=ones, use_cache=True, **kept
+    )
+    cut = [prepared.pop(name, None) for name in ("input_ids", "position_ids")]
+    return (
+        all(prepared.get(name) is value for name, value in kept.items())
+        and all(last is not None and last.tolist() == [[1]] for last in cut)
+        and not _extra(prepared)
+    )

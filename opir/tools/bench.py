@@ -1,0 +1,112 @@
+"""One decode step of a Hugging Face model: eager, under `torch.compile` and under opir."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from opir import hf
+from opir.errors import ArgumentError, UnknownNameError, choices
+from opir.runtime.backend import Backend
+from opir.tools.demo import relative_error
+
+CONTENDERS = ("eager", "compile", "opir")
+_WARM_UP_STEPS = 4
+
+
+@attrs.frozen
+class Measurement:
+    name: str
+    step_ms: float
+    first_call_s: float
+    peak_mib: float | None
+    """The most that PyTorch had allocated on the GPU, weights and cache included. None on the CPU."""
+    logit_error: float
+    """The norm of the difference from an fp32 run, over that run's norm."""
+
+
+def random_tokens(model: Any, batch: int, context: int) -> Tensor:
+    """`context` tokens for the cache and one for the step, in each row. They are the same in every run."""
+    config = model.config.get_text_config(decoder=True)
+    if context >= (most := getattr(config, "max_position_embeddings", None) or context + 1):
+        raise ArgumentError(f"The model has {most} positions, too few for a context of {context}. Give a smaller one.")
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(config.vocab_size, (batch, context + 1), generator=generator).to(model.device)
+
+
+def contender(model: Any, name: str) -> Callable[..., Any]:
+    """The model's `forward`, as one of `CONTENDERS` runs it."""
+    if name not in CONTENDERS:
+        raise UnknownNameError(f"There is no contender {name!r}. {choices(name, CONTENDERS)}")
+    if name == "eager":
+        return model.forward
+    backend: Any = Backend() if name == "opir" else "inductor"
+    mode = "reduce-overhead" if model.device.type == "cuda" else None
+    return torch.compile(model.forward, backend=backend, mode=mode, fullgraph=True, dynamic=False)
+
+
+@torch.no_grad()
+def step_ms(step: hf.DecodeStep, forward: Callable[..., Any], steps: int = 30, rounds: int = 5) -> float:
+    """By the clock, so with the host's share: the median over rounds that each start from the same cache."""
+
+    def run(count: int) -> float:
+        step.rewind()
+        start = _clock(step.device)
+        for _ in range(count):
+            step(forward)
+        return (_clock(step.device) - start) * 1e3 / count
+
+    run(min(_WARM_UP_STEPS, step.room))
+    return statistics.median(run(steps) for _ in range(rounds))
+
+
+@torch.no_grad()
+def measure(name: str, forward: Callable[..., Any], step: hf.DecodeStep, exact: Tensor, steps: int = 30) -> Measurement:
+    """`forward` must not have run yet. This resets Dynamo, so that earlier contenders hold no memory."""
+    on_gpu = step.device.type == "cuda"
+    torch.compiler.reset()
+    gc.collect()
+    if on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(step.device)
+    step.rewind()
+    start = _clock(step.device)
+    step(forward)
+    first_call = _clock(step.device) - start
+    milliseconds = step_ms(step, forward, steps)
+    peak = torch.cuda.max_memory_allocated(step.device) / 2**20 if on_gpu else None
+    # Last, so that the logits are those of a replayed graph.
+    step.rewind()
+    return Measurement(name, milliseconds, first_call, peak, relative_error(step(forward), exact))
+
+
+def bench(
+    model: Any, batch: int = 1, context: int = 512, steps: int = 30, names: Iterable[str] = CONTENDERS
+) -> list[Measurement]:
+    tokens = random_tokens(model, batch, context)
+    step = hf.DecodeStep(model, tokens, room=max(512, steps))
+    exact = hf.fp32_logits(model, tokens)
+    return [measure(name, contender(model, name), step, exact, steps) for name in names]
+
+
+def table(measurements: Sequence[Measurement]) -> str:
+    """Speed is relative to the first row."""
+    rows = [("", "ms a step", "speed", "first call, s", "peak MiB", "logit error")]
+    for m in measurements:
+        speed, peak = measurements[0].step_ms / m.step_ms, "-" if m.peak_mib is None else f"{m.peak_mib:.0f}"
+        rows.append(
+            (m.name, f"{m.step_ms:.3f}", f"{speed:.2f}x", f"{m.first_call_s:.1f}", peak, f"{m.logit_error:.2e}")
+        )
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

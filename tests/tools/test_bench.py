@@ -1,0 +1,70 @@
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+
+import opir
+from opir.tools import bench
+from opir.tools.cli import main
+from tests.helpers import DEVICE
+from tests.hf.models import tiny, usual_providers
+
+
+@usual_providers
+def test_the_three_contenders_on_a_built_in_shape(capsys):
+    assert main(["bench", "tiny", "--context", "16", "--steps", "2", "--json"]) == 0
+    eager, *compiled = json.loads(capsys.readouterr().out)["results"]
+    assert [result["name"] for result in (eager, *compiled)] == ["eager", "compile", "opir"]
+    for result in compiled:
+        assert 0 < result["logit_error"] < 1.5 * eager["logit_error"] < 0.05
+        assert result["step_ms"] > 0
+        assert (result["peak_mib"] is None) == (DEVICE == "cpu")
+
+
+def test_the_table_for_a_folder_with_a_sliding_window(tmp_path, capsys):
+    tiny("mistral", sliding_window=4).save_pretrained(tmp_path)
+    options = ["--context", "9", "--batch", "3", "--steps", "2", "--dtype", "float32", "--only", "eager"]
+    assert main(["bench", str(tmp_path), *options]) == 0
+    name, _, speed, *_, error = capsys.readouterr().out.splitlines()[-1].split()
+    assert (name, speed) == ("eager", "1.00x")
+    assert float(error) < 1e-4
+
+
+@torch.no_grad()
+def test_a_step_never_overruns_its_cache_and_repeats_after_a_rewind():
+    model = tiny()
+    step = opir.hf.DecodeStep(model, bench.random_tokens(model, 2, 5), room=2)
+    first, _ = step(model.forward), step(model.forward)
+    with pytest.raises(opir.OpirError, match="rewind"):
+        step(model.forward)
+    step.rewind()
+    assert torch.equal(step(model.forward), first)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@torch.no_grad()
+def test_the_reference_is_that_of_an_fp32_copy(family):
+    model = tiny(family, initializer_range=0.05).bfloat16()
+    tokens = bench.random_tokens(model, 1, 520)
+    expected = copy.deepcopy(model).float()(tokens).logits[:, -1:]
+    torch.testing.assert_close(opir.hf.fp32_logits(model, tokens), expected, atol=1e-4, rtol=1e-4)
+    assert model.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("name", "millions"), [("llama-1b", 1236), ("llama-8b", 8030), ("qwen3-0.6b", 596)])
+def test_built_in_shapes_have_the_size_of_their_models(name, millions):
+    assert round(opir.hf.load_decoder(name, torch.bfloat16, "meta").num_parameters() / 1e6) == millions
+
+
+def test_errors_name_the_fix(tmp_path, capsys):
+    assert main(["bench", "tiny", "--context", "99999"]) == 1
+    assert "Give a smaller one" in capsys.readouterr().err
+    config = transformers.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, vocab_size=10)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    assert main(["bench", str(tmp_path)]) == 1
+    assert "decoder-only" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["bench", "tiny", "--batch", "0"])
+    assert "not a positive" in capsys.readouterr().err
