@@ -11,7 +11,9 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.pop("OPIR_PRIORITY", None)
 
 from opir import ir
-from opir.ir import ops
+from opir.ir import ops, registry
+from opir.providers import cuda
+from opir.providers.rows.provider import RowKernels
 from tests.helpers import add_marked, scale_op
 
 PROVIDERS = ops.rms_norm.supported_providers()
@@ -60,3 +62,32 @@ def op():
     add_marked(op, "a", 1)
     add_marked(op, "b", 2)
     return op
+
+
+@pytest.fixture
+def cuda_or_stand_in():
+    """Without a GPU, `cuda` still takes and declines calls as it would on one, and native computes them."""
+    if torch.cuda.is_available():
+        yield
+        return
+
+    def forget():
+        registry.forget_orders()
+        for op in registry.all_ops():
+            if "cuda" in op.impls:
+                vars(op.impls["cuda"]).pop("availability", None)
+
+    def prepare(kernels, args, targets):
+        if kernels.provider is not cuda.PROVIDER:
+            return real(kernels, args, targets)
+        return None if targets else kernels.op.impls["native"].runner(args)
+
+    real = RowKernels.prepare
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda, "gpu_availability", lambda: True)
+        patch.setattr(cuda.PROVIDER, "runs_on", lambda device: True)
+        for kernels in (RowKernels, cuda.DecodeKernels):
+            patch.setattr(kernels, "prepare", prepare)
+        forget()
+        yield
+    forget()

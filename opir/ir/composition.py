@@ -1,5 +1,6 @@
 """Fused ops: ordinary ops derived from a `Recipe`. A provider with a stage for each member serves the whole."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -63,8 +64,14 @@ def _row_inputs(op: Op) -> tuple[str, ...]:
 
 
 def _name(recipe: Recipe) -> str:
-    """The members' names; then the links, unless they are a chain or all go to the last member's rows in order."""
+    """The members' names; then the links, unless they are a chain or all go to the last member's rows in order.
+
+    Where members share a value, the links would not make a readable name, so a digest stands for them.
+    """
     members = recipe.members
+    if recipe.shared or len({port for _, port in recipe.links}) < len(recipe.links):
+        digest = hashlib.sha256(repr((sorted(recipe.links), sorted(recipe.shared))).encode()).hexdigest()[:6]
+        return "__".join([*(member.name for member in members), digest])
     last = len(members) - 1
     chain = {((n + 1, name), (n, 0)) for n in range(last) for name in _row_inputs(members[n + 1])[:1]}
     fan = {((last, name), (n, 0)) for n, name in enumerate(_row_inputs(members[last])[:last])}
@@ -74,6 +81,13 @@ def _name(recipe: Recipe) -> str:
     if last > 1 and recipe.links == chain != fan and len(fan) == last:
         unusual = ["chain"]
     return "__".join([*(member.name for member in members), *unusual])
+
+
+def _updated(recipe: Recipe) -> list[str | None] | None:
+    """For each output, the state that it updates, if any member updates state."""
+    members, given = [(n, recipe.members[n], out) for n, out in recipe.ports], recipe.parameter_names
+    names = [given.get((n, member.inplace_names[out] or "")) if member.updates else None for n, member, out in members]
+    return names if any(names) else None
 
 
 class ComposedOp(Op):
@@ -86,7 +100,7 @@ class ComposedOp(Op):
         rowwise = Rowwise([names[slot] for slot in rows]) if all(m.rowwise for m in recipe.members) else None
         native = self._function(lambda member, args: member.signature.call(member.native, args))
         native.__doc__ = f"{', '.join(member.name for member in recipe.members)} in one op, rounding as each does."
-        super().__init__(_name(recipe), native, rowwise, None)
+        super().__init__(_name(recipe), native, rowwise, _updated(recipe))
         self._fake = lambda args: self.evaluate(args, Op.fake)
         self.adopt_kernels()
 

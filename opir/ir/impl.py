@@ -42,8 +42,12 @@ class Kernels(Protocol):
     def outputs(self, args: Args) -> Sequence[Any]:
         """For each output of an accepted call, None or something with its `shape` and `dtype`."""
 
-    def prepare(self, args: Args, targets: Sequence[int] | None) -> Runner:
-        """A runner for calls like this one. With `targets`, output `i` is written over `args[targets[i]]`."""
+    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
+        """A runner for calls like this one.
+
+        With `targets`, output `i` is written over `args[targets[i]]`, unless that is None. The answer is then None
+        if the kernel cannot do so safely.
+        """
 
 
 def own_outputs(outputs: Sequence[Tensor | None], args: Args) -> list[Tensor | None]:
@@ -100,7 +104,7 @@ class Impl:
 
     def runner(self, args: Args) -> Runner:
         """A function that serves calls like this one."""
-        return self._run_function if self.kernels is None else self.kernels.prepare(args, None)
+        return self._run_function if self.kernels is None else self.kernels.prepare(args, None)  # type: ignore[return-value]
 
     def _run_function(self, args: Args) -> Any:
         signature = self.signature

@@ -8,48 +8,50 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError
-from opir.ir import library
+from opir.ir.dispatch import Route
 from opir.ir.signature import Args
-from opir.ir.state import STATE
 
 if TYPE_CHECKING:
     from opir.ir.op import Op
 
 
-def run(op: "Op", args: Args, key: Any, requires_grad: bool) -> Any:
+def run(op: "Op", route: Route, args: Args) -> Any:
     """Write in one launch where a kernel can do so safely; else compute first and copy."""
-    if library.must_wrap(key, requires_grad):
-        return compute_and_copy(op, args)
-    route = op.order(STATE.priorities).route(args, key)
-    places = [op.signature.names.index(name) for name in op.inplace_names]
-    written = [(place, args[place]) for place in places if args[place] is not None]
+    places = [name and op.signature.names.index(name) for name in op.inplace_names]
+    targets = [None if place is None else args[place] for place in places]  # type: ignore[index]
+    written = [(place, target) for place, target in zip(places, targets, strict=True) if target is not None]
     tensors = [(place, value) for place, value in enumerate(args) if isinstance(value, Tensor)]
     clashes = any(i != j and _may_overlap(target, other) for i, target in written for j, other in tensors)
-    if route.impl.kernels is None or clashes:
-        return compute_and_copy(op, args)
-    if route.run_inplace is None:
-        _check_targets(op, [args[place] for place in places], route.impl.kernels.outputs(args))
-        route.run_inplace = route.impl.kernels.prepare(args, places)
+    if (kernels := route.impl.kernels) is not None and not clashes and route.run_inplace is None:
+        _check_targets(op, targets, kernels.outputs(args))
+        route.run_inplace = kernels.prepare(args, places)  # type: ignore[arg-type]
+    if clashes or route.run_inplace is None:
+        return _copied(op, args, route.run(args))
     result = route.run_inplace(args)
     torch.autograd.graph.increment_version([target for _, target in written])
     return result
 
 
 def compute_and_copy(op: "Op", args: Args) -> Any:
-    signature = op.signature
-    targets = [args[signature.names.index(name)] for name in op.inplace_names]
+    signature, given = op.signature, args
     if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in args):
         # The backward needs the old values.
-        args = tuple(
+        given = tuple(
             value.clone() if name in op.inplace_names and value is not None else value
             for name, value in zip(signature.names, args, strict=True)
         )
-    outputs = signature.unpack(signature.call(op, args))
+    return _copied(op, args, signature.call(op, given))
+
+
+def _copied(op: "Op", args: Args, result: Any) -> Any:
+    outputs = op.signature.unpack(result)
+    targets: list[Any] = [name and args[op.signature.names.index(name)] for name in op.inplace_names]
     _check_targets(op, targets, outputs)
     for target, output in zip(targets, outputs, strict=True):
-        if output is not None:
+        if target is not None and output is not None:
             target.copy_(output)
-    return signature.pack([None if output is None else target for target, output in zip(targets, outputs, strict=True)])
+    pairs = zip(targets, outputs, strict=True)
+    return op.signature.pack([output if target is None or output is None else target for target, output in pairs])
 
 
 def _check_targets(op: "Op", targets: Sequence[Tensor | None], outputs: Sequence[Any]) -> None:
@@ -59,7 +61,7 @@ def _check_targets(op: "Op", targets: Sequence[Tensor | None], outputs: Sequence
         raise ArgumentError(f"{op.name} has no argument to write each of its {len(outputs)} outputs over. {advice}")
     seen: list[Tensor] = []
     for name, target, output in zip(op.inplace_names, targets, outputs, strict=True):
-        if output is None:
+        if output is None or name is None:
             continue
         if target is None or target.shape != output.shape or target.dtype != output.dtype:
             raise ArgumentError(

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import torch
 
 from opir import _torch
 from opir.errors import RegistrationError
-from opir.ir import gradients, registry
+from opir.ir import gradients, inplace, registry
 from opir.ir.dispatch import Choice, Order
 from opir.ir.impl import NATIVE, Impl, Verdict
 from opir.ir.signature import Args, tensors_in, with_tensors
@@ -134,6 +135,24 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
             name, lambda: define(name, op.signature.schema, lambda *a: run(op.signature.complete(a)), None)
         )
     return _fixed_op(name, op, rest, first if certain else None)
+
+
+def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
+    """`lowered_op` for `op.inplace`: it declares that it writes the op's state, and returns the one new tensor."""
+    op, name = order.op, f"{lowered_op(order, choice, args).overloadpacket.__name__}_inplace"
+    rest = Order(op, order.impls[order.impls.index(choice.candidates[0]) :])
+    fresh, schema = op.inplace_names.index(None), op.signature.parameter_schema
+    for number, state in enumerate(filter(None, op.inplace_names)):
+        schema = re.sub(rf"Tensor(?=\?? {state}\b)", f"Tensor(a{number}!)", schema)
+
+    def kernel(*given: Any) -> Any:
+        args, key, _ = op.signature.describe_all(*given)
+        return inplace.run(op, rest.route(args, key), args)[fresh]
+
+    def fake(*given: Any) -> Any:
+        return op.fake(op.signature.complete(given))[fresh]
+
+    return define_once(name, lambda: define(name, f"({schema}) -> Tensor", kernel, fake))
 
 
 def _fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None) -> _torch.OpOverload:

@@ -74,6 +74,8 @@ class Op:
             self._check_tensor_names(rowwise.inputs, "rowwise")
         self._check_tensor_names(filter(None, inplace_names or ()), "inplace")
         self.inplace_names = tuple(inplace_names or self.signature.tensor_names[: len(self.signature.outputs)])
+        self.updates = None in self.inplace_names
+        """Whether some outputs are new tensors, and the others new states of its arguments."""
         self.impls = {NATIVE: Impl(self.signature, NATIVE, native)}
         self._bind, self._describe = self.signature.bind, self.signature.describe
         self._check: Callable[[Args], None] | None = None
@@ -122,7 +124,10 @@ class Op:
         """Write the results over the arguments named in `inplace_names`, and return those arguments."""
         if _torch.dynamo_tracing():
             return inplace.compute_and_copy(self, self._bind(*args, **kwargs))
-        return inplace.run(self, *self._describe(*args, **kwargs))
+        bound, key, requires_grad = self._describe(*args, **kwargs)
+        if library.must_wrap(key, requires_grad):
+            return inplace.compute_and_copy(self, bound)
+        return inplace.run(self, self.order(STATE.priorities).route(bound, key), bound)
 
     def dispatch(self, /, *args: Any, **kwargs: Any) -> Impl:
         """The provider that would serve this call."""

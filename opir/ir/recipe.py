@@ -24,10 +24,12 @@ class Recipe:
 
     members: tuple[Op, ...]
     links: frozenset[tuple[Slot, Port]] = frozenset()
+    shared: frozenset[tuple[Slot, Slot]] = frozenset()
+    """Slots that take the argument of an earlier one."""
 
     @functools.cached_property
     def _parameters(self) -> dict[Slot, Parameter]:
-        fed = dict(self.links)
+        fed = dict(self.links) | dict(self.shared)
         free = {
             (number, parameter.name): parameter
             for number, member in enumerate(self.members)
@@ -75,15 +77,16 @@ class Recipe:
     def fed_by(self, producers: Mapping[Slot, "Recipe"]) -> "Recipe":
         """This recipe after the `producers`, the first output of each going to its slot."""
         members: list[Op] = []
-        links, starts = set(), []
+        links, shared, starts = set(), set(), []
         for part in (*producers.values(), self):
             start = len(members)
             starts.append(start)
             links |= {((n + start, name), (m + start, out)) for (n, name), (m, out) in part.links}
+            shared |= {((n + start, name), (m + start, other)) for (n, name), (m, other) in part.shared}
             members += part.members
         for start, ((number, name), producer) in zip(starts, producers.items(), strict=False):
             links.add(((number + starts[-1], name), (producer.ports[0][0] + start, producer.ports[0][1])))
-        return Recipe(tuple(members), frozenset(links))
+        return Recipe(tuple(members), frozenset(links), frozenset(shared))
 
     def groupings(self) -> Iterator[list[tuple[int, ...]]]:
         """The ways to cut it into two or more connected groups of members, fewest cuts first."""
@@ -102,6 +105,7 @@ class Recipe:
     ) -> list[Any]:
         """The outputs, where `apply` gives those of each group of members; by default, of each member."""
         given, fed = dict(zip(self.slots, args, strict=True)), dict(self.links)
+        given |= {slot: given[earlier] for slot, earlier in self.shared}
         made: dict[Port, Any] = {}
         for group in groups or [(number,) for number in range(len(self.members))]:
             part = _part(self, group)
@@ -113,9 +117,11 @@ class Recipe:
 
 @functools.cache
 def _part(whole: Recipe, group: tuple[int, ...]) -> Recipe:
-    inner = [(slot, port) for slot, port in whole.links if slot[0] in group and port[0] in group]
-    links = (((group.index(n), name), (group.index(m), out)) for (n, name), (m, out) in inner)
-    return Recipe(tuple(whole.members[number] for number in group), frozenset(links))
+    def within(pairs: frozenset[Any]) -> frozenset[Any]:
+        inner = ((a, b) for a, b in pairs if a[0] in group and b[0] in group)
+        return frozenset(((group.index(n), name), (group.index(m), other)) for (n, name), (m, other) in inner)
+
+    return Recipe(tuple(whole.members[number] for number in group), within(whole.links), within(whole.shared))
 
 
 def _by_keyword(parameter: Parameter) -> bool:

@@ -24,6 +24,14 @@ def storages(nodes: Iterable[Any]) -> set[int]:
     return {_torch.storage_id(tensor) for tensor in tensors_in(values)}
 
 
+def is_input(node: Any) -> bool:
+    """Is it one of the graph's inputs, or a view of one?"""
+    memory = storages([node])
+    while node.op.startswith("call_") and node.args and memory & storages(node.args[:1]):
+        node = node.args[0]
+    return node.op == "placeholder"
+
+
 def function_name(node: Node) -> str | None:
     """The name of the tensor method, operator or PyTorch function that the node calls; None for anything else."""
     target = node.target
@@ -68,8 +76,10 @@ def _option(node: Node, name: str) -> bool:
 
 def switches_mode(node: Node) -> bool:
     """Does the node exist only for its effect on what follows: grad mode, autocast, the stream?"""
+    if not node.op.startswith("call_") or isinstance(value(node), torch.Tensor) or "log_api_usage" in str(node.target):
+        return False
     values = _torch.tree_leaves([value(other) for other in (node, *node.all_input_nodes)])
-    return node.op.startswith("call_") and not any(isinstance(v, (torch.Tensor, *_SYMBOLS)) for v in values)
+    return not any(isinstance(v, (torch.Tensor, *_SYMBOLS)) for v in values)
 
 
 class Effects:
@@ -81,6 +91,12 @@ class Effects:
         self.reshaped = set().union(*(s for n, s in self.writes.items() if _RESHAPES.fullmatch(function_name(n) or "")))
         self._has_tangents = any("_dual" in str(node.target) for node in graph.nodes if node.op == "call_function")
 
+    def follow(self, created: Iterable[Node], erased: Iterable[Node]) -> None:
+        """Keep up with a rewrite."""
+        self.writes |= {node: found for node in created if (found := written(node))}
+        for node in erased:
+            self.writes.pop(node, None)
+
     def obstacle(self, covered: list[Node], inputs: list[Node]) -> str | None:
         """Why the `covered` nodes, in graph order, cannot be computed at one point from `inputs`."""
         if self._has_tangents:
@@ -88,9 +104,13 @@ class Effects:
         touched = storages([*covered, *inputs])
         if touched & self.reshaped:
             return "one of its tensors is reshaped in place"
-        node = covered[0]
+        node, changed = covered[0], set().union(*(self.writes.get(own, ()) for own in covered))
         while node is not covered[-1]:
             node = node.next
+            if node in covered:
+                continue
+            if changed and changed & storages(node.all_input_nodes) and not storages([node]) & changed:
+                return f"{node.name} reads a tensor that it writes, part-way"
             if switches_mode(node):
                 return "grad mode, autocast or the stream changes part-way"
             if touched & self.writes.get(node, set()):

@@ -1,22 +1,22 @@
 """Lowering: each op node is pointed at the provider that will serve it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from opir import _torch
 from opir.errors import OpirError
-from opir.ir import Op, Reject, library
+from opir.ir import Reject
 from opir.ir.composition import op_of, recipe_of
-from opir.ir.dispatch import Choice
 from opir.ir.impl import NATIVE
 from opir.ir.recipe import Recipe
 from opir.ir.signature import Args, tensors_in
-from opir.ir.state import STATE, UNSET, Priorities, stack
-from opir.lowering.nodes import Call, source_line, tensor
+from opir.lowering.effects import is_input, storages
+from opir.lowering.nodes import Call, source_line, tensor, value
 from opir.lowering.report import RUNTIME, Note, Report, Selection
 from opir.lowering.rewrite import Pass, Replace, apply
+from opir.lowering.selection import PrioritySource, Selector
 
 
 class LoweringPass(Pass):
@@ -26,10 +26,9 @@ class LoweringPass(Pass):
     another priority would choose differently, Dynamo recompiles.
     """
 
-    def __init__(self, *, _base: Priorities = UNSET, _keep: bool = True) -> None:
+    def __init__(self, *, _source: PrioritySource | None = None) -> None:
         self.report = Report()
-        self._base = _base
-        self._kept: Priorities | None = None if _keep else UNSET
+        self._source = _source or PrioritySource()
 
     @property
     def selected_impls(self) -> dict[str, dict[str, str]]:
@@ -37,53 +36,13 @@ class LoweringPass(Pass):
         return self.report.selected_impls
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
-        if self._kept is None:
-            self._kept = STATE.priorities
-        priorities = self._priorities()
         calls = [call for graph in graphs for call in map(Call.of, graph.nodes) if call]
-        selector = _Selector(priorities)
-        parts = [part for call in calls for part in _divided(call, selector, report)]
-        self._guard(call.op for call in (*calls, *parts))
-        report.select([_lower(call, selector) for call in parts])
-
-    def _priorities(self) -> Priorities:
-        ambient = self._kept if STATE.priorities is UNSET and self._kept else STATE.priorities
-        return ambient if self._base is UNSET else stack(*self._base.layers, *ambient.layers)
-
-    def _guard(self, ops: Iterable[Op]) -> None:
-        compiled = [(op, op.order(self._priorities())) for op in dict.fromkeys(ops)]
-
-        def unchanged() -> bool:
-            priorities = self._priorities()
-            return all(order.text == op.order(priorities).text for op, order in compiled)
-
-        if compiled:
-            _torch.add_guard(unchanged, "opir: the priority of an op changed")
+        with self._source.selecting() as selector:
+            parts = [part for call in calls for part in _divided(call, selector, report)]
+            report.select([_lower(call, selector) for call in parts])
 
 
-class _Selector:
-    """Selects once for each kind of call: layers repeat, and so does the answer."""
-
-    def __init__(self, priorities: Priorities) -> None:
-        self.priorities = priorities
-        self._choices: dict[Any, Choice] = {}
-        self._targets: dict[Any, Any] = {}
-
-    def choice(self, op: Op, args: Args) -> Choice:
-        if (kind := _kind(op, args)) not in self._choices:
-            self._choices[kind] = library.select_while_tracing(op.order(self.priorities), args)
-        return self._choices[kind]
-
-    def is_native(self, op: Op, args: Args) -> bool:
-        return self.choice(op, args).candidates[0].provider == NATIVE
-
-    def target(self, op: Op, args: Args) -> Any:
-        if (kind := _kind(op, args)) not in self._targets:
-            self._targets[kind] = library.lowered_op(op.order(self.priorities), self.choice(op, args), args)
-        return self._targets[kind]
-
-
-def _divided(call: Call, selector: _Selector, report: Report) -> list[Call]:
+def _divided(call: Call, selector: Selector, report: Report) -> list[Call]:
     """`call`, or the largest parts of it that kernels take, if it is a fused op that none takes whole."""
     op, args = call.op, call.values()
     if not op.order(selector.priorities).divisible or not selector.is_native(op, args):
@@ -107,12 +66,12 @@ def _divided(call: Call, selector: _Selector, report: Report) -> list[Call]:
     done = apply(Replace(covers, [node for _, node in outputs], build, call.args), None, call.node)
     if isinstance(done, Reject):
         raise OpirError(f"No provider takes {op.name} whole, and it cannot be divided: {done.reason}.")
-    reasons = "; ".join(f"{provider}: {reason}" for provider, reason in selector.choice(op, args).passed_over)
-    report.near_misses.append(Note("lower", f"{op.name} runs as {done.summary} ({reasons})", source))
+    detail = f"{op.name} runs as {done.summary} ({selector.reasons(op, args)})"
+    report.near_misses.append(Note("lower", detail, source))
     return [part for part in map(Call.of, done.created) if part]
 
 
-def _kernels_take(recipe: Recipe, groups: Sequence[tuple[int, ...]], args: Args, selector: _Selector) -> bool:
+def _kernels_take(recipe: Recipe, groups: Sequence[tuple[int, ...]], args: Args, selector: Selector) -> bool:
     """Does a provider other than native take each group of several members, and at least one group?"""
     taken: list[tuple[bool, bool]] = []
 
@@ -126,12 +85,14 @@ def _kernels_take(recipe: Recipe, groups: Sequence[tuple[int, ...]], args: Args,
     return any(kernel for kernel, _ in taken) and all(kernel or alone for kernel, alone in taken)
 
 
-def _lower(call: Call, selector: _Selector) -> Selection:
+def _lower(call: Call, selector: Selector) -> Selection:
     args = call.values()
     call.node.meta["lowered_from"] = call.op.torch_op
     choice, call.node.target = selector.choice(call.op, args), selector.target(call.op, args)
     call.node.args, call.node.kwargs = call.args, {}
     candidates = tuple(impl.provider for impl in choice.candidates)
+    if call.op.updates and candidates[0] != NATIVE:
+        _join_copies(call, selector)
     return Selection(
         node=call.op.name,
         op=call.op.name,
@@ -143,8 +104,32 @@ def _lower(call: Call, selector: _Selector) -> Selection:
     )
 
 
-def _kind(op: Op, args: Args) -> tuple[Op, str]:
-    def facts(t: Tensor) -> tuple[Any, ...]:
-        return t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, t.requires_grad
-
-    return op, repr(_torch.tree_map_only(Tensor, facts, args))
+def _join_copies(call: Call, selector: Selector) -> None:
+    """Where each new state is only copied over the old one, have the provider write it there itself."""
+    op, outputs = call.op, dict(call.outputs())
+    targets = {number: call[name] for number, name in enumerate(op.inplace_names) if name}
+    copies = [user for number in targets if number in outputs for user in outputs[number].users]
+    state = storages(targets.values())
+    if (
+        len(outputs) != len(call.node.users)
+        or len(targets) != len(op.inplace_names) - 1
+        or [(copy.target, copy.args, copy.kwargs, len(copy.users)) for copy in copies]
+        != [("copy_", (target, outputs.get(number)), {}, 0) for number, target in targets.items()]
+        # Inductor may clone an intermediate first, and does that wrongly for some views.
+        or not all(map(is_input, targets.values()))
+        or state & storages(argument for argument in call.args if argument not in targets.values())
+        or any(t.requires_grad for t in tensors_in(call.values()))
+    ):
+        return
+    node = call.node
+    while node is not max(copies):
+        node = node.next
+        if node not in copies and state & storages(node.all_input_nodes):
+            return
+    fresh = op.inplace_names.index(None)
+    call.node.target = selector.target(op, call.values(), in_place=True)
+    call.node.meta["example_value"] = value(call.node)[fresh]
+    if fresh in outputs:
+        outputs[fresh].replace_all_uses_with(call.node)
+    for spent in (*copies, *outputs.values()):
+        spent.graph.erase_node(spent)

@@ -1,7 +1,7 @@
 """The rewrite driver. A rule only decides; the driver checks that the change is safe, makes it and records it."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from opir import _torch
 from opir.errors import OpirError
 from opir.ir import Reject
-from opir.lowering.effects import Effects
+from opir.lowering.effects import Effects, written
 from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.views import size_node
@@ -38,8 +38,11 @@ class Replace:
     """False only where the rule has made sure that nothing relies on the results' strides."""
 
 
-Rule = Callable[[Node], Replace | Reject | None]
-"""Looks at one node. None is "not mine"; a `Reject` is a near miss, for the report."""
+Rule = Callable[[Node], Replace | Reject | Iterator[Replace | Reject] | None]
+"""Looks at one node. None is "not mine"; a `Reject` is a near miss, for the report.
+
+A rule may also yield several answers, best first. The first change that is safe is made.
+"""
 
 
 class Pass(abc.ABC):
@@ -80,13 +83,15 @@ def rewrite(graph: fx.Graph, rules: Sequence[Rule], report: Report) -> None:
                 verdict = None if node in erased else rule(node)
                 if verdict is None:
                     continue
-                source = source_line(node)
-                outcome = verdict if isinstance(verdict, Reject) else apply(verdict, effects, source_of=node)
-                if isinstance(outcome, Reject):
-                    missed.append(Note(rule.__name__, outcome.reason, source))
+                applied, reasons = _first_safe(verdict, effects, node)
+                notes = [Note(rule.__name__, reason, source_line(node)) for reason in reasons]
+                if applied is None:
+                    missed += notes
                     continue
-                made.append(Note(rule.__name__, outcome.summary, source))
-                erased.update(outcome.erased)
+                report.near_misses += notes
+                made.append(Note(rule.__name__, applied.summary, source_line(node)))
+                erased.update(applied.erased)
+                effects.follow(applied.created, applied.erased)
                 break
         report.rewrites += made
         if not made:
@@ -94,6 +99,17 @@ def rewrite(graph: fx.Graph, rules: Sequence[Rule], report: Report) -> None:
             return
     names = ", ".join(sorted({note.rule for note in made}))
     raise OpirError(f"These rules still rewrite after {_MAX_SWEEPS} sweeps: {names}. Make each decline its own result.")
+
+
+def _first_safe(verdict: Any, effects: Effects, node: Node) -> tuple["Applied | None", list[str]]:
+    """The change that was made, and why those before it were not."""
+    reasons: list[str] = []
+    for option in verdict if isinstance(verdict, Iterator) else [verdict]:
+        outcome = option if isinstance(option, Reject) else apply(option, effects, source_of=node)
+        if not isinstance(outcome, Reject):
+            return outcome, reasons
+        reasons += [outcome.reason] * (outcome.reason not in reasons)
+    return None, reasons
 
 
 @attrs.frozen
@@ -140,7 +156,7 @@ def apply(change: Replace, effects: Effects | None, source_of: Node) -> Applied 
             new.meta[emitter.key] = value(old)  # later views of it share this storage
     erased = []
     for node in sorted({*covered, *emitter.created}, reverse=True):
-        if not node.users:
+        if not node.users and not (node in emitter.created and written(node)):
             graph.erase_node(node)
             erased.append(node)
     return Applied([node for node in emitter.created if node not in erased], erased)

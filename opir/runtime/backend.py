@@ -7,7 +7,18 @@ from typing import Any
 from torch import fx
 
 from opir import _torch
-from opir.lowering import FusionPass, LiftPass, LoweringPass, NoOpEliminationPass, Pass, Report, WriteForwardingPass
+from opir.lowering import (
+    CounterPass,
+    FusionPass,
+    LaunchFusionPass,
+    LiftPass,
+    LoweringPass,
+    NoOpEliminationPass,
+    Pass,
+    Report,
+    WriteForwardingPass,
+)
+from opir.lowering.selection import PrioritySource
 from opir.runtime import splitting
 from opir.runtime.config import CompilationConfig, CompilationMode, checked_config, priorities_of
 from opir.runtime.context import CONTEXT
@@ -25,7 +36,7 @@ class Backend:
         self.tag = tag or CONTEXT.tag or ""
         self.reports: list[Report] = []
         self._splitting_ops = splitting.op_names(self.config.splitting_ops)
-        self._lowering = LoweringPass(_base=priorities_of(self.config), _keep=self._keeps_priority)
+        self._priorities = PrioritySource(priorities_of(self.config), self._keeps_priority)
         self._latest_by_code: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
 
     @property
@@ -59,13 +70,16 @@ class Backend:
 
     def _passes(self) -> dict[str, Pass]:
         flags = self.config.pass_config
-        optional = {
-            "writes": (WriteForwardingPass, flags.enable_noop),
-            "noop": (NoOpEliminationPass, flags.enable_noop),
-            "lift": (LiftPass, flags.enable_lifting),
-            "fuse": (FusionPass, flags.enable_fusion),
+        passes = {
+            "writes": (WriteForwardingPass(), flags.enable_noop),
+            "noop": (NoOpEliminationPass(), flags.enable_noop),
+            "lift": (LiftPass(), flags.enable_lifting),
+            "fuse": (FusionPass(), flags.enable_fusion),
+            "counters": (CounterPass(), flags.enable_fusion),
+            "launches": (LaunchFusionPass(_source=self._priorities), flags.enable_fusion),
+            "lower": (LoweringPass(_source=self._priorities), True),
         }
-        return {phase: make() for phase, (make, enabled) in optional.items() if enabled} | {"lower": self._lowering}
+        return {phase: graph_pass for phase, (graph_pass, enabled) in passes.items() if enabled}
 
     def _compile(
         self, graph: fx.GraphModule, example_inputs: Sequence[Any], patches: dict[str, Any], report: Report

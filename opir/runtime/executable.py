@@ -17,6 +17,7 @@ from torch import fx
 from opir import _torch, lowering
 from opir.ir import Reject
 from opir.lowering import Report, ScatterSplitReplacementPass
+from opir.lowering.copies import drop_round_trips
 from opir.lowering.report import Note
 from opir.runtime import cache, splitting
 from opir.runtime.config import CompilationConfig, CUDAGraphMode
@@ -44,7 +45,7 @@ def build(
             mode = CUDAGraphMode.PIECEWISE
     if config.pass_config.enable_noop:
         # These do not run on a cache hit, so they stay out of the report.
-        patches = _torch.with_post_grad(patches, ScatterSplitReplacementPass(), _passes_digest())
+        patches = _torch.with_post_grad(patches, _tidy_post_grad, _passes_digest())
 
     warn = functools.partial(_warn_once, config, report)
     found = None if mode is CUDAGraphMode.NONE else layout.of_graph(graph.graph)
@@ -84,6 +85,11 @@ def build(
             found = attrs.evolve(found, padding=padding)
     settings = Settings(mode, config.cudagraph_capture_sizes, config.cudagraph_borrow_outputs)
     return Replayer(split.run, found, settings, arity=len(example_inputs), has_pieces=bool(cuts), warn=warn)
+
+
+def _tidy_post_grad(graph: fx.Graph) -> None:
+    ScatterSplitReplacementPass()(graph)
+    drop_round_trips(graph)
 
 
 def _warn_once(config: CompilationConfig, report: Report, why: str) -> None:

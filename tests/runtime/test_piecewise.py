@@ -154,7 +154,8 @@ def test_the_report_times_each_phase_and_is_dumped_under_its_tag(tmp_path):
         model = make(Block, **SPLIT, dump_dir=tmp_path)
     model(rows(2))
     (report,) = opir.reports(model)
-    assert list(report.seconds) == ["trace", "writes", "noop", "lift", "fuse", "lower", "split", "inductor"]
+    phases = ["trace", "writes", "noop", "lift", "fuse", "counters", "launches", "lower", "split", "inductor"]
+    assert list(report.seconds) == phases
     assert all(spent > 0 for spent in report.seconds.values())
     assert str(report).startswith("Model: ../a model")
     assert json.loads((tmp_path / "___a_model_0.json").read_text())["tag"] == "../a model"

@@ -84,7 +84,7 @@ def _check_attention(op: str, query: Tensor, key: Tensor, value: Tensor, mask: T
         query.dim() == key.dim() == value.dim() == 4
         and key.shape[:3] == value.shape[:3]
         and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])
-        and key.shape[1] > 0
+        and 0 < key.shape[1] <= query.shape[1]
         and query.shape[1] % key.shape[1] == 0
     ):
         raise ArgumentError(

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-import torch
-
 from opir.errors import RegistrationError
 from opir.ir import Op, Reject, ops
 from opir.ir.impl import Verdict
-from opir.providers.rows.plan import Plan
-from opir.providers.rows.provider import Launch, RowProvider, Stage, gpu_availability
+from opir.ir.ops.attention import cached_attention
+from opir.providers.decode import DecodeKernels
+from opir.providers.matvec import MatvecKernels
+from opir.providers.rows.provider import RowProvider, Stage, gpu_availability
 
 __all__ = ["register_stage"]
 _SOURCES = Path(__file__).parent / "csrc"
@@ -28,11 +28,6 @@ class _Cuda(RowProvider):
             return Reject(f"NVRTC does not load ({error}); install cuda-bindings and nvidia-cuda-nvrtc")
         return True
 
-    def launcher(self, plan: Plan, device: torch.device) -> Launch:
-        from opir.providers.cuda import rows
-
-        return rows.launcher(plan, self.stages, device)
-
 
 PROVIDER = _Cuda()
 
@@ -47,8 +42,13 @@ def register_stage(op: Op, source: str) -> None:
 for _stage, _ops in (
     (Stage(_SOURCES / "norm.cuh"), (ops.rms_norm, ops.fused_add_rms_norm)),
     (Stage(_SOURCES / "activation.cuh"), (ops.silu_and_mul, ops.gelu_and_mul)),
+    (Stage(_SOURCES / "linear.cuh"), (ops.residual_add,)),
     (Stage(_SOURCES / "quant.cuh"), (ops.static_quant, ops.dynamic_quant)),
     (Stage(_SOURCES / "rotary.cuh", max_width=256), (ops.rotary_embedding, ops.apply_rotary)),
 ):
     for _op in _ops:
         PROVIDER.add_stage(_op, _stage)
+PROVIDER.stages[ops.linear] = Stage(_SOURCES / "linear.cuh")
+PROVIDER.add_skeleton(ops.linear, MatvecKernels)
+PROVIDER.add_skeleton(ops.attention, DecodeKernels)
+PROVIDER.add_skeleton(cached_attention, DecodeKernels)

@@ -76,10 +76,12 @@ def bind(
     slots: Sequence[int],
     ints: Sequence[int],
     floats: Sequence[float],
+    narrow: int = 0,
 ) -> Callable[[Sequence[Any]], None]:
     """A function that launches on the current stream, with the tensors at `slots` of its argument as pointers.
 
-    `variant` loads the kernel, given whether all pointers are aligned to 16 bytes.
+    `variant` loads the kernel, given whether the pointers are aligned to 16 bytes. The first `narrow` of them are
+    read an element at a time, and do not count.
     """
     geometry = _GEOMETRY.pack(blocks, 1, 1, threads, 1, 1, 0)
     # ctypes turns a float that is too large into infinity, as PyTorch does, where `struct` raises.
@@ -90,7 +92,7 @@ def bind(
 
     def launch(tensors: Sequence[Any]) -> None:
         pointers = [tensors[slot].data_ptr() for slot in slots]
-        alignment = math.gcd(16, *pointers)
+        alignment = math.gcd(16, *(pointers[narrow:] if narrow else pointers))
         kernel = kernels.get(alignment) or kernels.setdefault(alignment, variant(alignment == 16))
         config, parameters = _SCRATCH.views
         pack(config, 0, geometry, current_stream(device), attributes, pdl, *pointers, numbers)

@@ -67,9 +67,13 @@ class Value:
     shape: Shape
     group: int = 1
     """How many columns of the row share one element of it."""
+    narrower: "Callable[[int, int], Value] | None" = attrs.field(default=None, eq=False)
+    """Computes `columns(start, count)` afresh, where that can be done."""
 
     def columns(self, start: int, count: int) -> "Value":
-        raise Decline(f"cannot take part of the rows of {self.name} without writing them out")
+        if self.narrower is None:
+            raise Decline(f"cannot take part of the rows of {self.name} without writing them out")
+        return self.narrower(start, count)
 
     def split_last(self, size: int) -> "Value":
         return attrs.evolve(self, shape=_split_last(self.shape, size))
@@ -81,6 +85,22 @@ class Value:
 Rows = Memory | Value
 
 
+@attrs.frozen(eq=False)
+class Given:
+    """Rows that the skeleton itself computes from `inputs`, such as a matrix product, and hands to a stage."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    inputs: tuple[Any, ...]
+
+
+def in_memory(operand: Any) -> Memory:
+    if not isinstance(operand, Memory):
+        raise Decline(f"needs the output of {operand.name} in memory")
+    return operand
+
+
 @attrs.frozen
 class Step:
     """One stage applied to rows of `shape`. Its operands are `Rows` and Python scalars."""
@@ -90,6 +110,10 @@ class Step:
     shape: Shape
     span: int | None
     results: tuple[Value, ...]
+
+    @property
+    def given(self) -> list[Given]:
+        return [operand for operand in self.operands if isinstance(operand, Given)]
 
 
 class Flow:
@@ -115,10 +139,19 @@ class Flow:
 
             return form_of(member)(stage, *member_args)
 
-        self.outputs: tuple[Value | None, ...] = op.signature.unpack(op.evaluate(operands, apply))
-        self.width = self.steps[0].shape[-1]
-        if any(step.shape[-1] != self.width for step in self.steps):
-            raise Decline("needs rows of one width in every stage")
+        self.outputs: tuple[Any, ...] = op.signature.unpack(op.evaluate(operands, apply))
+
+    @property
+    def width(self) -> int:
+        return self.steps[0].shape[-1]
+
+    def steps_for(self, *values: Any) -> list[Step]:
+        """The steps whose results these values need, up to what lies in memory or is given."""
+        needed = {value.step for value in values if isinstance(value, Value)}
+        for number in reversed(range(len(self.steps))):
+            if number in needed:
+                needed |= {operand.step for operand in self.steps[number].operands if isinstance(operand, Value)}
+        return [self.steps[number] for number in sorted(needed)]
 
     @property
     def whole_rows(self) -> bool:
@@ -142,7 +175,7 @@ class Flow:
 
     def _check_operand(self, operand: Any, shape: Shape) -> None:
         if not isinstance(operand, Memory | Value):
-            if not (operand is None or isinstance(operand, int | float | torch.SymInt | torch.SymFloat)):
+            if not (operand is None or isinstance(operand, Given | int | float | torch.SymInt | torch.SymFloat)):
                 raise Decline(f"takes tensors, numbers and None, not {operand!r}")
         elif operand.dtype not in FLOATS:
             raise Decline(f"takes float16, bfloat16 and float32, and {operand.name} is {operand.dtype}")

@@ -13,7 +13,7 @@ import torch
 
 from opir.ir import Op, ops
 from opir.ir.ops.quant import LARGEST
-from opir.providers.rows.flow import Decline, Memory, Rows, Value
+from opir.providers.rows.flow import Decline, Memory, Rows, Value, in_memory
 
 Stage = Callable[..., tuple[Value, ...]]
 
@@ -57,7 +57,7 @@ def _gelu_and_mul(stage: Stage, gate: Rows, up: Rows | None, approximate: str) -
 
 
 def _static_quant(stage: Stage, x: Rows, scale: Rows, dtype: torch.dtype) -> Any:
-    return stage(x, _in_memory(scale).scalar(), results=[(dtype, 1)])[0]
+    return stage(x, in_memory(scale).scalar(), results=[(dtype, 1)])[0]
 
 
 def _dynamic_quant(stage: Stage, x: Rows, dtype: torch.dtype, group: int | None, scale_ub: Rows | None) -> Any:
@@ -65,7 +65,7 @@ def _dynamic_quant(stage: Stage, x: Rows, dtype: torch.dtype, group: int | None,
         if group != x.shape[-1]:
             raise Decline(f"takes groups of a power of two from 8 to 256 columns, not {group}")
         group = None
-    cap = None if scale_ub is None else _in_memory(scale_ub).scalar()
+    cap = None if scale_ub is None else in_memory(scale_ub).scalar()
     return stage(x, group, cap, LARGEST[dtype], results=[(dtype, 1), (torch.float32, group)])
 
 
@@ -73,8 +73,8 @@ def _rotary_embedding(
     stage: Stage, positions: Rows, query: Rows, key: Rows | None, head_size: int, table: Rows, is_neox: bool
 ) -> Any:
     size = table.shape[-1]
-    index = _in_memory(positions).unsqueeze_last().unsqueeze_last()
-    angles = attrs.evolve(_in_memory(table), index=index, repeat=1 if is_neox else 2)
+    index = in_memory(positions).unsqueeze_last().unsqueeze_last()
+    angles = attrs.evolve(in_memory(table), index=index, repeat=1 if is_neox else 2)
     cos, sin = angles.columns(0, size // 2), angles.columns(size // 2, size // 2)
 
     def turn(x: Rows) -> Value:
@@ -85,14 +85,8 @@ def _rotary_embedding(
 
 
 def _apply_rotary(stage: Stage, x: Rows, cos: Rows, sin: Rows, is_neox: bool) -> Any:
-    angles = [attrs.evolve(_in_memory(part), repeat=1) for part in (cos, sin)]
+    angles = [attrs.evolve(in_memory(part), repeat=1) for part in (cos, sin)]
     return stage(x, *angles, cos.shape[-1], bool(is_neox))[0]
-
-
-def _in_memory(operand: Rows) -> Memory:
-    if not isinstance(operand, Memory):
-        raise Decline(f"needs the output of {operand.name} in memory")
-    return operand
 
 
 def _plain(op: Op, stage: Stage, rows: Rows, *rest: Any) -> Any:
@@ -115,6 +109,7 @@ def _plain(op: Op, stage: Stage, rows: Rows, *rest: Any) -> Any:
 BUILT_IN: dict[Op, Callable[..., Any]] = {
     ops.rms_norm: _rms_norm,
     ops.fused_add_rms_norm: _fused_add_rms_norm,
+    ops.residual_add: lambda stage, x, residual: stage(x, residual)[0],
     ops.silu_and_mul: _silu_and_mul,
     ops.gelu_and_mul: _gelu_and_mul,
     ops.static_quant: _static_quant,
@@ -124,5 +119,10 @@ BUILT_IN: dict[Op, Callable[..., Any]] = {
 }
 
 
+@functools.cache
+def plain_form(op: Op) -> Callable[..., Any]:
+    return functools.partial(_plain, op)
+
+
 def form_of(op: Op) -> Callable[..., Any]:
-    return BUILT_IN.get(op) or functools.partial(_plain, op)
+    return BUILT_IN.get(op) or plain_form(op)

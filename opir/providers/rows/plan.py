@@ -6,13 +6,13 @@ their place in `Plan.ints` and `Plan.floats`, which the kernel gets at launch.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
 
 from opir.ir import Op
-from opir.providers.rows.flow import Flow, Memory, Shape, Step, Value
+from opir.providers.rows.flow import Flow, Given, Memory, Rows, Shape, Step, Value
 
 VECTOR = 8
 """A thread holds its columns in runs of this many, whatever the dtype and alignment, so sums have one order."""
@@ -46,7 +46,7 @@ class Lookup:
 
 @attrs.frozen
 class Ref:
-    """An operand: load, float or stage result number `index`, or a constant."""
+    """An operand: load, float, given value or stage result number `index`, or a constant."""
 
     kind: str
     index: int = 0
@@ -69,6 +69,8 @@ class Part:
     loads: tuple[Access, ...]
     calls: tuple[StageCall, ...]
     stores: tuple[tuple[int, Access], ...]
+    taken: Ref | None = None
+    """What the skeleton goes on with."""
 
 
 @attrs.frozen(cache_hash=True)
@@ -90,10 +92,14 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-class Plan:
-    """A program with its numbers for one kind of call. `slots` index the call's arguments followed by its outputs."""
+class Binder:
+    """Numbers what a kernel gets at launch. `slots` index the call's arguments followed by its outputs."""
 
-    def __init__(self, flow: Flow, targets: Sequence[Memory | None] | None) -> None:
+    skeleton: ClassVar[str]
+    """The module of each provider that launches this kind of plan."""
+
+    def __init__(self, flow: Flow, targets: Sequence[Memory | None] | None = None) -> None:
+        self.name = f"opir_{flow.op.name}"
         self.slots: dict[int, torch.dtype] = {}
         self.ints: list[int] = []
         self.floats: list[float] = []
@@ -101,20 +107,56 @@ class Plan:
         """For each part, the dimensions that count its rows."""
         self._flow = flow
         self._lookups: dict[Any, Lookup] = {}
-        stores = {
+        self.stores = {
             (value.step, value.index): self._destination(number, value, targets[number] if targets else None)
             for number, value in enumerate(flow.outputs)
-            if value is not None
+            if isinstance(value, Value)
         }
-        parts = tuple(self._part(steps, stores) for steps in _connected(flow.steps))
-        pointers = tuple(self.slots.values())
-        self.program = Program(
-            f"opir_{flow.op.name}", flow.width, flow.whole_rows, parts, pointers, len(self.ints), len(self.floats)
-        )
 
-    @property
-    def rows(self) -> list[int]:
-        return [math.prod(sizes) for sizes in self.sizes]
+    def pointer(self, view: Memory) -> int:
+        self.slots[view.slot] = view.dtype
+        return list(self.slots).index(view.slot)
+
+    def integer(self, value: int) -> int:
+        self.ints.append(value)
+        return len(self.ints) - 1
+
+    def real(self, value: float) -> int:
+        self.floats.append(value)
+        return len(self.floats) - 1
+
+    def part(self, steps: list[Step], taken: Rows | None = None) -> Part:
+        """The steps as one part, which also hands `taken` to the skeleton."""
+        values = [value for step in steps for value in step.results]
+        numbers = {(value.step, value.index): number for number, value in enumerate(values)}
+        operands = [*(operand for step in steps for operand in step.operands), taken]
+        loads = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Memory)))
+        given = [value for step in steps for value in step.given]
+        stored = [(number, self.stores[place]) for place, number in numbers.items() if place in self.stores]
+        views = [*loads, *(view.index for view in loads if view.index), *(view for _, view in stored)]
+        sizes, strides = _merge_dimensions((taken or steps[0]).shape[:-1], views)
+        self.sizes.append(sizes)
+
+        def ref(operand: Any) -> Ref:
+            if isinstance(operand, Memory):
+                return Ref("load", loads.index(operand))
+            if isinstance(operand, Value):
+                return Ref("result", numbers[operand.step, operand.index])
+            if isinstance(operand, Given):
+                return Ref("given", given.index(operand))
+            return Ref("float", self.real(operand)) if isinstance(operand, float) else Ref("constant", constant=operand)
+
+        def call(step: Step) -> StageCall:
+            results = tuple((numbers[value.step, value.index], value.dtype) for value in step.results)
+            return StageCall(step.op, tuple(map(ref, step.operands)), results)
+
+        return Part(
+            tuple(map(self.integer, sizes)),
+            tuple(self._access(view, strides) for view in loads),
+            tuple(map(call, steps)),
+            tuple((number, self._access(view, strides, values[number].group)) for number, view in stored),
+            None if taken is None else ref(taken),
+        )
 
     def _destination(self, number: int, value: Value, target: Memory | None) -> Memory:
         step = self._flow.steps[value.step]
@@ -124,38 +166,8 @@ class Plan:
             target = Memory(slot, value.name, value.dtype, shape, contiguous_strides(shape))
         return target if target.shape == shape else target.split_last(shape[-1])
 
-    def _part(self, steps: list[Step], stores: dict[tuple[int, int], Memory]) -> Part:
-        values = [value for step in steps for value in step.results]
-        numbers = {(value.step, value.index): number for number, value in enumerate(values)}
-        loads = list(dict.fromkeys(o for step in steps for o in step.operands if isinstance(o, Memory)))
-        stored = [(number, stores[place]) for place, number in numbers.items() if place in stores]
-        views = [*loads, *(view.index for view in loads if view.index), *(view for _, view in stored)]
-        sizes, strides = _merge_dimensions(steps[0].shape[:-1], views)
-        self.sizes.append(sizes)
-
-        def ref(operand: Any) -> Ref:
-            if isinstance(operand, Memory):
-                return Ref("load", loads.index(operand))
-            if isinstance(operand, Value):
-                return Ref("result", numbers[operand.step, operand.index])
-            if isinstance(operand, float):
-                self.floats.append(operand)
-                return Ref("float", len(self.floats) - 1)
-            return Ref("constant", constant=operand)
-
-        def call(step: Step) -> StageCall:
-            results = tuple((numbers[value.step, value.index], value.dtype) for value in step.results)
-            return StageCall(step.op, tuple(map(ref, step.operands)), results)
-
-        return Part(
-            tuple(map(self._int, sizes)),
-            tuple(self._access(view, strides) for view in loads),
-            tuple(map(call, steps)),
-            tuple((number, self._access(view, strides, values[number].group)) for number, view in stored),
-        )
-
     def _access(self, view: Memory, strides: dict[Memory, Shape], group: int = 1) -> Access:
-        self.slots[view.slot] = view.dtype
+        pointer = self.pointer(view)
         repeat = view.repeat or group
         table_stride = view.strides[0] if view.index else 0
         vector = math.gcd(max(VECTOR // repeat, 1), view.shape[-1], view.offset, table_stride, *strides[view])
@@ -164,32 +176,46 @@ class Plan:
             # Views of one table share a lookup, so that its index is loaded once.
             table = (len(self.sizes), view.slot, view.index, vector)
             if table not in self._lookups:
-                stride, limit = self._int(table_stride // vector), self._int(view.shape[0])
+                stride, limit = self.integer(table_stride // vector), self.integer(view.shape[0])
                 self._lookups[table] = Lookup(self._access(view.index, strides), stride, limit)
             lookup = self._lookups[table]
         return Access(
-            pointer=list(self.slots).index(view.slot),
+            pointer=pointer,
             dtype=view.dtype,
             vector=vector,
-            offset=self._int(view.offset // vector) if view.offset else None,
-            strides=tuple(self._int(stride // vector) if stride else None for stride in strides[view]),
+            offset=self.integer(view.offset // vector) if view.offset else None,
+            strides=tuple(self.integer(stride // vector) if stride else None for stride in strides[view]),
             period=view.shape[-1] if view.repeat else 0,
             repeat=repeat,
             lookup=lookup,
         )
 
-    def _int(self, value: int) -> int:
-        self.ints.append(value)
-        return len(self.ints) - 1
+
+class Plan(Binder):
+    """A row kernel's program, with its numbers for one kind of call."""
+
+    skeleton = "rows"
+
+    def __init__(self, flow: Flow, targets: Sequence[Memory | None] | None) -> None:
+        super().__init__(flow, targets)
+        parts = tuple(map(self.part, connected(flow.steps)))
+        pointers = tuple(self.slots.values())
+        counts = len(self.ints), len(self.floats)
+        self.program = Program(self.name, flow.width, flow.whole_rows, parts, pointers, *counts)
+
+    @property
+    def rows(self) -> list[int]:
+        return [math.prod(sizes) for sizes in self.sizes]
 
 
-def _connected(steps: list[Step]) -> list[list[Step]]:
+def connected(steps: list[Step]) -> list[list[Step]]:
     """The steps, in groups that pass values among themselves."""
+    numbered = {step.results[0].step: step for step in steps}
     groups: list[set[int]] = []
-    for number, step in enumerate(steps):
+    for number, step in numbered.items():
         linked = {number, *(operand.step for operand in step.operands if isinstance(operand, Value))}
         groups = [group for group in groups if not group & linked] + [linked.union(*(g for g in groups if g & linked))]
-    return [[steps[number] for number in sorted(group)] for group in groups]
+    return [[numbered[number] for number in sorted(group)] for group in groups]
 
 
 def _merge_dimensions(leading: Shape, views: list[Memory]) -> tuple[Shape, dict[Memory, Shape]]:

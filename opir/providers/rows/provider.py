@@ -1,6 +1,7 @@
 """A provider made of stages: it takes any op whose members all have one."""
 
 import abc
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,13 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import KernelError, RegistrationError
 from opir.ir import Impl, Op, Reject, registry
-from opir.ir.composition import ComposedOp
+from opir.ir.composition import ComposedOp, recipe_of
 from opir.ir.impl import Runner, Verdict
 from opir.ir.ops.rotary import check_positions
 from opir.ir.signature import Args, tensors_in, with_tensors
 from opir.providers.rows import forms
-from opir.providers.rows.flow import Decline, Flow, Memory, Value
-from opir.providers.rows.plan import Plan, contiguous_strides
+from opir.providers.rows.flow import Decline, Flow, Memory, Step
+from opir.providers.rows.plan import Binder, Plan, contiguous_strides
 
 Launch = Callable[[Sequence[Any]], None]
 """Runs a kernel on a call's arguments followed by its outputs."""
@@ -39,12 +40,15 @@ class RowProvider(abc.ABC):
 
     def __init__(self) -> None:
         self.stages: dict[Op, Stage] = {}
+        self._skeletons: dict[Op, type[RowKernels]] = {}
 
     @abc.abstractmethod
     def availability(self) -> Verdict: ...
 
-    @abc.abstractmethod
-    def launcher(self, plan: Plan, device: torch.device) -> Launch: ...
+    def launcher(self, plan: Binder, device: torch.device) -> Launch:
+        # Not imported before: it brings the provider's library along.
+        skeleton = importlib.import_module(f"opir.providers.{self.name}.{plan.skeleton}")
+        return skeleton.launcher(plan, self.stages, device)
 
     def runs_on(self, device: torch.device) -> Verdict:
         if device.type != "cuda":
@@ -65,8 +69,14 @@ class RowProvider(abc.ABC):
                 if isinstance(other, ComposedOp):
                     other.adopt_kernels()
 
+    def add_skeleton(self, op: Op, kernels: "type[RowKernels]") -> None:
+        """Serve `op`, and every op composed around it, with these kernels."""
+        self._skeletons[op] = kernels
+        op.add_impl(self.impl_for(op))
+
     def impl_for(self, op: Op) -> Impl:
-        return Impl(op.signature, self.name, kernels=RowKernels(self, op), support=self.availability)
+        kernels = next(filter(None, map(self._skeletons.get, recipe_of(op).members)), RowKernels)
+        return Impl(op.signature, self.name, kernels=kernels(self, op), support=self.availability)
 
 
 def architecture(device: torch.device) -> int:
@@ -93,39 +103,54 @@ def _with_checked_lookups(launch: Launch, flow: Flow) -> Launch:
 
 @attrs.frozen
 class RowKernels:
-    """One provider's kernels for one op."""
+    """One provider's kernels for one op. Another skeleton overrides `form_of`, `check` and `plan`."""
 
     provider: RowProvider
     op: Op
 
+    def form_of(self, op: Op) -> Callable[..., Any]:
+        return forms.form_of(op)
+
+    def check(self, flow: Flow) -> None:
+        """Raise `Decline` unless the skeleton can run the flow."""
+        if any(step.shape[-1] != flow.width for step in flow.steps):
+            raise Decline("needs rows of one width in every stage")
+        self.check_width(flow.steps, flow.whole_rows)
+
+    def check_width(self, steps: Sequence[Step], whole_rows: bool = True) -> None:
+        for step in steps:
+            limit = self.provider.stages[step.op].max_width
+            if (whole_rows or limit < MAX_WIDTH) and step.shape[-1] > limit:
+                raise Decline(f"takes rows of up to {limit} columns, and these have {step.shape[-1]}")
+
+    def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> Any:
+        views = [None if n is None or args[n] is None else Memory.of(n, "", args[n]) for n in targets or ()]
+        return Plan(self.flow(args), views)
+
+    def flow(self, args: Args) -> Flow:
+        return Flow(self.op, args, self.form_of)
+
     def accepts(self, args: Args) -> Verdict:
         try:
-            flow = self._flow(args)
+            flow = self.flow(args)
+            if verdict := self.provider.runs_on(flow.device):
+                self.check(flow)
         except Decline as decline:
             return Reject(str(decline))
-        verdict = self.provider.runs_on(flow.device)
-        limit = min(self.provider.stages[step.op].max_width for step in flow.steps)
-        if verdict and (flow.whole_rows or limit < MAX_WIDTH) and flow.width > limit:
-            return Reject(f"takes rows of up to {limit} columns, and these have {flow.width}")
         return verdict
 
     def impl_for(self, op: Op) -> Impl:
         return self.provider.impl_for(op)
 
-    def outputs(self, args: Args) -> Sequence[Value | None]:
-        return self._flow(args).outputs
+    def outputs(self, args: Args) -> Sequence[Any]:
+        return self.flow(args).outputs
 
-    def plan(self, args: Args, targets: Sequence[int] | None = None) -> Plan:
-        flow = self._flow(args)
-        if any(step.op not in forms.BUILT_IN for step in flow.steps):
-            self._check_outputs(flow, args)
-        views = [None if args[slot] is None else Memory.of(slot, "", args[slot]) for slot in targets or ()]
-        return Plan(flow, views)
-
-    def prepare(self, args: Args, targets: Sequence[int] | None) -> Runner:
-        flow = self._flow(args)
+    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
+        flow = self.flow(args)
         device, index = flow.device, flow.device.index
-        idle = all(0 in step.shape for step in flow.steps)
+        if any(self.form_of(step.op) is forms.plain_form(step.op) for step in flow.steps):
+            self._check_outputs(flow, args)
+        idle = all(out is None or 0 in out.shape for out in flow.outputs)
         launch: Launch = (lambda _: None) if idle else self.provider.launcher(self.plan(args, targets), device)
         if device.type == "cpu":
             launch = _with_checked_lookups(launch, flow)
@@ -138,14 +163,14 @@ class RowKernels:
             if may_be_elsewhere and _torch.current_device() != index:
                 with torch.cuda.device(index):
                     return run(args)
-            outputs = [args[slot] for slot in targets] if targets else [out and empty(*out) for out in layouts]
+            if targets:
+                outputs = [empty(*out) if n is None else args[n] for n, out in zip(targets, layouts, strict=True)]
+            else:
+                outputs = [out and empty(*out) for out in layouts]
             launch((*args, *outputs))
             return tuple(outputs) if several else outputs[0]
 
         return run
-
-    def _flow(self, args: Args) -> Flow:
-        return Flow(self.op, args, forms.form_of)
 
     def _check_outputs(self, flow: Flow, args: Args) -> None:
         """The form of a user's op assumes its outputs. Hold that against the op itself."""

@@ -7,11 +7,11 @@ from typing import TypeVar
 import torch
 
 from opir.errors import RegistrationError
-from opir.ir import Op, Reject
+from opir.ir import Op, Reject, ops
 from opir.ir.impl import Verdict
+from opir.providers.decode import BareDecodeKernels
 from opir.providers.rows import forms
-from opir.providers.rows.plan import Plan
-from opir.providers.rows.provider import Launch, RowProvider, Stage, gpu_availability
+from opir.providers.rows.provider import RowProvider, Stage, gpu_availability
 
 __all__ = ["register_stage"]
 F = TypeVar("F")
@@ -38,11 +38,6 @@ class _Triton(RowProvider):
     def runs_on(self, device: torch.device) -> Verdict:
         return (device.type == "cpu" and _interpreter_requested()) or super().runs_on(device)
 
-    def launcher(self, plan: Plan, device: torch.device) -> Launch:
-        from opir.providers.triton import rows
-
-        return rows.launcher(plan, self.stages, device)
-
 
 PROVIDER = _Triton()
 
@@ -64,3 +59,4 @@ def register_stage(op: Op) -> Callable[[F], F]:
 for _op in forms.BUILT_IN:
     # By name, so that Triton is not imported yet.
     PROVIDER.add_stage(_op, Stage(_op.name))
+PROVIDER.add_skeleton(ops.attention, BareDecodeKernels)

@@ -1,11 +1,9 @@
 """The row skeleton in Triton: launch geometry, and the kernel that loads, calls the stages and stores."""
 
-import contextlib
 import functools
 import hashlib
 import linecache
 import math
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +19,6 @@ from opir.providers.rows.provider import Launch, Stage, architecture
 from opir.providers.triton import language, stages
 
 _INTERPRETED = language.INTERPRETED.value
-_INTERPRETER_LOCK = threading.Lock()  # it patches Triton's own modules while it runs
 _FLOATS = {torch.float16: "tl.float16", torch.bfloat16: "tl.bfloat16", torch.float32: "tl.float32"}
 
 
@@ -61,7 +58,6 @@ def launcher(plan: Plan, registered: Mapping[Op, Stage], device: torch.device) -
     start = kernel(program, geometry, arch, tuple(registered[op].code for op in program.ops))[(sum(blocks),)]
     numbers = (*plan.ints, *plan.rows, *blocks, *plan.floats)
     options = launch_options(geometry, arch)
-    lock = _INTERPRETER_LOCK if _INTERPRETED else contextlib.nullcontext()
 
     def run(tensors: Sequence[Any]) -> None:
         # Triton refuses fp8 pointers before sm_89, so the kernel stores bytes.
@@ -69,7 +65,7 @@ def launcher(plan: Plan, registered: Mapping[Op, Stage], device: torch.device) -
             tensors[slot].view(torch.uint8) if dtype == torch.float8_e4m3fn else tensors[slot]
             for slot, dtype in plan.slots.items()
         ]
-        with lock:
+        with language.LAUNCH_LOCK:
             start(*pointers, *numbers, **options)
 
     return run

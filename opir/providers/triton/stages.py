@@ -44,6 +44,11 @@ def fused_add_rms_norm(
 
 
 @triton.jit
+def residual_add(x: tl.tensor, residual: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    return widen(x) + widen(residual)
+
+
+@triton.jit
 def silu_and_mul(gate: tl.tensor, up: tl.tensor, width: tl.constexpr) -> tl.tensor:
     wide = widen(gate)
     return round_like(gate, wide * sigmoid(wide)) * widen(up)

@@ -1,0 +1,189 @@
+"""Unmodified Hugging Face decoders: opir beside torch.compile, plain and tuned.
+
+    python benchmarks/decode.py results.json [--only 'llama-1b decode'] [--profile]
+
+Each contender of each case has a process and cold caches of its own, and all share one copy of the weights. They
+compile at the same time. Then they are timed one after another, with the rest idle.
+"""
+
+import argparse
+import collections
+import json
+import os
+import re
+import statistics
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the cores go to the processes
+
+import attrs
+import torch
+
+from opir import hf
+from opir.tools import bench
+from opir.tools.demo import relative_error
+
+NEW_TOKENS = 256
+
+
+@attrs.frozen
+class Case:
+    model: str
+    kind: str
+    batch: int = 1
+    context: int = 512
+    contenders: tuple[str, ...] = ("compile", "opir")
+
+    def __str__(self):
+        return f"{self.model} {self.kind} b{self.batch} c{self.context}"
+
+
+CASES = [
+    *(Case(model, "decode", contenders=("compile", "tuned", "opir")) for model in ("llama-8b", "llama-1b")),
+    Case("llama-8b", "decode", 16),
+    *(Case("llama-1b", "decode", batch) for batch in (2, 4, 16, 64)),
+    Case("qwen3-0.6b", "decode"),
+    Case("llama-1b", "decode", context=16384),
+    *(Case(model, "prefill", context=4096) for model in ("llama-8b", "llama-1b")),
+    Case("llama-1b", "generate", contenders=("stock", "opir")),
+]
+
+
+def forward_of(model, contender):
+    if contender != "tuned":
+        return bench.contender(model, contender)
+    options = {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
+    return torch.compile(model.forward, options=options, fullgraph=True, dynamic=False)
+
+
+def median_ms(call, count, rounds):
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3 / count)
+    return statistics.median(times)
+
+
+def workload(case, model, contender):
+    """A function that makes one call and returns its logits, if any; and one that measures milliseconds."""
+    tokens = bench.random_tokens(model, case.batch, case.context)
+    if case.kind == "generate":
+        warnings.filterwarnings("error", "opir leaves this call")
+        generate = (hf.accelerate(model) if contender == "opir" else model).generate
+        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+
+        def reply():
+            generate(tokens[:, :-1], **lengths, do_sample=False, cache_implementation="static", pad_token_id=0)
+
+        return reply, lambda: median_ms(reply, 1, 3) / NEW_TOKENS
+    forward = forward_of(model, contender)
+    if case.kind == "prefill":
+        prompt = tokens[:, 1:].clone()
+
+        def prefill():
+            torch.compiler.cudagraph_mark_step_begin()
+            return forward(input_ids=prompt, use_cache=False, logits_to_keep=1).logits
+
+        return prefill, lambda: median_ms(prefill, 3, 3)
+    step = hf.DecodeStep(model, tokens)
+
+    def first_step():
+        step.rewind()
+        return step(forward)
+
+    return first_step, lambda: bench.step_ms(step, forward, rounds=3)
+
+
+def kernel_profile(call):
+    """Launches overlap, so each is charged the time from the end of the one before it to its own end."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    kernels = sorted((e.time_range.end, e.time_range.start, e.name) for e in profile.events() if e.device_time)
+    spent, previous = collections.defaultdict(list), 0
+    for end, start, name in kernels:
+        spent[name[:90]].append(end - max(start, previous))
+        previous = end
+    return {name: [len(times), round(sum(times), 1)] for name, times in spent.items()}
+
+
+@torch.no_grad()
+def work(case, contender, model, exact, pipe, profile):
+    with tempfile.TemporaryDirectory() as caches:
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "OPIR_CACHE_DIR"):
+            os.environ[name] = f"{caches}/{name}"
+        try:
+            call, timed = workload(case, model, contender)
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            result = {"first_call_s": median_ms(call, 1, 1) / 1e3}
+            median_ms(call, 1 if case.kind == "generate" else 3, 1)
+            pipe.send("compiled")
+            pipe.recv()
+            result["ms"] = timed()
+            weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+            result["peak_mib"] = (weights + torch.cuda.max_memory_allocated()) / 2**20
+            if exact is not None:
+                result["logit_error"] = relative_error(call(), exact)
+            if profile and case.kind != "generate":
+                result["kernels"] = kernel_profile(call)
+        except Exception:
+            result = {"failure": traceback.format_exc()}
+        pipe.send(result)
+
+
+@torch.no_grad()
+def references(case, model):
+    """The fp32 logits, and eager's error against them."""
+    if case.kind == "generate":
+        return None, {}
+    tokens = bench.random_tokens(model, case.batch, case.context)
+    exact = hf.fp32_logits(model, tokens if case.kind == "decode" else tokens[:, 1:])
+    return exact, {"logit_error": relative_error(workload(case, model, "eager")[0](), exact)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--only", default="", help="a regular expression for 'MODEL KIND bBATCH cCONTEXT CONTENDER'")
+    parser.add_argument("--profile", default="^$", help="the same, for the runs whose kernels are to be listed")
+    options = parser.parse_args()
+    context = torch.multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["opir.tools.bench", "torch._inductor.compile_fx", "transformers.modeling_utils"])
+    torch.manual_seed(0)
+    models, results, running = {}, {"device": torch.cuda.get_device_name()}, []
+    for case in CASES:
+        if not (contenders := [name for name in case.contenders if re.search(options.only, f"{case} {name}")]):
+            continue
+        if case.model not in models:
+            models[case.model] = hf.load_decoder(case.model, torch.bfloat16, "cuda").requires_grad_(False)
+        exact, results[f"{case} eager"] = references(case, models[case.model])
+        torch.cuda.empty_cache()
+        for contender in contenders:
+            name, (ours, theirs) = f"{case} {contender}", context.Pipe()
+            arguments = case, contender, models[case.model], exact, theirs, bool(re.search(options.profile, name))
+            process = context.Process(target=work, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            running.append((name, ours, exact))
+    for name, pipe, _ in running:
+        results[name] = pipe.recv()
+    for name, pipe, _ in running:
+        if results[name] == "compiled":
+            pipe.send("time")
+            results[name] = pipe.recv()
+        print(name, {key: round(v, 4) if isinstance(v, float) else v for key, v in results[name].items()}, flush=True)
+        options.results.write_text(json.dumps(results, indent=1))
+    print({name: result for name, result in results.items() if name.endswith("eager")})
+
+
+if __name__ == "__main__":
+    main()

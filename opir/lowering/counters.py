@@ -1,0 +1,82 @@
+"""Counters, such as the length that each layer's cache keeps. Left alone, they cost a kernel or two in every layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from opir import _torch
+from opir.lowering.effects import Effects, function_name, storages, switches_mode
+from opir.lowering.nodes import same_shape, source_line, tensor, value
+from opir.lowering.report import Note, Report
+from opir.lowering.rewrite import Pass, Replace, rewrite
+from opir.lowering.spelling import spell
+
+
+class CounterPass(Pass):
+    """Advances all counters in one launch at the end, and indexes with a counter itself where a copy is made."""
+
+    def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
+        for graph in graphs:
+            steps = _last_steps(graph)
+            if len(steps) < 2:
+                continue
+            counters = [step.args[0] for step in steps]
+            with graph.inserting_before(graph.output_node()):
+                graph.call_function(_torch.add_to_all, (counters, [step.args[1] for step in steps]))
+            report.rewrites.append(Note("advance_counters", f"{len(steps)} in one launch", source_line(steps[0])))
+            for step in steps:
+                graph.erase_node(step)
+            rewrite(graph, [_indexing_with(set(counters))], report)
+
+
+def _last_steps(graph: fx.Graph) -> list[Node]:
+    """Each `counter.add_(constant)` that is the only write to an integer input, and that nothing after it sees."""
+    writes = Effects(graph).writes
+    steps = [node for node in writes if _is_step(node)]
+    if len(steps) < 2:
+        return []
+    last_use = {memory: node for node in graph.nodes for memory in storages(node.all_input_nodes)}
+    last_switch = max(filter(switches_mode, graph.nodes), default=None)
+    first_write = {memory: node for node in reversed(writes) for memory in writes[node]}
+    return [
+        step
+        for step in steps
+        if all(last_use[memory] is first_write[memory] is step for memory in writes[step])
+        and (last_switch is None or last_switch < step)
+    ]
+
+
+def _is_step(node: Node) -> bool:
+    if function_name(node) not in ("add_", "iadd") or len(node.args) != 2 or node.kwargs or node.users:
+        return False
+    counter: Any = node.args[0]
+    return (
+        type(node.args[1]) is int
+        and counter.op == "placeholder"
+        and _torch.is_plain_fake(value(counter))
+        and value(counter).dtype in (torch.int32, torch.int64)
+        and _torch.certainly(value(counter).numel() == 1)
+    )
+
+
+def _indexing_with(counters: set[Any]) -> Any:
+    def index_with_counter(node: Node) -> Replace | None:
+        """`arange(1) + counter` is the counter, now that it keeps its value to the end."""
+        kind, *terms = spell(node)
+        if kind != "add" or not any(term in counters for term in terms):
+            return None
+        counter, zero = terms if terms[0] in counters else terms[::-1]
+        if tensor(zero) is None or zero.target is not torch.arange or zero.args != (1,) or len(zero.users) > 1:
+            return None
+        alike = (value(node).dtype, value(node).device) == (value(counter).dtype, value(counter).device)
+        only_an_index = all(
+            function_name(user) in ("index_copy_", "setitem") and user.args[0] is not node for user in node.users
+        )
+        if not alike or not only_an_index or not same_shape(value(node).shape, (1,)):
+            return None
+        return Replace([zero], [node], lambda same: same.view(1), (counter,))
+
+    return index_with_counter

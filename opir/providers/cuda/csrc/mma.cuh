@@ -1,0 +1,51 @@
+// Products of 16-bit values on the tensor cores, straight from the registers that a load fills.
+//
+// A warp is 8 quads of 4 lanes. Each quad holds one row of either factor, and each of its lanes a run of 8 columns.
+// The instruction wants other columns in those registers, but a sum of products does not care for their order.
+
+INLINE int quad() { return threadIdx.x % 32 / 4; }
+INLINE int place_in_quad() { return threadIdx.x % 4; }
+
+struct __align__(16) Run { unsigned words[4]; };
+
+// Zeros unless `wanted`.
+template <int VECTOR> INLINE Run load_run(const auto* from, bool wanted) {
+  Run run = {};
+  if (wanted) {
+    UNROLL for (int i = 0; i < 8; i += VECTOR) read<2 * VECTOR>(run.words, 2 * i, from + i);
+  }
+  return run;
+}
+
+// The same, for what is read once: it stays out of L1.
+template <int VECTOR> INLINE Run stream_run(const auto* from, bool wanted) {
+  if constexpr (VECTOR < 8) return load_run<VECTOR>(from, wanted);
+  Run run = {};
+  unsigned* w = run.words;
+  if (wanted) {
+    asm volatile("ld.global.L1::no_allocate" HINT ".v4.u32 {%0, %1, %2, %3}, [%4]" POLICY ";"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+  }
+  return run;
+}
+
+// Into L2, where every write lands: so it is safe before the wait, whatever the kernel before writes.
+INLINE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+// sums += A B^T over 16 columns. A has rows `a` and, 8 further down, `low`; each is two words, as is B's row.
+// A lane gets the sums of its quad's rows of A with rows 2 * place_in_quad() and the next of B.
+template <class T> INLINE void mma(float (&sums)[4], const unsigned* a, const unsigned* low, const unsigned* b) {
+#define MMA(type)                                                                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};"                                                                                         \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                \
+      : "r"(a[0]), "r"(low[0]), "r"(a[1]), "r"(low[1]), "r"(b[0]), "r"(b[1]))
+  if constexpr (same<T, bf16>) MMA("bf16");
+  else MMA("f16");
+}
+
+// The same over the 32 columns of a quad's runs.
+template <class T> INLINE void multiply_runs(float (&sums)[4], const Run& a, const Run& low, const Run& b) {
+  mma<T>(sums, a.words, low.words, b.words);
+  mma<T>(sums, a.words + 2, low.words + 2, b.words + 2);
+}

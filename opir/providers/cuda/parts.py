@@ -1,0 +1,161 @@
+"""The C++ that loads a part's rows, calls its stages and stores its results, in any skeleton."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import attrs
+import torch
+
+from opir.providers.rows.plan import VECTOR, Access, Part, Ref
+
+SOURCES = Path(__file__).parent / "csrc"
+TYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "float",
+    torch.float8_e4m3fn: "fp8",
+    torch.bool: "bool",
+    torch.int8: "signed char",
+    torch.int32: "int",
+    torch.int64: "long long",
+}
+
+
+def preamble(stages: Iterable[Path | str], pointers: int, ints: int, floats: int, *headers: str) -> Iterator[str]:
+    for header in ("values.cuh", "reduce.cuh", "memory.cuh", *headers):
+        yield (SOURCES / header).read_text()
+    yield from ("namespace stage {", *(code.read_text() if isinstance(code, Path) else code for code in stages), "}")
+    yield f"struct Parameters {{ void* p[{pointers}]; long long n[{ints}]; {f'float f[{floats}];' * bool(floats)} }};"
+
+
+def shape(element: str, constants: Mapping[str, int]) -> str:
+    """What a skeleton written as a template is specialised on."""
+    values = ", ".join(f"{name} = {int(value)}" for name, value in constants.items())
+    return f"using Index = unsigned; struct Shape {{ using T = {element}; static constexpr int {values}; }};"
+
+
+def entry(name: str, threads: int, attributes: str = "") -> str:
+    head = f'extern "C" __global__ __launch_bounds__({threads}) {attributes}'
+    return f"{head} void {name}(const __grid_constant__ Parameters a) {{"
+
+
+@attrs.frozen
+class Geometry:
+    """A team of `threads` holds one tile of a row, each thread `chunks` runs of `VECTOR` columns of it."""
+
+    threads: int
+    chunks: int
+    tiles: int = 1
+    teams: int = 1
+    """Teams in a block."""
+    rows: int = 1
+    """Neighbouring rows that a team takes in turn, loading once what they share."""
+    long_index: bool = False
+
+    def layout(self, width: int) -> str:
+        return f"Layout<{width}, {self.threads}, {self.chunks}, {self.tiles}>"
+
+
+@attrs.frozen
+class PartWriter:
+    """Its code sees the parameters `a`, the layout `L`, the number `team`, and whether that team is `live`."""
+
+    part: Part
+    geometry: Geometry
+    aligned: bool
+
+    def closure(self, width: int) -> str:
+        """The part as `part(team, live, prefetch)()(given...)`: find its places, then load, then run the stages."""
+        given = sum(ref.kind == "given" for call in self.part.calls for ref in call.operands)
+        lines = [
+            f"[&](Index team, bool live, bool prefetch) {{ using L = {self.geometry.layout(width)};",
+            *self.places("prefetch"),
+            "return [=, &a] {",
+            *self.loads(pinned=False),
+            f"return [=, &a]({', '.join(f'const auto& given{number}' for number in range(given))}) {{",
+            *self.stages(0),
+            f"return {self._operand(self.part.taken, 0) if self.part.taken else ''}; }}; }}; }}",
+        ]
+        return "\n".join(lines)
+
+    def row_pointer(self) -> str:
+        """For a part with no stages: a function from a row's number to its address."""
+        return f"[&](Index team) {{ {' '.join(self._indices())} return {self._address(self.part.loads[0], 0)}; }}"
+
+    def places(self, prefetch: str) -> Iterator[str]:
+        yield from self._indices()
+        for name, load, row in self._loads():
+            yield self._place(f"from{name}", load, row)
+            if all(stride is None for stride in load.strides) and not load.period:
+                yield f"if ({prefetch}) from{name}.prefetch();"
+        for number, access in self.part.stores:
+            yield from (self._place(f"to{number}_{row}", access, row) for row in range(self.geometry.rows))
+
+    def addresses(self) -> list[str]:
+        indices = [self._address(load.lookup.index, row) for _, load, row in self._loads() if load.lookup]
+        return [*(f"from{name}.at" for name, _, _ in self._loads()), *indices]
+
+    def loads(self, pinned: bool) -> Iterator[str]:
+        lookups = [(name, load, load.lookup, row) for name, load, row in self._loads() if load.lookup]
+        for name, _, lookup, row in lookups:
+            yield f"const auto index{name} = *{self._address(lookup.index, row)};"
+        yield from (f"const auto load{name} = from{name}.load();" for name, load, _ in self._loads() if not load.lookup)
+        if pinned:
+            yield "issue_loads();"
+        for name, load, lookup, _ in lookups:
+            table = f"a.n[{lookup.limit}], a.n[{lookup.stride}] * {load.vector}"
+            yield f"const auto load{name} = from{name}.look_up(index{name}, {table});"
+
+    def stages(self, row: int) -> Iterator[str]:
+        for place, call in enumerate(self.part.calls):
+            if place and self.geometry.threads > 32 and self.geometry.tiles == 1:
+                yield "__syncthreads();"  # the stage before may still be reading its reduction's shared memory
+            names = ", ".join(f"exact{number}" for number, _ in call.results)
+            operands = ", ".join(self._operand(ref, row) for ref in call.operands)
+            yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = stage::{call.op.name}({operands});"
+            for number, dtype in call.results:
+                yield f"const auto result{number} = to<{TYPES[dtype]}>(exact{number});"
+                if number in dict(self.part.stores):
+                    yield f"if (live) to{number}_{row}.store(result{number});"
+
+    def _indices(self) -> Iterator[str]:
+        tiles, last = self.geometry.tiles, len(self.part.sizes) - 1
+        columns = VECTOR * self.geometry.chunks * self.geometry.threads
+        yield f"const long long tile = (long long)(team % {tiles}) * {columns}; team /= {tiles};"
+        for dim in range(last, -1, -1):
+            step = self.geometry.rows if dim == last else 1
+            size = f"((Index)a.n[{self.part.sizes[dim]}] / {step})"
+            yield f"const long long i{dim} = " + (
+                f"team % {size} * {step}; team /= {size};" if dim else f"team * {step};"
+            )
+
+    def _loads(self) -> list[tuple[str, Access, int]]:
+        return [
+            (f"{number}_{row}", load, row)
+            for number, load in enumerate(self.part.loads)
+            for row in range(self.geometry.rows if _varies(load) else 1)
+        ]
+
+    def _operand(self, ref: Ref, row: int) -> str:
+        if ref.kind == "load":
+            return f"load{ref.index}_{row if _varies(self.part.loads[ref.index]) else 0}"
+        if ref.kind in ("result", "given"):
+            return f"{ref.kind}{ref.index}"
+        if ref.kind == "float":
+            return f"a.f[{ref.index}]"
+        return "None{}" if ref.constant is None else f"Constant<{str(ref.constant).lower()}>{{}}"
+
+    def _place(self, name: str, access: Access, row: int) -> str:
+        options = f"{TYPES[access.dtype]}, L, {access.vector if self.aligned else 1}, {access.period}, {access.repeat}"
+        return f"const Place<{options}> {name}({self._address(access, row)}, tile);"
+
+    def _address(self, access: Access, row: int) -> str:
+        indices = [f"i{dim}" for dim in range(len(access.strides) - 1)] + [f"(i{len(access.strides) - 1} + {row})"]
+        terms = [f"{i} * a.n[{step}]" for i, step in zip(indices, access.strides, strict=True) if step is not None]
+        terms += [] if access.offset is None else [f"a.n[{access.offset}]"]
+        return f"(({TYPES[access.dtype]}*)a.p[{access.pointer}] + ({' + '.join(terms) or 0}) * {access.vector})"
+
+
+def _varies(access: Access) -> bool:
+    """Does it differ between the neighbouring rows that a team takes?"""
+    return access.strides[-1] is not None or (access.lookup is not None and _varies(access.lookup.index))

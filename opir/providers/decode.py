@@ -1,0 +1,185 @@
+"""The decoding skeleton: attention for one new token. Which calls it takes, and their plan.
+
+Stages before it make the query, and the key and value that go into a cache.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from opir.ir import Op, ops
+from opir.ir.composition import recipe_of
+from opir.ir.impl import Runner
+from opir.ir.ops.attention import cached_attention
+from opir.ir.signature import Args
+from opir.providers.rows.flow import FLOATS, Decline, Flow, Given, Memory, Rows, in_memory
+from opir.providers.rows.forms import Stage
+from opir.providers.rows.plan import VECTOR, Binder, Part
+from opir.providers.rows.provider import RowKernels
+
+MAX_HEAD_SIZE = 256
+
+
+@attrs.frozen
+class _Call:
+    query: Rows
+    keys: Memory
+    values: Memory
+    mask: Memory | None
+    scale: float | None
+    fresh: tuple[Rows, ...] = ()
+    """The key and the value to write into the caches."""
+    index: Memory | None = None
+
+
+def _result(call: _Call) -> Given:
+    return Given("attention", call.query.dtype, (*call.query.shape[:-1], call.values.shape[-1]), (call,))
+
+
+def _attention(_: Stage, query: Rows, key: Rows, value: Rows, mask: Any, is_causal: bool, scale: Any) -> Given:
+    _one_token(query)
+    if is_causal:
+        raise Decline("does not take is_causal, which leaves one token only the first key")
+    return _result(_Call(query, in_memory(key), in_memory(value), mask and in_memory(mask), scale))
+
+
+def _cached_attention(_: Stage, query: Rows, key: Rows, value: Rows, *rest: Any) -> tuple[Any, ...]:
+    _one_token(query, key)
+    keys, values, index, mask = (view and in_memory(view) for view in rest[:-1])
+    return _result(_Call(query, keys, values, mask, rest[-1], (key, value), index)), keys, values
+
+
+def _one_token(*rows: Rows) -> None:
+    if any(heads.shape[2] != 1 for heads in rows):
+        raise Decline("decodes one token at a time; PyTorch's kernels serve more")
+
+
+_FORMS: dict[Op, Callable[..., Any]] = {ops.attention: _attention, cached_attention: _cached_attention}
+
+
+@attrs.frozen
+class Heads:
+    """A tensor of (batch, heads, tokens, ...): its pointer, and where its first two strides are among the integers."""
+
+    pointer: int
+    dtype: torch.dtype
+    strides: int
+    token_stride: int
+
+
+@attrs.frozen(cache_hash=True)
+class DecodeProgram:
+    """The first integers are the query's heads and the keys' tokens, and the first float is the scale."""
+
+    name: str
+    size: int
+    group: int
+    """Query heads for each key head."""
+    keys: Heads
+    values: Heads
+    mask: Heads | None
+    mask_by_head: bool
+    index: tuple[int, torch.dtype] | None
+    output: int
+    parts: tuple[Part, ...]
+    """They make the query, and any fresh key and value."""
+    counts: tuple[int, int, int]
+    """Of pointers, integers and floats."""
+
+
+class DecodePlan(Binder):
+    skeleton = "decode"
+
+    def __init__(self, flow: Flow) -> None:
+        super().__init__(flow)
+        result = flow.outputs[0]
+        self.call: _Call = result.inputs[0]
+        call = self.call
+        self.batch, self.heads, _, size = call.query.shape
+        self.tokens = call.keys.shape[2]
+        self.ints += [self.heads, self.tokens]
+        self.floats.append(1 / math.sqrt(size) if call.scale is None else float(call.scale))
+        self.mask_strides = _broadcast(call.mask) if call.mask else (0, 0, 0)
+        mask = call.mask and self._heads(call.mask, self.mask_strides)
+        index = call.index and (self.pointer(call.index), call.index.dtype)
+        self.narrow = len(self.slots)
+        """How many pointers, at the front, are read an element at a time."""
+        keys, values = (self._heads(view, view.strides[:3]) for view in (call.keys, call.values))
+        output = self.pointer(Memory(len(flow.op.signature.names), result.name, result.dtype, (), ()))
+        parts = tuple(self.part(flow.steps_for(rows), rows) for rows in (call.query, *call.fresh))
+        counts = len(self.slots), len(self.ints), len(self.floats)
+        group, by_head = self.heads // call.keys.shape[1], bool(self.mask_strides[1])
+        self.ops = list(dict.fromkeys(step.op for step in flow.steps))
+        self.program = DecodeProgram(self.name, size, group, keys, values, mask, by_head, index, output, parts, counts)
+
+    def _heads(self, view: Memory, strides: Sequence[int]) -> Heads:
+        first, _ = map(self.integer, strides[:2])
+        return Heads(self.pointer(view), view.dtype, first, strides[2])
+
+
+def _broadcast(mask: Memory) -> tuple[int, ...]:
+    """Its strides along the batch, the heads and the keys."""
+    strides = [0, 0, *(step if size != 1 else 0 for size, step in zip(mask.shape, mask.strides, strict=True))]
+    return strides[-4], strides[-3], strides[-1]
+
+
+class DecodeKernels(RowKernels):
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+
+    def form_of(self, op: Op) -> Callable[..., Any]:
+        *before, last = recipe_of(self.op).members
+        if last not in _FORMS or any(member not in self.provider.stages or not member.rowwise for member in before):
+            raise Decline("takes only rowwise stages, and only before attention")
+        return _FORMS.get(op) or super().form_of(op)
+
+    def check(self, flow: Flow) -> None:
+        call: _Call = flow.outputs[0].inputs[0]
+        size, made = call.query.shape[-1], (call.query, *call.fresh)
+        if call.query.dtype not in self.dtypes:
+            raise Decline(f"does not take {call.query.dtype}")
+        if size != call.values.shape[-1] or not 0 < size <= MAX_HEAD_SIZE or size % VECTOR:
+            raise Decline(f"needs one head size for keys and values, a multiple of {VECTOR} up to {MAX_HEAD_SIZE}")
+        for view in (call.keys, call.values, *made):
+            if isinstance(view, Memory) and view.strides[-1] != 1:
+                raise Decline(f"needs a contiguous last dimension in {view.name}")
+        for view in (call.keys, call.values):
+            if any(step % VECTOR and n != 1 for n, step in zip(view.shape[:3], view.strides, strict=False)):
+                raise Decline(f"needs the rows of {view.name} a multiple of {VECTOR} apart")
+        if call.keys.shape[2] == 0:
+            raise Decline("needs at least one key")
+        if any(isinstance(rows, Memory) is False and flow.steps[rows.step].shape != rows.shape for rows in made):  # type: ignore[union-attr]
+            raise Decline("needs stages that work on whole heads")
+        if any(not isinstance(out, Given | Memory) for out in flow.outputs):
+            raise Decline("cannot return a result of the stages before it")
+        self.check_width(flow.steps)
+
+    def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> DecodePlan:
+        return DecodePlan(self.flow(args))
+
+    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
+        caches = [out.slot for out in self.flow(args).outputs[1:]]
+        if not caches:
+            return None if targets else super().prepare(args, None)
+        if targets:
+            return super().prepare(args, targets)
+
+        def with_new_caches(args: Args) -> Args:
+            new = {slot: args[slot].clone(memory_format=torch.contiguous_format) for slot in caches}
+            return tuple(new.get(slot, arg) for slot, arg in enumerate(args))
+
+        run: Any = super().prepare(with_new_caches(args), [None, *caches])
+        return lambda args: run(with_new_caches(args))
+
+
+class BareDecodeKernels(DecodeKernels):
+    """For a provider that runs no stages before attention."""
+
+    dtypes = FLOATS
+
+    def check(self, flow: Flow) -> None:
+        if flow.steps:
+            raise Decline("runs attention in a launch of its own")
+        super().check(flow)

@@ -1,0 +1,280 @@
+"""Joining ops into launches. Without a GPU, native stands in for the kernels, which still decide what they take."""
+
+import collections
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import opir
+from opir import ir
+from opir.ir import ops
+from opir.lowering import CounterPass, FusionPass, LaunchFusionPass, LiftPass, LoweringPass, NoOpEliminationPass
+from opir.tools.demo import relative_error
+from tests.helpers import DEVICE, assert_identical, randn, run_passes
+from tests.test_models import tiny_model
+
+pytestmark = pytest.mark.usefixtures("cuda_or_stand_in")
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def launches(report):
+    """How many nodes there are of each op, named by its members, that a kernel serves."""
+    kernels = (s.op for s in report.selections if s.provider != "native")
+    return collections.Counter(re.sub(r"__[0-9a-f]{6}$", "", op).replace("__", " ") for op in kernels)
+
+
+def joined(function, *args, dynamic=None):
+    passes = [NoOpEliminationPass(), LiftPass(), FusionPass(), CounterPass(), LaunchFusionPass(), LoweringPass()]
+    copies = [arg.clone() if torch.is_tensor(arg) else arg for arg in args]
+    actual, backend = run_passes(function, passes, *args, dynamic=dynamic)
+    torch.testing.assert_close((actual, list(args)), (function(*copies), copies), atol=2**-5, rtol=2**-5)
+    return backend
+
+
+def weights(*widths):
+    return [randn(width, 64) / 8 for width in widths]
+
+
+def mlp(x, norm, gate, up, down):
+    normed = ops.rms_norm(x, norm, 1e-6)
+    return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (1, {"rms_norm linear linear silu_and_mul": 1, "linear residual_add": 1}),
+        (16, {"rms_norm": 1, "linear linear silu_and_mul": 1, "linear residual_add": 1}),
+        (17, {"rms_norm": 1, "silu_and_mul": 1}),
+    ],
+)
+def test_as_much_joins_as_the_kernel_takes(rows, expected):
+    report = joined(mlp, randn(rows, 64), randn(64), *weights(64, 64, 64)).report
+    assert launches(report) == expected
+    assert ("stages before a product" in str(report), "cuBLAS is faster" in str(report)) == (rows == 16, rows == 17)
+
+
+def test_a_symbolic_number_of_rows_selects_at_each_call():
+    x, rest = randn(2, 64), (randn(64), *weights(64, 64, 64))
+    backend = opir.Backend()
+    compiled = torch.compile(mlp, backend=backend)
+    torch._dynamo.mark_dynamic(x, 0)
+    for rows in (x, randn(9, 64), randn(40, 64)):
+        torch.testing.assert_close(compiled(rows, *rest), mlp(rows, *rest), atol=2**-5, rtol=2**-5)
+    (report,) = backend.reports
+    assert [s.candidates for s in report.selections] == [("cuda", "native")] * 2
+
+
+@pytest.mark.parametrize("priority", [{"rms_norm": ["native"]}, {"silu_and_mul": ["triton"]}, {"linear": ["native"]}])
+def test_a_launch_never_overrides_the_priority_of_a_member(priority):
+    with ir.set_priority(**priority):
+        report = joined(mlp, randn(1, 64), randn(64), *weights(64, 64, 64)).report
+    ((name, (provider,)),) = priority.items()
+    assert set(report.selected_impls[name].values()) == {provider}
+
+
+def test_a_norm_that_is_also_returned_stays_apart():
+    def model(x, a, b):
+        normed = ops.rms_norm(x, None, 1e-6)
+        return F.linear(normed, a), F.linear(normed, b), normed
+
+    assert launches(joined(model, randn(1, 64), *weights(8, 16)).report) == {"rms_norm": 1, "linear linear": 1}
+
+
+@pytest.mark.parametrize(
+    ("order", "expected"), [(1, {"linear silu_and_mul": 1}), (-1, {"linear": 1, "silu_and_mul": 1})]
+)
+def test_the_halves_of_one_projection(order, expected):
+    def model(x, weight):
+        gate, up = F.linear(x, weight).chunk(2, -1)[::order]
+        return F.silu(gate) * up
+
+    assert launches(joined(model, randn(2, 64), *weights(48)).report) == expected
+
+
+def test_linears_do_not_join_across_a_write_to_their_input():
+    def model(x, a, b):
+        first = F.linear(x, a)
+        x.mul_(2)
+        return first, F.linear(x, b)
+
+    report = joined(model, randn(1, 64), *weights(8, 8)).report
+    assert launches(report) == {"linear": 2}
+    assert "writes to one of its tensors" in str(report)
+
+
+def test_a_linear_whose_weight_comes_from_its_sibling_stays_apart():
+    def model(x, a):
+        return F.linear(x, F.linear(x, a).repeat(8, 1))
+
+    assert launches(joined(model, randn(1, 64) / 4, *weights(64)).report) == {"linear": 2}
+
+
+def cache_arguments():
+    index = torch.tensor([5], device=DEVICE)
+    return randn(2, 4, 1, 16), randn(2, 2, 1, 16), randn(2, 2, 1, 16), randn(2, 2, 9, 16), randn(2, 2, 9, 16), index
+
+
+def attend(query, keys, values):
+    return F.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+
+
+def by_index_copy(query, key, value, keys, values, index):
+    return attend(query, keys.index_copy_(2, index, key), values.index_copy_(2, index, value))
+
+
+def by_assignment(query, key, value, keys, values, index):
+    keys[:, :, index], values[:, :, index, :] = key, value
+    return attend(query, keys, values), keys * 2
+
+
+def with_a_read_between(query, key, value, keys, values, index):
+    keys.index_copy_(2, index, key)
+    values.index_copy_(2, index, value)
+    return keys[:, :, 5].sum(), attend(query, keys, values)
+
+
+def with_the_index_changed(query, key, value, keys, values, index):
+    keys.index_copy_(2, index, key)
+    values.index_copy_(2, index, value)
+    index.add_(1)
+    return attend(query, keys, values)
+
+
+def at_two_indices(query, key, value, keys, values, index):
+    keys.index_copy_(2, index, key)
+    values.index_copy_(2, index - 1, value)
+    return attend(query, keys, values)
+
+
+def into_copies(query, key, value, keys, values, index):
+    return by_index_copy(query, key, value, keys.clone(), values.clone(), index)
+
+
+def into_one_cache(query, key, value, keys, values, index):
+    return by_index_copy(query, key, value, keys, keys, index)
+
+
+@pytest.mark.parametrize("model", [by_index_copy, by_assignment])
+def test_cache_writes_join_attention_and_nothing_is_copied(model):
+    backend = joined(model, *cache_arguments())
+    assert launches(backend.report) == {"cached_attention": 1}
+    assert not re.search("copy_|setitem", str(backend.graph_post_pass))
+
+
+@pytest.mark.parametrize(
+    "model", [with_a_read_between, with_the_index_changed, at_two_indices, into_copies, into_one_cache]
+)
+def test_cache_writes_that_cannot_move_stay(model):
+    report = joined(model, *cache_arguments()).report
+    assert launches(report) == {"attention": 1}
+    assert [note.rule for note in report.near_misses] == ["join_cache_writes"]
+
+
+def test_cache_writes_stay_apart_under_another_provider_of_attention():
+    with ir.set_priority(attention=["triton"]):
+        report = joined(by_index_copy, *cache_arguments()).report
+    assert report.selected_impls == {"attention": {"attention": "triton"}}
+
+
+def test_inductor_updates_views_of_one_buffer_in_place():
+    def model(query, key, value, both, index):
+        old = both[1].sum()
+        return by_index_copy(query, key, value, both[1], both[0], index), old, both[0].sum()
+
+    query, key, value, *caches, index = cache_arguments()
+    both, expected_both = torch.stack(caches), torch.stack(caches)
+    compiled = opir.compile(model, fullgraph=True)
+    actual, (code,) = torch._inductor.utils.run_and_get_code(compiled, query, key, value, both, index)
+    torch.testing.assert_close(actual, model(query, key, value, expected_both, index), atol=2**-5, rtol=2**-5)
+    assert_identical(both, expected_both)
+    assert "_inplace" in code
+    assert not re.search(r"empty_strided_\w+\(\((\d+, )*2, 9, 16|empty_strided_\w+\(\((576|1152),", code)
+
+
+def test_rotary_before_a_transposition_joins():
+    def model(query, cos, sin, keys, values):
+        return attend(ops.apply_rotary(query, cos, sin).transpose(1, 2), keys, values)
+
+    tensors = randn(2, 1, 4, 16), randn(2, 1, 1, 16), randn(2, 1, 1, 16), randn(2, 2, 9, 16), randn(2, 2, 9, 16)
+    assert launches(joined(model, *tensors).report) == {"apply_rotary attention": 1}
+
+
+def test_counters_advance_together_unless_one_is_read_again():
+    def model(rows, a, b, c):
+        for counter in (a, b, c):
+            position = torch.arange(1, device=DEVICE) + counter
+            counter.add_(1)
+            rows.index_copy_(0, position, rows[-1:] * 2)
+        return c * 1, position
+
+    backend = joined(model, randn(9, 4), *(torch.tensor(n, device=DEVICE) for n in (1, 3, 5)))
+    code = str(backend.graph_post_pass)
+    assert (code.count("target=torch._foreach_add_"), code.count("target=add_"), code.count("torch.arange")) == (
+        1,
+        1,
+        1,
+    )
+
+
+ATTENTION = "apply_rotary apply_rotary cached_attention"
+NORMED_ATTENTION = "rms_norm apply_rotary rms_norm apply_rotary cached_attention"
+
+
+def decode_steps(model, forward, batch, steps):
+    cache = transformers.StaticCache(config=model.config, max_cache_len=32)
+    tokens = torch.arange(batch * 10, device=DEVICE).view(batch, 10) * 7 % 100
+    keyword = "cache" if transformers.__version__ >= "5.27" else "past_key_values"
+    model(tokens[:, :6], **{keyword: cache})
+    for at in range(6, 6 + steps):
+        position = torch.full((batch, 1), at, device=DEVICE)
+        yield forward(input_ids=tokens[:, at, None].clone(), position_ids=position, **{keyword: cache}).logits
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [
+        ("llama", ATTENTION),
+        ("qwen2", ATTENTION),
+        ("qwen3", NORMED_ATTENTION),
+        ("phi3", ATTENTION),
+        ("gemma2", ATTENTION),
+        ("gemma3_text", NORMED_ATTENTION),
+    ],
+)
+def test_a_decoder_layer_is_five_launches(family, attention):
+    model = tiny_model(family)
+    if model.config._attn_implementation != "sdpa":
+        pytest.skip("this release of transformers writes the attention out")
+    passes = [NoOpEliminationPass(), LiftPass(), FusionPass(), CounterPass(), LaunchFusionPass(), LoweringPass()]
+    reports = []
+
+    def forward(**inputs):
+        result, backend = run_passes(model.forward, passes, **inputs)
+        reports.append(backend.report)
+        return result
+
+    (actual,), (eager,) = (decode_steps(model, step, 2, 1) for step in (forward, model.forward))
+    found = launches(reports[0])
+    assert (found.total(), len(reports[0].selections), found[attention]) == (11, 11, 2)
+    (exact,) = decode_steps(model.float(), model.forward, 2, 1)
+    assert relative_error(actual, exact) <= 1.25 * relative_error(eager, exact)
+
+
+def test_a_compiled_decoder_keeps_its_cache_right_from_step_to_step():
+    model = tiny_model("llama")
+    mode = "reduce-overhead" if DEVICE == "cuda" else None
+    compiled = opir.compile(model.forward, mode=mode, fullgraph=True, dynamic=False)
+    actual, eager = (torch.cat(list(decode_steps(model, step, 1, 4))) for step in (compiled, model.forward))
+    exact = torch.cat(list(decode_steps(model.float(), model.forward, 1, 4)))
+    assert relative_error(actual, exact) <= 1.25 * relative_error(eager, exact)
+    (report,) = opir.reports(compiled)
+    assert launches(report)[ATTENTION] == 2

@@ -1,0 +1,104 @@
+"""The calls that a decode step joins into one launch, for the kernels' tests and the compile test."""
+
+import torch
+
+from opir import ir
+from opir.ir import ops
+from opir.ir.composition import op_of
+from opir.ir.ops.attention import cached_attention
+from opir.ir.recipe import Recipe
+from tests.helpers import outputs
+
+
+def joined(members, links=(), shared=()):
+    return op_of(Recipe(tuple(members), frozenset(links), frozenset(shared)))
+
+
+def _fan(norm, count, *after):
+    links = [((1 + n, "x"), (0, 0)) for n in range(count)]
+    links += [((1 + count, name), (1 + n, 0)) for n, name in enumerate(("gate", "up")) if after]
+    return joined([norm, *[ops.linear] * count, *after], links)
+
+
+QKV = joined([ops.linear] * 3, shared=[((1, "x"), (0, "x")), ((2, "x"), (0, "x"))])
+GATED = joined(
+    [ops.linear, ops.linear, ops.silu_and_mul], [((2, "gate"), (0, 0)), ((2, "up"), (1, 0))], [((1, "x"), (0, "x"))]
+)
+NORM_QKV = _fan(ops.fused_add_rms_norm, 3)
+NORM_GATED = _fan(ops.fused_add_rms_norm, 2, ops.silu_and_mul)
+
+
+def linear_call(name, rows, depth, width, dtype, device):
+    """The op, arguments and keywords. `rows` is the leading shape."""
+
+    def new(*shape, scale=1.0):
+        return (torch.randn(*shape, device=device) * scale).to(dtype)
+
+    def weights(*widths):
+        return [new(count, depth, scale=depth**-0.5) for count in widths]
+
+    x, norm = new(*rows, depth), (new(*rows, depth), 1 + new(depth, scale=0.1), 1e-5)
+    narrow = max(width // 4, 1)
+    calls = {
+        "plain": lambda: (ops.linear, (x, *weights(width)), {}),
+        "bias": lambda: (ops.linear, (x, *weights(width), new(width)), {}),
+        "residual": lambda: (ir.compose(ops.linear, ops.residual_add), (x, *weights(width), new(*rows, width)), {}),
+        "halves": lambda: (
+            ir.compose(ops.linear, ops.gelu_and_mul),
+            (x, *weights(2 * width)),
+            {"bias": new(2 * width)},
+        ),
+        "qkv": lambda: (QKV, (x, *weights(width, narrow, narrow)), {"linear_1_bias": new(narrow)}),
+        "gated": lambda: (GATED, (x, *weights(width, width)), {}),
+        "norm": lambda: (ir.compose(ops.rms_norm, ops.linear), (x, *norm[1:], *weights(width)), {}),
+        "norm_qkv": lambda: (NORM_QKV, (x, *norm, *weights(width, narrow, narrow)), {}),
+        "norm_gated": lambda: (NORM_GATED, (x, *norm, *weights(width, width)), {}),
+    }
+    return calls[name]()
+
+
+DIRECT = ["plain", "bias", "residual", "halves", "qkv", "gated"]
+STAGED = ["norm", "norm_qkv", "norm_gated"]
+
+_ROTARY_CACHED = ir.compose(ops.apply_rotary, cached_attention, into=("query", "key"))
+_NORMED_CACHED = ir.compose(ir.compose(ops.rms_norm, ops.apply_rotary), cached_attention, into=("query", "key"))
+
+
+def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, position=None):
+    """The op and its arguments for the token at `position`, which sees those before it."""
+
+    def new(*shape):
+        return torch.randn(*shape, device=device).to(dtype)
+
+    position = tokens // 2 if position is None else position
+    query, key, value = (new(batch, 1, count, size).transpose(1, 2) for count in (heads, key_heads, key_heads))
+    caches = new(batch, key_heads, tokens, size), new(batch, key_heads, tokens, size)
+    index = torch.tensor([position], device=device)
+    mask = {"mask": (torch.arange(tokens, device=device) <= position).expand(batch, 1, 1, tokens)}
+    angles = 6 * torch.rand(batch, 1, 1, size // 2, device=device).repeat(1, 1, 1, 2)
+    turn, norm = (angles.cos().to(dtype), angles.sin().to(dtype)), (1 + new(size) / 10, 1e-6)
+    rest = (value, *caches, index)
+    return {
+        "plain": (ops.attention, (query, *caches), mask),
+        "rotary": (ir.compose(ops.apply_rotary, ops.attention), (query, *turn, *caches), mask),
+        "cached": (cached_attention, (query, key, *rest), mask),
+        "rotary_cached": (_ROTARY_CACHED, (query, *turn, key, *turn, *rest), mask),
+        "normed_cached": (_NORMED_CACHED, (query, *norm, *turn, key, *norm, *turn, *rest), mask),
+    }[name]
+
+
+ATTENTIONS = ["plain", "rotary", "cached", "rotary_cached", "normed_cached"]
+
+
+def assert_as_exact_as_native(op, actual, args, options):
+    """Each output lies as near to float64's as native's does, and no element stands out."""
+
+    def wide(value):
+        return value.double() if torch.is_tensor(value) and value.is_floating_point() else value
+
+    exact = op.native(*map(wide, args), **{name: wide(value) for name, value in options.items()})
+    for got, native, wanted in zip(*map(outputs, (actual, op.native(*args, **options), exact)), strict=True):
+        assert (got.shape, got.dtype) == (native.shape, native.dtype)
+        unit = torch.finfo(got.dtype).eps * wanted.abs().max()
+        assert (got - wanted).norm() <= 1.25 * (native - wanted).norm() + unit
+        assert (got - wanted).abs().max() <= (native - wanted).abs().max() + 2 * unit

@@ -1,0 +1,132 @@
+"""The matrix-vector kernel, against float64."""
+
+import pytest
+import torch
+
+from opir import OpirError, ir
+from opir.ir import ops
+from opir.tools.demo import relative_error
+from tests.helpers import assert_identical, outputs, randn
+from tests.providers.launches import DIRECT, STAGED, assert_as_exact_as_native, linear_call
+
+gpu = pytest.mark.gpu
+
+
+def on_cuda(op, *args, **options):
+    with ir.set_priority(["cuda"], strict=True):
+        assert op.dispatch(*args, **options).provider == "cuda"
+        return op(*args, **options)
+
+
+@gpu
+@pytest.mark.parametrize("name", DIRECT + STAGED)
+@pytest.mark.parametrize(
+    ("rows", "depth", "width", "dtype"),
+    [
+        ((1, 1), 2048, 512, torch.bfloat16),
+        ((3,), 576, 46, torch.float16),
+        ((2, 2), 3432, 769, torch.bfloat16),
+        ((), 8, 1, torch.float16),
+    ],
+)
+def test_few_rows(name, rows, depth, width, dtype):
+    op, args, options = linear_call(name, rows, depth, width, dtype, "cuda")
+    assert_as_exact_as_native(op, on_cuda(op, *args, **options), args, options)
+
+
+@gpu
+@pytest.mark.parametrize("name", DIRECT)
+@pytest.mark.parametrize(("rows", "depth"), [(8, 14336), (9, 1000), (16, 4096)])
+def test_up_to_sixteen_rows(name, rows, depth):
+    op, args, options = linear_call(name, (rows, 1), depth, 200, torch.bfloat16, "cuda")
+    assert_as_exact_as_native(op, on_cuda(op, *args, **options), args, options)
+
+
+@gpu
+@pytest.mark.parametrize("name", STAGED)
+def test_a_joined_launch_rounds_as_its_members_do(name):
+    # Sums of a few small integers are exact in any order, so only the roundings are left to differ.
+    op, args, options = linear_call(name, (2,), 1024, 64, torch.bfloat16, "cuda")
+    for weight in (arg for arg in args if torch.is_tensor(arg) and arg.shape[0] > 2 and arg.dim() == 2):
+        weight.copy_(torch.eye(1024, device="cuda")[torch.randint(1024, weight.shape[:1])] * 2)
+    with ir.set_priority(["cuda"], strict=True):
+        apart = op.evaluate(op.signature.bind(*args), lambda member, given: member.signature.call(member, given))
+    assert_identical(on_cuda(op, *args), apart)
+
+
+@gpu
+@pytest.mark.parametrize("name", ["bias", "residual", "norm_gated"])
+def test_misaligned_and_strided_arguments(name):
+    def moved(tensor):
+        *leading, width = tensor.shape
+        return torch.full((*leading, width + 8), torch.nan, dtype=tensor.dtype, device="cuda")[..., 1:-7].copy_(tensor)
+
+    op, args, options = linear_call(name, (2, 2), 256, 40, torch.bfloat16, "cuda")
+    shifted = [moved(arg) if torch.is_tensor(arg) else arg for arg in args]
+    assert_identical(on_cuda(op, *shifted), on_cuda(op, *args))
+
+
+@gpu
+def test_rows_in_any_arrangement():
+    x, weight = randn(3, 2, 5, 64)[:, :, ::4].transpose(0, 1), randn(24, 64)
+    assert_identical(on_cuda(ops.linear, x, weight), on_cuda(ops.linear, x.contiguous(), weight))
+
+
+@gpu
+def test_a_weight_that_the_kernel_before_writes_is_read_afterwards():
+    source, weight, x = randn(8192, 4096), torch.nn.Parameter(randn(8192, 4096), requires_grad=False), randn(1, 4096)
+    expected = on_cuda(ops.linear, x, on_cuda(ops.rms_norm, source, None, 1e-6))
+    for _ in range(5):
+        weight.copy_(source)
+        torch.cuda._sleep(1 << 22)  # so that both launches are queued before the first starts
+        ops.rms_norm.inplace(weight, None, 1e-6)
+        assert_identical(on_cuda(ops.linear, x, weight), expected)
+
+
+@gpu
+def test_weights_past_2_to_the_31_elements():
+    weight = torch.empty(2**32 + 64, dtype=torch.half, device="cuda").as_strided((3, 64), (2**30, 1), 2**31)
+    weight.copy_(torch.arange(1.0, 4.0)[:, None])
+    assert on_cuda(ops.linear, torch.ones_like(weight[:1]), weight).tolist() == [[64, 128, 192]]
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: (randn(17, 64), randn(8, 64)), "cuBLAS is faster"),
+        (lambda: (randn(1, 60), randn(8, 60)), "multiple of 8"),
+        (lambda: (randn(1, 64), randn(64, 8).t()), "contiguous"),
+        (lambda: (randn(1, 128)[:, ::2], randn(8, 64)), "contiguous"),
+        (lambda: (randn(1, 64).float(), randn(8, 64).float()), "float16 and bfloat16"),
+    ],
+)
+def test_native_serves_what_the_kernel_declines(make, reason):
+    args = make()
+    assert reason in ops.linear.impls["cuda"].accepts((*args, None)).reason
+    assert_identical(ops.linear(*args), torch.nn.functional.linear(*args))
+
+
+def test_no_rows():
+    assert ops.linear(randn(2, 0, 64), randn(8, 64)).shape == (2, 0, 8)
+
+
+def test_in_place_over_its_own_rows():
+    x, weight = randn(2, 4096), randn(4096, 4096) / 64
+    exact = x.double() @ weight.double().t()
+    assert outputs(ops.linear.inplace(x, weight))[0] is x
+    assert relative_error(x, exact) < 2**-8
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: (randn(2, 16), randn(8, 32)), "16 wide"),
+        (lambda: (randn(2, 16), randn(8, 16).float()), "one dtype"),
+        (lambda: (randn(2, 16), randn(8, 16), randn(7)), "bias has shape"),
+        (lambda: (randn(2, 16), randn(8, 16).to("meta")), "different devices"),
+    ],
+)
+def test_impossible_arguments(make, message):
+    with pytest.raises(OpirError, match=message):
+        ops.linear(*make())
