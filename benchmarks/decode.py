@@ -1,6 +1,6 @@
 """Unmodified Hugging Face decoders: opir beside torch.compile, plain and tuned.
 
-    python benchmarks/decode.py results.json [--only 'llama-1b decode'] [--profile]
+    python benchmarks/decode.py results.json [--only 'llama-1b decode'] [--profile opir]
 
 Each contender of each case has a process and cold caches of its own, and all share one copy of the weights. They
 compile at the same time. Then they are timed one after another, with the rest idle.
@@ -156,8 +156,7 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression for 'MODEL KIND bBATCH cCONTEXT CONTENDER'")
     parser.add_argument("--profile", default="^$", help="the same, for the runs whose kernels are to be listed")
     options = parser.parse_args()
-    context = torch.multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["opir.tools.bench", "torch._inductor.compile_fx", "transformers.modeling_utils"])
+    context = torch.multiprocessing.get_context("spawn")
     torch.manual_seed(0)
     models, results, running = {}, {"device": torch.cuda.get_device_name()}, []
     for case in CASES:

@@ -198,9 +198,7 @@ def test_a_llama_of_the_1b_shape_runs_on_the_kernels(kernel):
     shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
     with torch.device("cuda"):
         model = tiny_model("llama", **shape, num_key_value_heads=8, head_dim=64, vocab_size=128256)
-    # PyTorch's own kernels serve the products of a prefill.
-    with opir.ir.set_priority(linear=["native"], attention=["native"]):
-        selected = check_logits(model, torch.randint(128256, (2, 64), device="cuda"))
+    selected = check_logits(model, torch.randint(128256, (2, 64), device="cuda"))
     assert counts(selected, KINDS) == (33, 16, 113, 32, 16)
     row_ops = [nodes for name, nodes in selected.items() if name not in ("linear", "attention")]
     assert {provider for nodes in row_ops for provider in nodes.values()} == {kernel}

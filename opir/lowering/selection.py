@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from opir import _torch
-from opir.ir import Op, library
+from opir.ir import Op, library, ops
 from opir.ir.dispatch import Choice
 from opir.ir.impl import NATIVE
 from opir.ir.signature import Args
-from opir.ir.state import STATE, UNSET, Priorities, stack
+from opir.ir.state import STATE, UNSET, Layer, Priorities, stack
 
 
 class Selector:
@@ -72,7 +72,16 @@ class PrioritySource:
 
     def _priorities(self) -> Priorities:
         ambient = self._kept if STATE.priorities is UNSET and self._kept else STATE.priorities
-        return ambient if self._base is UNSET else stack(*self._base.layers, *ambient.layers)
+        return _lenient(ambient if self._base is UNSET else stack(*self._base.layers, *ambient.layers))
+
+
+def _lenient(priorities: Priorities) -> Priorities:
+    """cuBLAS and flash attention are no fallback, so a strict list bars them from a graph only if it names the op."""
+    if not any(layer.strict for layer in priorities.layers):
+        return priorities
+    listings = {op.name: op.listing(priorities) for op in (ops.attention, ops.linear)}
+    lists = tuple((name, (*found.providers, NATIVE)) for name, found in listings.items() if found.strict > found.own)
+    return stack(*priorities.layers, Layer(per_op=lists))
 
 
 def _kind(op: Op, args: Args) -> tuple[Op, str]:

@@ -81,6 +81,14 @@ def test_a_launch_never_overrides_the_priority_of_a_member(priority):
     assert set(report.selected_impls[name].values()) == {provider}
 
 
+def test_a_strict_list_bars_cublas_from_a_graph_only_if_it_names_linear():
+    arguments = randn(17, 64), randn(64), *weights(64, 64, 64)
+    with ir.set_priority(["cuda"], strict=True):
+        assert set(joined(mlp, *arguments).report.selected_impls["linear"].values()) == {"native"}
+    with ops.linear.set_priority(["cuda"], strict=True), pytest.raises(Exception, match="strict=True forbids"):
+        joined(mlp, *arguments)
+
+
 def test_a_norm_that_is_also_returned_stays_apart():
     def model(x, a, b):
         normed = ops.rms_norm(x, None, 1e-6)
@@ -177,6 +185,19 @@ def test_cache_writes_that_cannot_move_stay(model):
     report = joined(model, *cache_arguments()).report
     assert launches(report) == {"attention": 1}
     assert [note.rule for note in report.near_misses] == ["join_cache_writes"]
+
+
+def test_a_prefill_does_not_copy_the_result_of_attention():
+    def model(heads, weight):
+        attended = F.scaled_dot_product_attention(*heads.transpose(2, 3).unbind(), is_causal=True)
+        return F.linear(attended.transpose(1, 2).flatten(2), weight)
+
+    arguments = randn(3, 2, 20, 4, 16), *weights(8)
+    compiled = opir.compile(model, fullgraph=True)
+    actual, (code,) = torch._inductor.utils.run_and_get_code(compiled, *arguments)
+    torch.testing.assert_close(actual, model(*arguments))
+    assert "attention" in opir.selected_impls(compiled)
+    assert "clone" not in code
 
 
 def test_cache_writes_stay_apart_under_another_provider_of_attention():

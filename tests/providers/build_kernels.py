@@ -22,6 +22,15 @@ def cuda_source(plan, aligned=True):
     return rows.source(plan.program, rows.choose_geometry(plan), aligned, code)
 
 
+def skeleton_source(plan, arch, aligned):
+    from opir.providers.cuda import decode, matvec
+
+    code = tuple(dict.fromkeys(cuda.PROVIDER.stages[op].code for op in plan.ops))
+    if plan.skeleton == "matvec":
+        return matvec.source(plan.program, matvec.choose_tiling(plan.program), aligned, code)
+    return decode.source(plan.program, decode.choose_tiling(plan, arch)[0], aligned, code)
+
+
 def triton_ptx(plan, arch):
     """Needs a process where Triton's interpreter is off."""
     from triton import compile

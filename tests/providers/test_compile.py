@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from opir import OpirError, ir
-from opir.providers.cuda import compiler, launch, rows
+from opir.providers.cuda import compiler, decode, launch, matvec, rows
 from tests.helpers import assert_identical, run_python
-from tests.providers.build_kernels import cuda_source, plans
+from tests.providers.build_kernels import cuda_source, plans, skeleton_source
 from tests.providers.cases import CASES, MORE_CASES, build
+from tests.providers.launches import ATTENTIONS, DIRECT, STAGED, assert_as_exact_as_native, attention_call, linear_call
 
 TINY = 'extern "C" __global__ void tiny() {}'
 
@@ -32,6 +33,33 @@ def test_triton_kernels_build_and_wait_before_they_touch_memory(arch):
             print(0 < ptx.find("griddepcontrol.wait") < ptx.index("ld.global"))
     """
     assert run_python(code, TRITON_INTERPRET=None).split() == [str(arch == 90)] * 3 * len(CASES | MORE_CASES)
+
+
+def decode_step_calls(device):
+    shapes = [((1, 1), 2048, 512, torch.bfloat16), ((3,), 576, 46, torch.float16)]
+    yield from (linear_call(name, *shapes[number % 2], device) for number, name in enumerate(DIRECT + STAGED))
+    shapes = [(1, 8, 2, 64, 1024, torch.bfloat16), (2, 3, 1, 96, 5000, torch.float16)]
+    yield from (attention_call(name, *shapes[number % 2], device) for number, name in enumerate(ATTENTIONS))
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_kernels_of_a_decode_step_build_and_wait_before_they_write(arch):
+    for number, (op, args, options) in enumerate(decode_step_calls("cpu")):
+        plan = op.impls["cuda"].kernels.plan(op.signature.bind(*args, **options))
+        ptx = compiler.compile_source(skeleton_source(plan, arch, aligned=number % 3 > 0), arch, ptx=True).decode()
+        assert "ld.global.nc" not in ptx
+        assert (0 < ptx.find("griddepcontrol.wait") < ptx.index("st.global")) == (arch == 90)
+
+
+@pytest.mark.gpu
+def test_the_sm_80_kernels_of_a_decode_step_are_right(monkeypatch):
+    for skeleton in (matvec, decode):
+        monkeypatch.setattr(skeleton, "architecture", lambda device: 80)
+    monkeypatch.setattr(compiler, "build", lambda source, arch: compiler.compile_source(source, arch, ptx=True))
+    for op, args, options in decode_step_calls("cuda"):
+        loaded = launch.load.cache_info().misses
+        assert_as_exact_as_native(op, op.impls["cuda"](*args, **options), args, options)
+        assert launch.load.cache_info().misses > loaded
 
 
 @pytest.mark.gpu

@@ -15,7 +15,11 @@ gpu = pytest.mark.gpu
 def on_cuda(op, *args, **options):
     with ir.set_priority(["cuda"], strict=True):
         assert op.dispatch(*args, **options).provider == "cuda"
-        return op(*args, **options)
+        result = op(*args, **options)
+        # From their second use on, parameters are loaded before the kernel waits.
+        held = [torch.nn.Parameter(arg, requires_grad=False) if torch.is_tensor(arg) else arg for arg in args]
+        assert_identical([op(*held, **options) for _ in range(2)], [result] * 2)
+        return result
 
 
 @gpu
@@ -46,7 +50,7 @@ def test_up_to_sixteen_rows(name, rows, depth):
 @pytest.mark.parametrize("name", STAGED)
 def test_a_joined_launch_rounds_as_its_members_do(name):
     # Sums of a few small integers are exact in any order, so only the roundings are left to differ.
-    op, args, options = linear_call(name, (2,), 1024, 64, torch.bfloat16, "cuda")
+    op, args, _ = linear_call(name, (2,), 1024, 64, torch.bfloat16, "cuda")
     for weight in (arg for arg in args if torch.is_tensor(arg) and arg.shape[0] > 2 and arg.dim() == 2):
         weight.copy_(torch.eye(1024, device="cuda")[torch.randint(1024, weight.shape[:1])] * 2)
     with ir.set_priority(["cuda"], strict=True):
@@ -61,7 +65,7 @@ def test_misaligned_and_strided_arguments(name):
         *leading, width = tensor.shape
         return torch.full((*leading, width + 8), torch.nan, dtype=tensor.dtype, device="cuda")[..., 1:-7].copy_(tensor)
 
-    op, args, options = linear_call(name, (2, 2), 256, 40, torch.bfloat16, "cuda")
+    op, args, _ = linear_call(name, (2, 2), 256, 40, torch.bfloat16, "cuda")
     shifted = [moved(arg) if torch.is_tensor(arg) else arg for arg in args]
     assert_identical(on_cuda(op, *shifted), on_cuda(op, *args))
 
@@ -80,7 +84,7 @@ def test_a_weight_that_the_kernel_before_writes_is_read_afterwards():
         weight.copy_(source)
         torch.cuda._sleep(1 << 22)  # so that both launches are queued before the first starts
         ops.rms_norm.inplace(weight, None, 1e-6)
-        assert_identical(on_cuda(ops.linear, x, weight), expected)
+        assert_identical([ops.linear(x, weight) for _ in range(3)], [expected] * 3)
 
 
 @gpu

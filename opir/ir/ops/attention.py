@@ -24,14 +24,25 @@ def attention(
     """`F.scaled_dot_product_attention` on tensors of shape (batch, heads, tokens, size), with no dropout.
 
     `key` and `value` may have fewer heads than `query`: each then serves a run of neighbouring query heads. `mask`
-    is boolean (True attends) or is added to the scores, and broadcasts. A row that attends to nothing gives zeros.
-    Scores and sums are fp32; the softmax's weights may be rounded to the input dtype.
+    is boolean (True attends) or is added to the scores, and broadcasts. Scores and sums are fp32; the softmax's
+    weights may be rounded to the input dtype.
+
+    A lone token that attends to nothing gives zeros. With more tokens, such a row is what PyTorch makes of it.
     """
     group = query.shape[1] // key.shape[1]
     if group > 1 and not _takes_grouped_heads(query, value, mask):
         key, value, group = _repeated(key, group), _repeated(value, group), 1
     options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": bool(group > 1)}
-    return F.scaled_dot_product_attention(query, key, value, mask, **options)
+    if mask is None or not query.is_cuda:
+        return F.scaled_dot_product_attention(query, key, value, mask, **options)
+    # cuDNN faults on a mask that is broadcast along the keys, and ignores one that hides them all.
+    if _torch.certainly(mask.shape[-1] == 1):
+        mask = mask.expand(*mask.shape[:-1], key.shape[2]).contiguous()
+    attended = F.scaled_dot_product_attention(query, key, value, mask, **options)
+    if not _torch.certainly(query.shape[2] == 1):
+        return attended
+    seen = mask if mask.dtype == torch.bool else mask != -torch.inf
+    return torch.where(seen.any(-1, keepdim=True), attended, 0.0)
 
 
 def _takes_grouped_heads(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:

@@ -33,7 +33,8 @@ class Tiling:
     """Whether one cluster sees all of a head's keys."""
     ahead: int
     """How many of its chunks a warp reads the mask of at once."""
-    fetched: int = 1
+    fetched: int
+    """How many of those it brings into L2 before the wait."""
 
 
 def _team(size: int) -> int:
@@ -42,15 +43,20 @@ def _team(size: int) -> int:
 
 
 def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
-    """And the number of blocks that share a head's keys."""
+    """And the number of blocks that share a head's keys. Measured on an H100, in whole decode steps."""
     size, group = plan.program.size, plan.program.group
     heads = max(n for n in range(1, 9) if group % n == 0 and n * _team(size) <= 128)
-    keys, warps = 32 if size <= 64 else 16, 4
-    wanted = min(math.ceil(512 / (plan.batch * plan.heads // heads)), math.ceil(plan.tokens / (keys * warps * 2)))
-    cluster = min(1 << (wanted.bit_length() - 1), 8 if arch >= 90 else 1)
-    splits = wanted // cluster * cluster
-    ahead = min(1 << (math.ceil(plan.tokens / (keys * warps * splits)) - 1).bit_length(), 8)
-    return Tiling(heads, keys, warps, cluster, splits == cluster, ahead), splits
+    keys, teams, largest = 32 if size <= 64 else 16, plan.batch * plan.heads // heads, 8 if arch >= 90 else 1
+    chunks = math.ceil(plan.tokens / keys)
+    splits = min(max(256 // teams, 1), math.ceil(chunks / 4))
+    if chunks <= 16 * largest:
+        splits = min(splits, largest)  # a second launch would cost more than it saves
+    cluster = 1 << (splits.bit_length() - 1) if splits <= largest else min(largest, 4)
+    splits -= splits % cluster
+    warps = 8 if teams * splits <= 64 and 4 <= heads <= 512 // size and chunks >= 4 * splits else 4
+    ahead = min(1 << (math.ceil(chunks / (warps * splits)) - 1).bit_length(), 8)
+    fits_in_l2 = teams * plan.tokens * size <= 1 << 21
+    return Tiling(heads, keys, warps, cluster, splits == cluster, ahead, ahead if fits_in_l2 else 1), splits
 
 
 def launcher(plan: DecodePlan, stages: Mapping[Op, Stage], device: torch.device) -> Launch:
@@ -121,7 +127,6 @@ def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: tuple[
     makers = [PartWriter(part, Geometry(team, 1), aligned).closure(program.size) for part in program.parts]
     makers += ["[](auto...) { return [] { return None{}; }; }"] * (3 - len(makers))
     lines = [
-        '#define HINT ""\n#define POLICY ""',
         *parts.preamble(stages, pointers + 1, ints + 2, floats, "mma.cuh", "decode.cuh"),
         parts.shape(element, shape),
         parts.entry(program.name, 32 * tiling.warps, f"__cluster_dims__({tiling.cluster})" * (tiling.cluster > 1)),

@@ -2,12 +2,16 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
+from opir import _torch
 from opir.ir import Op
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import TYPES, Geometry, PartWriter
@@ -23,37 +27,60 @@ class Tiling:
     warps: int
     loads: int
     tiles: int
-    staged: bool
-    early: bool = False
-    ahead: int = 1 << 20
-    hint: str = ".L2::128B"
 
 
 def choose_tiling(program: MatvecProgram) -> Tiling:
-    spans = math.ceil(program.depth / 32)
-    loads = min(8 // len(program.epilogues[0].matrices), spans)
-    return Tiling(min(8, math.ceil(spans / loads)), loads, 1, bool(program.prologue.calls))
+    """Measured on an H100, in whole decode steps."""
+    spans, gated = math.ceil(program.depth / 32), len(program.epilogues[0].matrices) == 2
+    tiles = sum(math.ceil(epilogue.width / VECTOR) for epilogue in program.epilogues)
+    if program.rows > 8:
+        # The rows take twice the registers, and two tiles share their loads.
+        warps, loads, paired = (4, 8, False) if gated else (8, 4, tiles >= 384)
+    else:
+        warps, loads, paired = 8, 4 if gated and spans <= 32 else 8, not gated and tiles >= 256 and 32 < spans <= 128
+    loads = min(loads, spans)
+    return Tiling(min(warps, math.ceil(spans / loads)), loads, 1 + paired)
 
 
 def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device) -> Launch:
     program, tiling, arch = plan.program, choose_tiling(plan.program), architecture(device)
     code = tuple(dict.fromkeys(stages[op].code for op in plan.ops))
-    return launch.bind(
-        lambda aligned: launch.load(source(program, tiling, aligned, code), program.name, arch, device.index),
-        device.index,
-        blocks=sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues),
-        threads=32 * tiling.warps,
-        pdl=arch >= 90,
-        slots=tuple(plan.slots),
-        ints=plan.ints,
-        floats=plan.floats,
-    )
+    launches = [
+        launch.bind(
+            lambda aligned: launch.load(source(program, tiling, aligned, code), program.name, arch, device.index),
+            device.index,
+            blocks=sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues),
+            threads=32 * tiling.warps,
+            pdl=arch >= 90,
+            slots=tuple(plan.slots),
+            ints=(*plan.ints, settled),
+            floats=plan.floats,
+        )
+        for settled in (False, True)
+    ]
+    weights = {list(plan.slots)[matrix.pointer] for epilogue in program.epilogues for matrix in epilogue.matrices}
+    return lambda tensors: launches[all([_settled(tensors[slot]) for slot in weights])](tensors)  # noqa: C419
+
+
+_SEEN: dict[int, tuple[Any, ...]] = {}
+
+
+def _settled(weight: Tensor) -> bool:
+    """Is it a parameter that has not changed since an earlier launch, which waited for whatever wrote it?"""
+    if not isinstance(weight, torch.nn.Parameter):
+        return False
+    key, state = id(weight), (weight.data_ptr(), weight.is_inference() or _torch.version(weight))
+    if key not in _SEEN:
+        weakref.finalize(weight, _SEEN.pop, key, None)
+    before, _SEEN[key] = _SEEN.get(key), state
+    return before == state
 
 
 @functools.cache
 def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: tuple[Path | str, ...]) -> str:
-    """The whole translation unit."""
+    """The whole translation unit. After the plan's integers comes whether the weights have settled."""
     threads, element = 32 * tiling.warps, TYPES[program.dtype]
+    staged, (pointers, ints, floats) = bool(program.prologue.calls), program.counts
     shape = {
         "DEPTH": program.depth,
         "ROWS": program.rows,
@@ -63,12 +90,10 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: tuple[
         "MATRICES": len(program.epilogues[0].matrices),
         "VECTOR": VECTOR if aligned else 1,
         "X_VECTOR": program.prologue.loads[0].vector if aligned else 1,
-        "STAGED": tiling.staged,
-        "EARLY": tiling.early,
-        "AHEAD": tiling.ahead,
+        "STAGED": staged,
     }
     prologue = PartWriter(program.prologue, Geometry(threads, math.ceil(program.depth / VECTOR / threads)), aligned)
-    arguments = [prologue.closure(program.depth) if tiling.staged else prologue.row_pointer()]
+    arguments = [f"a.n[{ints}]", prologue.closure(program.depth) if staged else prologue.row_pointer()]
     for epilogue in program.epilogues:
         writer = PartWriter(epilogue.part, Geometry(1, 1, math.ceil(epilogue.width / VECTOR)), aligned)
         matrices = ", ".join(
@@ -77,9 +102,7 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: tuple[
         )
         arguments.append(f"epilogue<{epilogue.width}>({{{matrices}}}, {writer.closure(epilogue.width)})")
     lines = [
-        f'#define HINT "{tiling.hint}"',
-        '#define POLICY "' + ", 0x12F0000000000000" * ("cache_hint" in tiling.hint) + '"',
-        *parts.preamble(stages, *program.counts, "mma.cuh", "matvec.cuh"),
+        *parts.preamble(stages, pointers, ints + 1, floats, "mma.cuh", "matvec.cuh"),
         parts.shape(element, shape),
         parts.entry(program.name, threads),
         "matrix_vector<Shape>(" + ",\n".join(arguments) + ");",

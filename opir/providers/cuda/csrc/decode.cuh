@@ -2,8 +2,8 @@
 // chunks of KEYS to the warps of its `splits` blocks, and each warp keeps a softmax of its own. The CLUSTER blocks
 // of a cluster merge theirs through shared memory; with more splits than that, `merge_splits` does the rest.
 //
-// The shape S has: T, SIZE (of a head), GROUP, HEADS, KEYS, WARPS, CLUSTER, VECTOR, BY_HEAD (whether the mask differs
-// between heads) and FINAL (whether one cluster sees all keys).
+// The shape S has: T, SIZE (of a head), GROUP, HEADS, KEYS, WARPS, CLUSTER, VECTOR, TEAM (the threads that take a
+// head through the stages), BY_HEAD (whether the mask differs between heads), and Tiling's FINAL, AHEAD and FETCHED.
 
 #define INFINITY __uint_as_float(0x7f800000)
 
@@ -271,8 +271,8 @@ INLINE void decode(auto call, auto keys, auto values, auto masks, const I* index
   const auto load_key = make_key(first_head / S::GROUP, false, true);
   const auto load_value = make_value(first_head / S::GROUP, false, true);
   // The mask may not be final yet, but a wrong guess only fetches the wrong rows.
-  const unsigned guess = S::FETCHED ? look_ahead(first_key, mask.CLOSED) : 0;
-  UNROLL for (int i = 0; i < S::FETCHED && i < S::AHEAD; i++) {
+  const unsigned guess = look_ahead(first_key, mask.CLOSED);
+  UNROLL for (int i = 0; i < S::FETCHED; i++) {
     UNROLL for (int column = 0; column < S::SIZE && guess >> i & 1; column += 64) {
       prefetch_line(keys.row(first_key + i * stride + own_key) + column);
       prefetch_line(values.row(first_key + i * stride + own_key) + column);

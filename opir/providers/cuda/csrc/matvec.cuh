@@ -86,8 +86,9 @@ template <class S, int ROW = 0, int PITCH> INLINE auto stage_rows(const auto& pr
   };
 }
 
-// `prologue` is a part if the rows are staged, and else gives a row's address.
-template <class S> INLINE void matrix_vector(const auto& prologue, const auto&... epilogues) {
+// `prologue` is a part if the rows are staged, and else gives a row's address. `settled` weights, which no kernel that
+// may still be running writes, are loaded before the wait: that keeps memory busy from one kernel to the next.
+template <class S> INLINE void matrix_vector(bool settled, const auto& prologue, const auto&... epilogues) {
   using T = typename S::T;
   constexpr int STEP = S::WARPS * S::LOADS * 32, STEPS = (S::DEPTH + STEP - 1) / STEP;
   constexpr int SETS = S::TILES * S::MATRICES, HALVES = S::ROWS > 8 ? 2 : 1;
@@ -98,7 +99,8 @@ template <class S> INLINE void matrix_vector(const auto& prologue, const auto&..
   int column = warp * S::LOADS * 32 + place_in_quad() * 8;
   const auto inside = [&](int load) { return S::DEPTH % STEP == 0 || column + 32 * load < S::DEPTH; };
 
-  let_next_kernel_start();
+  // With weights that may still be written, the next kernel must not start either: it may read the same ones.
+  if (settled) let_next_kernel_start();
   const auto load_rows = [&] {
     if constexpr (S::STAGED) return stage_rows<S>(prologue, staged);
     else return [] { return [] {}; };
@@ -124,17 +126,17 @@ template <class S> INLINE void matrix_vector(const auto& prologue, const auto&..
       UNROLL for (int i = 0; i < S::LOADS; i++) w[set][i] = stream_run<S::VECTOR>(weights[set] + column + 32 * i, inside(i));
     }
   };
-  if constexpr (S::EARLY) load_weights();
-  UNROLL for (int set = 0; set < SETS; set++) {
-    UNROLL for (int at = S::EARLY ? STEP : 0; at < S::DEPTH && at < S::AHEAD; at += S::WARPS * 256) {
-      const int line = at + (warp * 4 + place_in_quad()) * 64;
-      if (line < S::DEPTH) prefetch_line(weights[set] + line);
+  if (settled) {
+    load_weights();
+  } else {
+    UNROLL for (int set = 0; set < SETS; set++) {
+      UNROLL for (int i = 0; i < S::LOADS; i += 2) prefetch_line(weights[set] + min(column + 32 * i, S::DEPTH - 1));
     }
   }
   wait_for_previous_kernel(weights[0]);
   const auto run_prologue = load_rows();
   const auto run_epilogue = load_epilogue();
-  if constexpr (!S::EARLY) load_weights();
+  if (!settled) load_weights();
   if constexpr (S::STAGED) issue_loads();
   run_prologue();
 

@@ -17,19 +17,19 @@ template <int VECTOR> INLINE Run load_run(const auto* from, bool wanted) {
   return run;
 }
 
-// The same, for what is read once: it stays out of L1.
+// The same, for what is read once: it stays out of L1. A quad reads half a line, and the next load the rest.
 template <int VECTOR> INLINE Run stream_run(const auto* from, bool wanted) {
   if constexpr (VECTOR < 8) return load_run<VECTOR>(from, wanted);
   Run run = {};
   unsigned* w = run.words;
   if (wanted) {
-    asm volatile("ld.global.L1::no_allocate" HINT ".v4.u32 {%0, %1, %2, %3}, [%4]" POLICY ";"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
   }
   return run;
 }
 
-// Into L2, where every write lands: so it is safe before the wait, whatever the kernel before writes.
+// Into L2, where every write lands: so it is safe before the wait, whatever the kernels before write.
 INLINE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // sums += A B^T over 16 columns. A has rows `a` and, 8 further down, `low`; each is two words, as is B's row.
