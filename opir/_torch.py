@@ -98,10 +98,14 @@ def argument(node: fx.Node, name: str) -> Any:
     return node.args[place] if place < len(node.args) else node.kwargs.get(name, formal.default_value)
 
 
+def called_op(node: fx.Node) -> Any:
+    """The node's target; or, for the wrapper that makes a mutating op functional, that op."""
+    return node.args[0] if getattr(node.target, "__name__", "").startswith("auto_functionalized") else node.target
+
+
 def calls(node: fx.Node, op: Any) -> bool:
-    """Does the node call this overload or packet, directly or in the wrapper that makes a mutating op functional?"""
-    wrapped = getattr(node.target, "__name__", "").startswith("auto_functionalized")
-    target = node.args[0] if wrapped else node.target
+    """Does the node call this overload or packet?"""
+    target = called_op(node)
     if isinstance(target, OpOverload) and isinstance(op, OpOverload):
         return target is op
     return node.op == "call_function" and getattr(target, "overloadpacket", target) is getattr(op, "overloadpacket", op)
@@ -185,6 +189,13 @@ def certainly(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def is_contiguous(fake: Tensor) -> bool:
+    """For every value of its symbolic sizes. Adds no guard."""
+    from torch._prims_common import is_contiguous_or_false
+
+    return is_contiguous_or_false(fake)
 
 
 def specialise(value: Any) -> Any:
@@ -452,9 +463,14 @@ def inductor_mode_options(mode: str | None) -> dict[str, Any]:
 
 
 def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+    from unittest import mock
 
-    return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.exc import OperatorIssue
+
+    # For a log line, torch 2.11 prints all that an opaque op's arguments came from, in time exponential in the depth.
+    with mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: f"  target: {target}")):
+        return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
 
 
 @contextlib.contextmanager

@@ -86,9 +86,10 @@ def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
 
 def define_op(op: "Op") -> _torch.OpOverload:
     """The op's own torch op, which selects a provider at each call."""
-    if hasattr(torch.ops.opir, op.name):
-        raise RegistrationError(f"torch.ops.opir.{op.name} is taken. Choose another name with register_op(name=...).")
-    return _define_opaque(op.name, op, lambda: op.order(STATE.priorities), None)
+    name = f"{op.name}_own" if registry.get(f"builtin_{op.name}") else op.name
+    if hasattr(torch.ops.opir, name):
+        raise RegistrationError(f"torch.ops.opir.{name} is taken. Choose another name with register_op(name=...).")
+    return _define_opaque(name, op, lambda: op.order(STATE.priorities), None)
 
 
 def select_while_tracing(order: Order, args: Args) -> Choice:

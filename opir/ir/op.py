@@ -85,7 +85,7 @@ class Op:
         self._default: tuple[str, ...] | None = None
         self._orders: dict[Priorities, Order] = {}
         with registry.LOCK:
-            if registry.get(name):
+            if not registry.free(name):
                 raise RegistrationError(
                     f"An op named {name!r} is already registered. Choose another name with register_op(name=...)."
                 )

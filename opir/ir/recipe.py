@@ -121,7 +121,8 @@ def _part(whole: Recipe, group: tuple[int, ...]) -> Recipe:
         inner = ((a, b) for a, b in pairs if a[0] in group and b[0] in group)
         return frozenset(((group.index(n), name), (group.index(m), other)) for (n, name), (m, other) in inner)
 
-    return Recipe(tuple(whole.members[number] for number in group), within(whole.links), within(whole.shared))
+    shared = within(whole.shared) if len(group) > 1 else frozenset()  # a lone op takes all of its arguments
+    return Recipe(tuple(whole.members[number] for number in group), within(whole.links), shared)
 
 
 def _by_keyword(parameter: Parameter) -> bool:

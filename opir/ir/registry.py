@@ -14,6 +14,7 @@ LOCK = threading.RLock()
 
 _BY_NAME: dict[str, "Op"] = {}
 _BY_TORCH_OP: dict[Any, "Op"] = {}
+_GIVING_WAY: set["Op"] = set()
 
 
 def check_name(name: object, what: str) -> None:
@@ -25,6 +26,22 @@ def check_name(name: object, what: str) -> None:
 def add(op: "Op") -> None:
     _BY_NAME[op.name] = op
     _BY_TORCH_OP[op.torch_op] = _BY_TORCH_OP[op.torch_op.overloadpacket] = op
+
+
+def may_give_way(*ops: "Op") -> None:
+    """These built-in ops came after users could declare their own under the same names, so a user's takes the name."""
+    _GIVING_WAY.update(ops)
+
+
+def free(name: str) -> bool:
+    """Is the name free for a new op? One that gives way becomes `builtin_<name>`."""
+    holder = _BY_NAME.get(name)
+    if holder in _GIVING_WAY:
+        _GIVING_WAY.remove(holder)
+        holder.name = f"builtin_{name}"
+        _BY_NAME[holder.name] = _BY_NAME.pop(name)
+        forget_orders()
+    return name not in _BY_NAME
 
 
 def get(name: str) -> "Op | None":

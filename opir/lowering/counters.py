@@ -8,11 +8,20 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
+from opir.ir import library
 from opir.lowering.effects import Effects, function_name, storages, switches_mode
 from opir.lowering.nodes import same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass, Replace, rewrite
 from opir.lowering.spelling import spell
+
+
+def _advance(counters: list[torch.Tensor], steps: list[int]) -> None:
+    _torch.add_to_all(counters, steps)
+
+
+# Opaque, since Inductor would add in one launch and then copy each sum back in another.
+_ADVANCE = library.define("advance_counters_", "(Tensor(a!)[] counters, int[] steps) -> ()", _advance, lambda *_: None)
 
 
 class CounterPass(Pass):
@@ -25,7 +34,7 @@ class CounterPass(Pass):
                 continue
             counters = [step.args[0] for step in steps]
             with graph.inserting_before(graph.output_node()):
-                graph.call_function(_torch.add_to_all, (counters, [step.args[1] for step in steps]))
+                graph.call_function(_ADVANCE, (counters, [step.args[1] for step in steps]))
             report.rewrites.append(Note("advance_counters", f"{len(steps)} in one launch", source_line(steps[0])))
             for step in steps:
                 graph.erase_node(step)

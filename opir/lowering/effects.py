@@ -1,13 +1,14 @@
 """What a node may change. Dynamo's graph is not functional, so a rewrite must not move a read across a write."""
 
+import contextlib
 import inspect
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from opir import _torch
 from opir.ir.signature import tensors_in
@@ -16,6 +17,7 @@ from opir.lowering.nodes import value
 _WRITES_FIRST = re.compile(r".*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?")
 _RESHAPES = re.compile(r"(unsqueeze|squeeze|t|transpose|swapaxes|swapdims|as_strided|resize|resize_as|set)_")
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")
+_STAYS = "opir_stays"
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -24,12 +26,17 @@ def storages(nodes: Iterable[Any]) -> set[int]:
     return {_torch.storage_id(tensor) for tensor in tensors_in(values)}
 
 
-def is_input(node: Any) -> bool:
+def view_chain(node: Node) -> list[Node]:
+    """The node, what it is a view of, and so on to the one that owns the memory."""
+    chain, memory = [node], storages([node])
+    while chain[-1].args and isinstance(source := chain[-1].args[0], Node) and memory & storages([source]):
+        chain.append(source)
+    return chain
+
+
+def is_input(node: Node) -> bool:
     """Is it one of the graph's inputs, or a view of one?"""
-    memory = storages([node])
-    while node.op.startswith("call_") and node.args and memory & storages(node.args[:1]):
-        node = node.args[0]
-    return node.op == "placeholder"
+    return view_chain(node)[-1].op == "placeholder"
 
 
 def function_name(node: Node) -> str | None:
@@ -82,6 +89,16 @@ def switches_mode(node: Node) -> bool:
     return not any(isinstance(v, (torch.Tensor, *_SYMBOLS)) for v in values)
 
 
+@contextlib.contextmanager
+def keeping(module: GraphModule, stays: Callable[[Node], bool]) -> Iterator[None]:
+    """Within the block, no rewrite takes away a node that `stays`."""
+    module.meta[_STAYS] = stays
+    try:
+        yield
+    finally:
+        del module.meta[_STAYS]
+
+
 class Effects:
     """The effects in one graph."""
 
@@ -89,6 +106,7 @@ class Effects:
         self.writes = {node: found for node in graph.nodes if (found := written(node))}
         # The example values of these show their last shape, not the one that an earlier node saw.
         self.reshaped = set().union(*(s for n, s in self.writes.items() if _RESHAPES.fullmatch(function_name(n) or "")))
+        self._stays = graph.owning_module and graph.owning_module.meta.get(_STAYS)
         self._has_tangents = any("_dual" in str(node.target) for node in graph.nodes if node.op == "call_function")
 
     def follow(self, created: Iterable[Node], erased: Iterable[Node]) -> None:
@@ -101,6 +119,8 @@ class Effects:
         """Why the `covered` nodes, in graph order, cannot be computed at one point from `inputs`."""
         if self._has_tangents:
             return "the graph uses forward-mode AD, for which only plain PyTorch has rules"
+        if self._stays and any(map(self._stays, covered)):
+            return "one of its nodes is a splitting op"
         touched = storages([*covered, *inputs])
         if touched & self.reshaped:
             return "one of its tensors is reshaped in place"

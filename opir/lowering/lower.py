@@ -1,6 +1,6 @@
 """Lowering: each op node is pointed at the provider that will serve it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import fx
@@ -36,21 +36,25 @@ class LoweringPass(Pass):
         return self.report.selected_impls
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
-        calls = [call for graph in graphs for call in map(Call.of, graph.nodes) if call]
+        # Each call is read when its turn comes, since lowering one may replace the arguments of the next.
+        def calls() -> Iterator[Call]:
+            return filter(None, map(Call.of, [node for graph in graphs for node in graph.nodes]))
+
         with self._source.selecting() as selector:
-            parts = [part for call in calls for part in _divided(call, selector, report)]
-            report.select([_lower(call, selector) for call in parts])
+            for call in calls():
+                _divide(call, selector, report)
+            report.select([_lower(call, selector) for call in calls()])
 
 
-def _divided(call: Call, selector: Selector, report: Report) -> list[Call]:
-    """`call`, or the largest parts of it that kernels take, if it is a fused op that none takes whole."""
+def _divide(call: Call, selector: Selector, report: Report) -> None:
+    """Replace a fused op that no kernel takes whole with the largest parts of it that kernels take."""
     op, args = call.op, call.values()
     if not op.order(selector.priorities).divisible or not selector.is_native(op, args):
-        return [call]
+        return
     recipe = recipe_of(op)
     groups = next((groups for groups in recipe.groupings() if _kernels_take(recipe, groups, args, selector)), None)
     if groups is None:
-        return [call]
+        return
 
     def emit(part: Recipe, part_args: Args) -> Any:
         result = op_of(part).torch_op(*part_args)
@@ -68,7 +72,6 @@ def _divided(call: Call, selector: Selector, report: Report) -> list[Call]:
         raise OpirError(f"No provider takes {op.name} whole, and it cannot be divided: {done.reason}.")
     detail = f"{op.name} runs as {done.summary} ({selector.reasons(op, args)})"
     report.near_misses.append(Note("lower", detail, source))
-    return [part for part in map(Call.of, done.created) if part]
 
 
 def _kernels_take(recipe: Recipe, groups: Sequence[tuple[int, ...]], args: Args, selector: Selector) -> bool:

@@ -16,7 +16,7 @@ from opir.ir.impl import Runner
 from opir.ir.ops.attention import cached_attention
 from opir.ir.signature import Args
 from opir.providers.rows.flow import FLOATS, Decline, Flow, Given, Memory, Rows, in_memory
-from opir.providers.rows.forms import Stage
+from opir.providers.rows.forms import BUILT_IN, Stage
 from opir.providers.rows.plan import VECTOR, Binder, Part
 from opir.providers.rows.provider import RowKernels
 
@@ -131,8 +131,9 @@ class DecodeKernels(RowKernels):
 
     def form_of(self, op: Op) -> Callable[..., Any]:
         *before, last = recipe_of(self.op).members
-        if last not in _FORMS or any(member not in self.provider.stages or not member.rowwise for member in before):
-            raise Decline("takes only rowwise stages, and only before attention")
+        # Only some warps run a stage here, and another stage may hold a barrier.
+        if last not in _FORMS or any(member not in BUILT_IN for member in before):
+            raise Decline("takes only the built-in rowwise stages, and only before attention")
         return _FORMS.get(op) or super().form_of(op)
 
     def check(self, flow: Flow) -> None:
@@ -150,8 +151,7 @@ class DecodeKernels(RowKernels):
                 raise Decline(f"needs the rows of {view.name} a multiple of {VECTOR} apart")
         if call.keys.shape[2] == 0:
             raise Decline("needs at least one key")
-        if any(isinstance(rows, Memory) is False and flow.steps[rows.step].shape != rows.shape for rows in made):  # type: ignore[union-attr]
-            raise Decline("needs stages that work on whole heads")
+        flow.check_ungrouped(*made)
         if any(not isinstance(out, Given | Memory) for out in flow.outputs):
             raise Decline("cannot return a result of the stages before it")
         self.check_width(flow.steps)

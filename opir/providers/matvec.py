@@ -21,8 +21,8 @@ from opir.providers.rows.provider import RowKernels
 
 MAX_ROWS = 16
 MAX_STAGED_ROWS = 4
-"""Every block runs the stages before the product, so with more rows a kernel of their own is quicker."""
-MAX_STAGED_BYTES = 32 << 10
+MAX_STAGED_SIZE = 8192
+"""Every block runs the stages before the product, so for more elements a kernel of their own is quicker."""
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -122,11 +122,12 @@ class MatvecKernels(RowKernels):
         if len(set(map(len, products))) > 1 or not 1 <= len(products[0]) <= 2:
             raise Decline("needs one product behind each output, or two behind each")
         self.check_width(before)
+        flow.check_ungrouped(x)
         rows = math.prod(x.shape[:-1])
         if rows > MAX_ROWS:
             raise Decline(f"takes up to {MAX_ROWS} rows; cuBLAS is faster for more")
-        if before and (rows > MAX_STAGED_ROWS or 2 * rows * depth > MAX_STAGED_BYTES):
-            raise Decline(f"runs stages before a product on up to {MAX_STAGED_ROWS} rows and {MAX_STAGED_BYTES} bytes")
+        if before and (rows > MAX_STAGED_ROWS or rows * depth > MAX_STAGED_SIZE):
+            raise Decline(f"runs stages before a product on up to {MAX_STAGED_ROWS} rows and {MAX_STAGED_SIZE} values")
 
     def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> MatvecPlan:
         return MatvecPlan(self.flow(args))

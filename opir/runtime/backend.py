@@ -18,6 +18,7 @@ from opir.lowering import (
     Report,
     WriteForwardingPass,
 )
+from opir.lowering.effects import keeping
 from opir.lowering.selection import PrioritySource
 from opir.runtime import splitting
 from opir.runtime.config import CompilationConfig, CompilationMode, checked_config, priorities_of
@@ -56,7 +57,7 @@ class Backend:
             return graph.forward
         report = Report(tag=self.tag, seconds={"trace": _torch.seconds_in_dynamo()})
         for phase, graph_pass in self._passes().items():
-            with report.timing(phase):
+            with report.timing(phase), keeping(graph, lambda node: splitting.is_cut(node, self._splitting_ops)):
                 graph_pass(graph, report)
         patches = _torch.inductor_mode_options(mode) | {key.replace("-", "_"): v for key, v in (options or {}).items()}
         code = graph.code

@@ -17,7 +17,7 @@ from torch import fx
 from opir import _torch, lowering
 from opir.ir import Reject
 from opir.lowering import Report, ScatterSplitReplacementPass
-from opir.lowering.copies import drop_round_trips
+from opir.lowering.copies import compute_shared_inputs_once, drop_round_trips
 from opir.lowering.report import Note
 from opir.runtime import cache, splitting
 from opir.runtime.config import CompilationConfig, CUDAGraphMode
@@ -36,7 +36,7 @@ def build(
     patches: dict[str, Any],
     report: Report,
 ) -> Callable[..., Any]:
-    cuts = splitting.splitting_nodes(graph.graph, splitting_ops)
+    cuts = [node for node in graph.graph.nodes if splitting.is_cut(node, splitting_ops)]
     mode = config.cudagraph_mode
     # mode="reduce-overhead". Inductor's own graphs serve only where there is a backward, which ours do not record.
     if patches.get("triton.cudagraphs") and not layout.needs_gradient(graph.graph):
@@ -90,6 +90,7 @@ def build(
 def _tidy_post_grad(graph: fx.Graph) -> None:
     ScatterSplitReplacementPass()(graph)
     drop_round_trips(graph)
+    compute_shared_inputs_once(graph)
 
 
 def _warn_once(config: CompilationConfig, report: Report, why: str) -> None:

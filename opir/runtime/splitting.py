@@ -14,7 +14,7 @@ from torch.fx.passes.split_module import split_module
 
 from opir import _torch
 from opir.errors import UnknownNameError, choices
-from opir.ir import Op
+from opir.ir import Op, registry
 from opir.lowering import Report
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import value
@@ -30,6 +30,8 @@ def op_names(splitting_ops: Iterable[Any]) -> frozenset[str]:
     for op in splitting_ops:
         given = op if isinstance(op, str) else _torch.op_name(op.torch_op if isinstance(op, Op) else op) or repr(op)
         name = "::".join(given.replace("::", ".").removeprefix("torch.ops.").split(".")[:2])
+        if name.startswith("opir::") and (own := registry.get(name.removeprefix("opir::"))):
+            name = _torch.op_name(own.torch_op) or name
         if name not in (known := _torch.all_op_names()):
             near = [other for other in known if other.split("::")[0] == name.split("::")[0] != "aten"]
             raise UnknownNameError(
@@ -40,11 +42,9 @@ def op_names(splitting_ops: Iterable[Any]) -> frozenset[str]:
     return frozenset(names)
 
 
-def splitting_nodes(graph: fx.Graph, names: frozenset[str]) -> list[Node]:
-    def name(node: Node) -> str | None:
-        return _torch.op_name(node.meta.get("lowered_from", node.target)) or f"aten::{function_name(node)}"
-
-    return [node for node in graph.nodes if names and name(node) in names]
+def is_cut(node: Node, names: frozenset[str]) -> bool:
+    target = node.meta.get("lowered_from", node.target)
+    return bool(names) and (_torch.op_name(target) or f"aten::{function_name(node)}") in names
 
 
 @attrs.frozen

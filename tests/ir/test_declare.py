@@ -173,3 +173,21 @@ def test_importing_opir_loads_no_kernel_library():
         print([name for name in set(sys.modules) - before if name.startswith(heavy)], torch.cuda.is_initialized())
     """
     assert run_python(code).strip() == "[] False"
+
+
+def test_a_users_op_takes_the_name_of_a_later_built_in_one():
+    code = """
+        import torch, opir
+        from opir import ir
+
+        @ir.register_op
+        def linear(x: torch.Tensor) -> torch.Tensor:
+            return x + 1
+
+        def model(x):
+            return torch.nn.functional.linear(linear(x), x)
+
+        with ir.set_priority(linear=["native"]):
+            print(*opir.explain(model, torch.ones(2, 8)).selected_impls, model(torch.ones(2, 8))[0, 0].item())
+    """
+    assert run_python(code).split() == ["linear", "builtin_linear", "16.0"]

@@ -187,6 +187,48 @@ def test_cache_writes_that_cannot_move_stay(model):
     assert [note.rule for note in report.near_misses] == ["join_cache_writes"]
 
 
+def test_an_op_may_read_cached_attention_directly():
+    report = joined(lambda *args: ops.rms_norm(by_index_copy(*args), None, 1e-6), *cache_arguments()).report
+    assert launches(report) == {"cached_attention": 1, "rms_norm": 1}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, heads: F.linear(ops.fused_add_rms_norm(x, x, None, 1e-6)[0], heads.view(8, 64)),
+        lambda x, heads: x @ x.T + x[:, :2],
+        lambda x, heads: attend(ops.rms_norm(x.view(1, 2, 1, 64), None, 1e-6), heads, heads),
+    ],
+)
+def test_a_member_may_get_one_tensor_twice(model):
+    assert [" " in name for name in launches(joined(model, randn(2, 64) / 4, randn(1, 2, 4, 64) / 8).report)] == [True]
+
+
+def test_a_stage_that_works_on_heads_stays_out_of_a_linear():
+    def model(positions, x, table, weight):
+        return F.linear(ops.rotary_embedding(positions, x, None, 16, table, True)[0], weight)
+
+    report = joined(model, torch.arange(2, device=DEVICE), randn(2, 64), randn(4, 16), *weights(8)).report
+    assert launches(report) == {"rotary_embedding": 1, "linear": 1}
+
+
+def test_an_add_that_cannot_join_stays_plain():
+    with ir.set_priority(["cuda"], strict=True):
+        report = joined(lambda x, w, r: F.linear(x, w) + r.t(), randn(4, 64), *weights(32), randn(32, 4)).report
+    assert launches(report) == {"linear": 1}
+
+
+@pytest.mark.parametrize("cut", ["aten::scaled_dot_product_attention", ops.attention])
+def test_a_splitting_op_is_neither_lifted_nor_joined(cut):
+    def model(*args):
+        return by_index_copy(*args) + 1
+
+    compiled = opir.compile(model, opir.CompilationConfig(splitting_ops=[cut]), fullgraph=True)
+    with opir.compilation_counter.expect(num_piecewise_graphs_seen=3):
+        compiled(*cache_arguments())
+    assert "is a splitting op" in str(opir.reports(compiled)[0])
+
+
 def test_a_prefill_does_not_copy_the_result_of_attention():
     def model(heads, weight):
         attended = F.scaled_dot_product_attention(*heads.transpose(2, 3).unbind(), is_causal=True)
@@ -198,6 +240,20 @@ def test_a_prefill_does_not_copy_the_result_of_attention():
     torch.testing.assert_close(actual, model(*arguments))
     assert "attention" in opir.selected_impls(compiled)
     assert "clone" not in code
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_table_that_every_layer_reads_is_computed_once(dynamic):
+    def model(x, angles):
+        cos, sin = angles.cos().to(x.dtype)[:, :, None], angles.sin().to(x.dtype)[:, :, None]
+        for _ in range(4):
+            x = ops.apply_rotary(x, cos, sin)
+        return x
+
+    arguments = randn(2, 3, 4, 16), randn(2, 3, 16, dtype=torch.float32)
+    actual, (code,) = torch._inductor.utils.run_and_get_code(opir.compile(model, dynamic=dynamic), *arguments)
+    torch.testing.assert_close(actual, model(*arguments), atol=2**-5, rtol=2**-5)
+    assert len(re.findall(r"= empty_strided_", code)) == 2
 
 
 def test_cache_writes_stay_apart_under_another_provider_of_attention():
@@ -239,7 +295,11 @@ def test_counters_advance_together_unless_one_is_read_again():
 
     backend = joined(model, randn(9, 4), *(torch.tensor(n, device=DEVICE) for n in (1, 3, 5)))
     code = str(backend.graph_post_pass)
-    assert (code.count("target=torch._foreach_add_"), code.count("target=add_"), code.count("torch.arange")) == (
+    assert (
+        code.count("target=torch.ops.opir.advance_counters"),
+        code.count("target=add_"),
+        code.count("torch.arange"),
+    ) == (
         1,
         1,
         1,
@@ -291,11 +351,14 @@ def test_a_decoder_layer_is_five_launches(family, attention):
 
 
 def test_a_compiled_decoder_keeps_its_cache_right_from_step_to_step():
-    model = tiny_model("llama")
+    # Deep enough that work exponential in the depth would never end.
+    model = tiny_model("llama", num_hidden_layers=8)
     mode = "reduce-overhead" if DEVICE == "cuda" else None
     compiled = opir.compile(model.forward, mode=mode, fullgraph=True, dynamic=False)
-    actual, eager = (torch.cat(list(decode_steps(model, step, 1, 4))) for step in (compiled, model.forward))
+    actual, (code,) = torch._inductor.utils.run_and_get_code(lambda: torch.cat([*decode_steps(model, compiled, 1, 4)]))
+    assert len(re.findall(r"(triton|cpp)_\w+(\.run)?\((arg|buf)", code)) < 8  # so none of them is in every layer
+    eager = torch.cat(list(decode_steps(model, model.forward, 1, 4)))
     exact = torch.cat(list(decode_steps(model.float(), model.forward, 1, 4)))
     assert relative_error(actual, exact) <= 1.25 * relative_error(eager, exact)
     (report,) = opir.reports(compiled)
-    assert launches(report)[ATTENTION] == 2
+    assert launches(report)[ATTENTION] == 8

@@ -28,8 +28,8 @@ def on_cuda(op, *args, **options):
     ("rows", "depth", "width", "dtype"),
     [
         ((1, 1), 2048, 512, torch.bfloat16),
-        ((3,), 576, 46, torch.float16),
-        ((2, 2), 3432, 769, torch.bfloat16),
+        ((4,), 576, 46, torch.float16),
+        ((2, 1), 3432, 769, torch.bfloat16),
         ((), 8, 1, torch.float16),
     ],
 )

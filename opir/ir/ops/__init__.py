@@ -1,7 +1,9 @@
 """The built-in ops."""
 
+from opir.ir import registry as _registry
 from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
 from opir.ir.ops.attention import attention
+from opir.ir.ops.attention import cached_attention as _cached_attention
 from opir.ir.ops.linear import linear, residual_add
 from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
@@ -21,3 +23,4 @@ __all__ = [
     "silu_and_mul",
     "static_quant",
 ]
+_registry.may_give_way(attention, _cached_attention, linear, residual_add)

@@ -7,9 +7,9 @@ import attrs
 from torch.fx import Node
 
 from opir import _torch
-from opir.ir import Reject, ops
+from opir.ir import Reject, compose, ops
 from opir.ir.composition import recipe_of
-from opir.lowering.effects import storages
+from opir.lowering.effects import view_chain
 from opir.lowering.launches.groups import joined, rowwise_producer
 from opir.lowering.nodes import Call, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
@@ -32,7 +32,8 @@ class LinearRules:
         if any(dtype(term) != dtype(node) or not same_shape(value(term).shape, value(node).shape) for term in terms):
             return None
         for x, residual in (terms, terms[::-1]):
-            if len(x.users) == 1 and self._on_kernel(x) and not value(node).requires_grad:
+            linear = self._on_kernel(x) if len(x.users) == 1 and not value(node).requires_grad else None
+            if linear and self._takes_residual(linear, value(residual)):
                 return Replace([], [node], ops.residual_add, (x, residual))
         return None
 
@@ -43,7 +44,7 @@ class LinearRules:
         if not call or not gated or not {"gate", "up"} <= set(call.op.signature.names) or call["up"] is None:
             return None
         gate, up = call["gate"], call["up"]
-        (whole, path), (other, other_path) = _base(gate), _base(up)
+        (*path, whole), (*other_path, other) = view_chain(gate), view_chain(up)
         views = {*path, *other_path}
         if whole is not other or not views or not self._on_kernel(whole):
             return None
@@ -66,19 +67,14 @@ class LinearRules:
         siblings = [call for call in map(self._on_kernel, readers) if call and call["x"] is first["x"]]
         return joined(_candidates(siblings[:_MOST_SIBLINGS], [first]), self.selector)
 
+    def _takes_residual(self, linear: Call, residual: Any) -> bool:
+        x, weight, bias = linear.values()
+        return not self.selector.is_native(compose(ops.linear, ops.residual_add), (x, weight, residual, bias))
+
     def _on_kernel(self, node: Any) -> Call | None:
         call = Call.of(node)
         on_kernel = call and call.op is ops.linear and not self.selector.is_native(call.op, call.values())
         return call if on_kernel and not value(node).requires_grad else None
-
-
-def _base(node: Any) -> tuple[Node, list[Node]]:
-    """The tensor that `node` is a view of, and the views between."""
-    path = []
-    while node.args and storages([node]) & storages(node.args[:1]):
-        path.append(node)
-        node = node.args[0]
-    return node, path
 
 
 def _layout(view: Any) -> tuple[Any, ...]:

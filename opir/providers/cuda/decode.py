@@ -48,12 +48,13 @@ def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     heads = max(n for n in range(1, 9) if group % n == 0 and n * _team(size) <= 128)
     keys, teams, largest = 32 if size <= 64 else 16, plan.batch * plan.heads // heads, 8 if arch >= 90 else 1
     chunks = math.ceil(plan.tokens / keys)
-    splits = min(max(256 // teams, 1), math.ceil(chunks / 4))
-    if chunks <= 16 * largest:
-        splits = min(splits, largest)  # a second launch would cost more than it saves
+    # Over a short context, a second launch would cost more than it saves.
+    short = chunks <= 16 * largest
+    splits = min(max((128 if short else 256) // teams, 1), math.ceil(chunks / 4), largest if short else chunks)
     cluster = 1 << (splits.bit_length() - 1) if splits <= largest else min(largest, 4)
     splits -= splits % cluster
-    warps = 8 if teams * splits <= 64 and 4 <= heads <= 512 // size and chunks >= 4 * splits else 4
+    few_warps = teams * splits <= 128 and (splits <= 2 or (teams <= 8 and heads >= 4))
+    warps = 8 if few_warps and heads * size <= 512 and chunks >= 4 * splits else 4
     ahead = min(1 << (math.ceil(chunks / (warps * splits)) - 1).bit_length(), 8)
     fits_in_l2 = teams * plan.tokens * size <= 1 << 21
     return Tiling(heads, keys, warps, cluster, splits == cluster, ahead, ahead if fits_in_l2 else 1), splits

@@ -35,11 +35,13 @@ def choose_tiling(program: MatvecProgram) -> Tiling:
     tiles = sum(math.ceil(epilogue.width / VECTOR) for epilogue in program.epilogues)
     if program.rows > 8:
         # The rows take twice the registers, and two tiles share their loads.
-        warps, loads, paired = (4, 8, False) if gated else (8, 4, tiles >= 384)
+        loads, paired = 4, not gated and tiles >= 384
+    elif gated:
+        loads, paired = (4, tiles >= 256) if spans <= 32 else (8, False)
     else:
-        warps, loads, paired = 8, 4 if gated and spans <= 32 else 8, not gated and tiles >= 256 and 32 < spans <= 128
+        loads, paired = 8, tiles >= 256 and 32 < spans <= 128
     loads = min(loads, spans)
-    return Tiling(min(warps, math.ceil(spans / loads)), loads, 1 + paired)
+    return Tiling(min(8, math.ceil(spans / loads)), loads, 1 + paired)
 
 
 def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device) -> Launch:

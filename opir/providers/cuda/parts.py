@@ -112,7 +112,8 @@ class PartWriter:
                 yield "__syncthreads();"  # the stage before may still be reading its reduction's shared memory
             names = ", ".join(f"exact{number}" for number, _ in call.results)
             operands = ", ".join(self._operand(ref, row) for ref in call.operands)
-            yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = stage::{call.op.name}({operands});"
+            stage = f"stage::{call.op.signature.name}({operands})"
+            yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = {stage};"
             for number, dtype in call.results:
                 yield f"const auto result{number} = to<{TYPES[dtype]}>(exact{number});"
                 if number in dict(self.part.stores):

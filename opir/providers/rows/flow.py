@@ -145,6 +145,12 @@ class Flow:
     def width(self) -> int:
         return self.steps[0].shape[-1]
 
+    def check_ungrouped(self, *values: Rows) -> None:
+        """A skeleton takes rows from a stage as that stage had them."""
+        for value in values:
+            if isinstance(value, Value) and (self.steps[value.step].shape != value.shape or value.group != 1):
+                raise Decline(f"cannot regroup the rows of {value.name} without writing them out")
+
     def steps_for(self, *values: Any) -> list[Step]:
         """The steps whose results these values need, up to what lies in memory or is given."""
         needed = {value.step for value in values if isinstance(value, Value)}
