@@ -17,6 +17,7 @@ from opir.runtime.counter import compilation_counter
 from opir.runtime.cudagraphs import CUDAGraphRunner
 from opir.runtime.decorators import ignore_torch_compile, support_torch_compile
 from opir.tools.explain import explain
+from opir.tools.tune import Tuning, tune
 
 __all__ = [
     "Backend",
@@ -28,6 +29,7 @@ __all__ = [
     "OpirError",
     "PassConfig",
     "Report",
+    "Tuning",
     "compilation_counter",
     "compile",
     "explain",
@@ -43,4 +45,5 @@ __all__ = [
     "set_forward_context",
     "set_model_tag",
     "support_torch_compile",
+    "tune",
 ]

@@ -304,14 +304,14 @@ def compiled_parts(compiled: Any) -> tuple[Any, Any]:
         wrapper, original = compiled._compiled_call_impl or compiled.forward, compiled
     else:
         wrapper, original = compiled, getattr(compiled, "_torchdynamo_orig_callable", None)
-    cells = (cell.cell_contents for cell in getattr(wrapper, "__closure__", None) or () if _is_filled(cell))
+    cells = (cell.cell_contents for cell in getattr(wrapper, "__closure__", None) or () if is_filled(cell))
     backend = next((held.callback for held in cells if hasattr(held, "enter_exit_hooks")), None)
     while backend is not None and not hasattr(backend, "compiler_fn"):
         backend = getattr(backend, "_torchdynamo_orig_backend", None)
     return (backend.compiler_fn, original) if backend else (None, None)
 
 
-def _is_filled(cell: Any) -> bool:
+def is_filled(cell: Any) -> bool:
     try:
         cell.cell_contents  # noqa: B018
     except ValueError:
@@ -326,6 +326,13 @@ def with_own_code(function: F) -> F:
 
 
 _COPIES = itertools.count()
+
+
+def forget_compiled(code: types.CodeType) -> None:
+    """Drop all that Dynamo compiled for this code, which frees its memory and its allowance of recompiles."""
+    from torch._dynamo import reset_code
+
+    reset_code(code)
 
 
 def last_compiled(function: Callable[..., Any]) -> Callable[..., Any] | None:

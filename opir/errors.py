@@ -20,6 +20,10 @@ class ArgumentError(OpirError, ValueError):
     """A call's arguments are impossible, whichever provider would serve it."""
 
 
+class PriorityFileError(OpirError, ValueError):
+    """A priority file cannot be read, used here or written."""
+
+
 class NoProviderError(OpirError, RuntimeError):
     """Every listed provider declined a call under a strict priority."""
 

@@ -30,7 +30,7 @@ class DecodeStep:
         self.device, self.room, self._left = tokens.device, room, room
         self._cache = caches.static_cache(model, history, batch, self._context + room)
         caches.fill(self._cache, history)
-        self._inputs = {
+        self.inputs = {
             "input_ids": tokens[:, -1:].clone(memory_format=torch.contiguous_format),
             "position_ids": torch.full((batch, 1), self._context, device=tokens.device),
             cache_keyword(model): self._cache,
@@ -43,7 +43,7 @@ class DecodeStep:
             raise ArgumentError(f"The cache is full after {self.room} steps. Call rewind(), or ask for more room.")
         self._left -= 1
         torch.compiler.cudagraph_mark_step_begin()
-        return forward(**self._inputs).logits
+        return forward(**self.inputs).logits
 
     def rewind(self) -> None:
         caches.set_length(self._cache, self._context)

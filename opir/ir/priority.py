@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
-from opir.errors import ArgumentError, OpirError, UnknownNameError, choices
-from opir.ir import registry
+from opir.errors import ArgumentError, OpirError, PriorityFileError, UnknownNameError, choices
+from opir.ir import priority_file, registry
 from opir.ir.impl import NATIVE
+from opir.ir.priority_file import PriorityFile
 from opir.ir.state import Layer, Priorities, layered
 
 BUILT_IN_DEFAULT = ("cuda", "triton", NATIVE)
@@ -31,7 +33,7 @@ def provider_list(providers: Iterable[str], op_name: str | None = None) -> tuple
     """Check a user's list against the providers of one op, or of all ops."""
     if isinstance(providers, str) or not isinstance(providers, Iterable):
         raise ArgumentError(f"A priority is a list of provider names, such as ['triton', 'native'], not {providers!r}.")
-    ops = [registry.find(op_name)] if op_name else registry.all_ops()
+    ops = registry.all_ops() if op_name is None or _yet_to_be_composed(op_name) else [registry.find(op_name)]
     known = {provider for op in ops for provider in op.impls}
     names = tuple(dict.fromkeys(providers))
     for name in names:
@@ -39,6 +41,25 @@ def provider_list(providers: Iterable[str], op_name: str | None = None) -> tuple
             owner = f"{op_name} has no" if op_name else "No op has a"
             raise UnknownNameError(f"{owner} provider {name!r}. {choices(name, known)}")
     return names
+
+
+def _yet_to_be_composed(name: str) -> bool:
+    """Could a compile make an op of this name? That is its members' names, and then perhaps how they are linked."""
+    members = re.sub(r"__(chain|[0-9a-f]{6}|from\d+_\d+_to\w+)$", "", str(name)).split("__")
+    return registry.get(name) is None and len(members) > 1 and all(map(registry.get, members))
+
+
+def load(path: str | os.PathLike[str]) -> PriorityFile:
+    """Read a priority file, and check its names."""
+    found = priority_file.read(path)
+    try:
+        make_layer(None, found.priority)
+    except UnknownNameError as error:
+        raise PriorityFileError(
+            f"The priority file {path} cannot be used. {error} Correct the name, install or import the code that "
+            "registers it, or write a new file with `opir tune`."
+        ) from None
+    return found
 
 
 def make_layer(everywhere: Iterable[str] | None, per_op: Mapping[str, Iterable[str]], strict: bool = False) -> Layer:
@@ -61,9 +82,29 @@ def set_priority(
 
 
 @functools.cache
-def _environment_layer() -> Layer:
-    """`OPIR_PRIORITY=triton,native`, or `triton,native;rms_norm=cuda`. Read once, at the first selection."""
-    text = os.environ.get("OPIR_PRIORITY", "")
+def _environment() -> tuple[Layer, str | None]:
+    """`OPIR_PRIORITY`, and the device that it was tuned on. Read once, at the first selection."""
+    text = os.environ.get("OPIR_PRIORITY", "").strip()
+    # No name has a dot or a slash. A list that makes sense wins over a file that happens to be called the same.
+    if not re.search(r"[./\\]", text):
+        try:
+            return _written_layer(text), None
+        except UnknownNameError:
+            if not os.path.isfile(text):
+                raise
+    try:
+        found = load(text)
+    except PriorityFileError as error:
+        raise PriorityFileError(f"OPIR_PRIORITY: {error}") from None
+    return make_layer(None, found.priority), found.device
+
+
+def environment_device() -> str | None:
+    return _environment()[1]
+
+
+def _written_layer(text: str) -> Layer:
+    """`triton,native`, or `triton,native;rms_norm=cuda`."""
     lists = {}
     for part in filter(str.strip, text.split(";")):
         name, _, providers = part.rpartition("=")
@@ -74,10 +115,15 @@ def _environment_layer() -> Layer:
         raise UnknownNameError(f"OPIR_PRIORITY={text!r} cannot be used. {error}") from None
 
 
+def _in_force(priorities: Priorities) -> Sequence[Layer]:
+    hiding = [place for place, layer in enumerate(priorities.layers) if layer.opaque]
+    return priorities.layers[hiding[-1] :] if hiding else (_environment()[0], *priorities.layers)
+
+
 def listing(op_name: str, default: tuple[str, ...] | None, priorities: Priorities) -> Listing:
     """The innermost block that covers the op, else `OPIR_PRIORITY`, else the op's default, else the built-in one."""
     strict = False
-    for layer in reversed((_environment_layer(), *priorities.layers)):
+    for layer in reversed(_in_force(priorities)):
         providers = dict(layer.per_op).get(op_name, layer.everywhere)
         if providers is not None:
             return Listing(providers, strict or layer.strict, chosen=True, own=op_name in dict(layer.per_op))

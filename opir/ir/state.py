@@ -15,6 +15,8 @@ class Layer:
     everywhere: tuple[str, ...] | None = None
     per_op: tuple[tuple[str, tuple[str, ...]], ...] = ()
     strict: bool = False
+    opaque: bool = False
+    """Whether it hides the blocks around it and the environment, so that other ops have their defaults."""
 
 
 @attrs.frozen(eq=False)

@@ -30,12 +30,12 @@ class CounterPass(Pass):
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             steps = _last_steps(graph)
-            if len(steps) < 2:
+            if len(steps) < 2 or report.at_limit:
                 continue
             counters = [step.args[0] for step in steps]
             with graph.inserting_before(graph.output_node()):
                 graph.call_function(_ADVANCE, (counters, [step.args[1] for step in steps]))
-            report.rewrites.append(Note("advance_counters", f"{len(steps)} in one launch", source_line(steps[0])))
+            report.record(Note("advance_counters", f"{len(steps)} in one launch", source_line(steps[0])))
             for step in steps:
                 graph.erase_node(step)
             rewrite(graph, [_indexing_with(set(counters))], report)

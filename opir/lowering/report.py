@@ -3,10 +3,13 @@
 import collections
 import contextlib
 import json
+import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
+
+log = logging.getLogger(__name__)
 
 RUNTIME = "runtime"
 """Stands for the provider where the choice among `Selection.candidates` is left to each call."""
@@ -40,10 +43,31 @@ class Report:
     rewrites: list[Note] = attrs.Factory(list)
     near_misses: list[Note] = attrs.Factory(list)
     fallbacks: list[Note] = attrs.Factory(list)
-    """What the runtime was asked for and could not do."""
+    """What the runtime was asked for and could not do, and a limit on rewrites that was reached."""
     tag: str = ""
     seconds: dict[str, float] = attrs.field(factory=dict, eq=False)
     """The time spent in each phase of the compile."""
+    max_rewrites: int | None = None
+
+    @property
+    def at_limit(self) -> bool:
+        """Whether the passes must leave the graph as it now is."""
+        return self.max_rewrites is not None and len(self.rewrites) >= self.max_rewrites
+
+    def record(self, rewrite: Note) -> None:
+        self.rewrites.append(rewrite)
+        log.debug("Rewrite %d: %s (%s) at %s", len(self.rewrites), rewrite.rule, rewrite.detail, rewrite.source)
+
+    def note_limit(self) -> None:
+        """After the passes: say so if the limit was reached, and name the rewrite that a bisection is after."""
+        if not self.at_limit:
+            return
+        detail, source = f"The limit of {self.max_rewrites} rewrites was reached.", ""
+        if self.rewrites:
+            last = self.rewrites[-1]
+            detail, source = f"{detail} The last was {last.rule} ({last.detail}).", last.source
+        self.fallbacks.append(Note("max_rewrites", detail, source))
+        log.warning("%s %s", detail, source)
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -77,6 +101,7 @@ class Report:
             whole.rewrites += report.rewrites
             whole.near_misses += report.near_misses
             whole.fallbacks += report.fallbacks
+            whole.max_rewrites = report.max_rewrites
             whole.seconds |= {phase: whole.seconds.get(phase, 0) + spent for phase, spent in report.seconds.items()}
         return whole
 
@@ -89,7 +114,7 @@ class Report:
                 s.node,
                 s.provider if s.provider != RUNTIME else f"{RUNTIME}: {', '.join(s.candidates)}",
                 ", ".join(s.shapes),
-                _short(s.source),
+                short_source(s.source),
                 "; ".join(f"{provider}: {reason}" for provider, reason in s.passed_over.items()),
             )
             for s in self.selections
@@ -102,13 +127,13 @@ class Report:
             ("near miss", self.near_misses),
             ("fallback", self.fallbacks),
         ):
-            rows = [(n.rule, str(count), _short(n.source), n.detail) for n, count in collections.Counter(notes).items()]
+            rows = [(n.rule, str(count), short_source(n.source), n.detail) for n, count in collections.Counter(notes).items()]
             tables.append(_table((heading, "count", "source", "detail"), rows))
         times = ", ".join(f"{phase} {spent:.2f}" for phase, spent in self.seconds.items())
         return "\n\n".join(filter(None, [self.tag and f"Model: {self.tag}", *tables, times and f"Seconds: {times}"]))
 
 
-def _short(source: str) -> str:
+def short_source(source: str) -> str:
     return source.rpartition("/")[2]
 
 

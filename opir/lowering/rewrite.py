@@ -77,8 +77,10 @@ class RewritePass(Pass):
 def rewrite(graph: fx.Graph, rules: Sequence[Rule], report: Report) -> None:
     for _ in range(_MAX_SWEEPS):
         effects, erased = Effects(graph), set[Node]()
-        made, missed = [], []
+        before, missed = len(report.rewrites), []
         for node in list(graph.nodes):
+            if report.at_limit:
+                return
             for rule in rules:
                 verdict = None if node in erased else rule(node)
                 if verdict is None:
@@ -89,11 +91,11 @@ def rewrite(graph: fx.Graph, rules: Sequence[Rule], report: Report) -> None:
                     missed += notes
                     continue
                 report.near_misses += notes
-                made.append(Note(rule.__name__, applied.summary, source_line(node)))
+                report.record(Note(rule.__name__, applied.summary, source_line(node)))
                 erased.update(applied.erased)
                 effects.follow(applied.created, applied.erased)
                 break
-        report.rewrites += made
+        made = report.rewrites[before:]
         if not made:
             report.near_misses += missed
             return

@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.lowering.effects import Effects, function_name, storages
-from opir.lowering.nodes import Call, evaluate, same_shape, tensor, value
-from opir.lowering.report import Report
+from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
+from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass
 from opir.lowering.views import is_view, read_sizes_from_inputs, reads_layout
 
@@ -27,15 +27,15 @@ class WriteForwardingPass(Pass):
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
-            _forward_writes(graph)
+            _forward_writes(graph, report)
 
 
-def _forward_writes(graph: fx.Graph) -> None:
+def _forward_writes(graph: fx.Graph, report: Report) -> None:
     """After `target.copy_(result)`, let the readers of `target` take the op's result."""
     copies = list(graph.find_nodes(op="call_method", target="copy_"))
     writes = Effects(graph).writes if copies else {}
     for write in copies:
-        if len(write.args) != 2 or write.kwargs or tensor(write.args[1]) is None:
+        if report.at_limit or len(write.args) != 2 or write.kwargs or tensor(write.args[1]) is None:
             continue
         target: Any = write.args[0]
         result: Any = write.args[1]
@@ -55,6 +55,7 @@ def _forward_writes(graph: fx.Graph) -> None:
         for reader in readers:
             reader.replace_input_with(target, result)
             reader.replace_input_with(write, result)
+        report.record(Note("forward_write", f"no copy after {made.op.name}", source_line(write)))
         graph.erase_node(write)
         for view in views:
             view.meta["example_value"] = evaluate(view.target, view.args, view.kwargs)

@@ -1,5 +1,7 @@
 """The `torch.compile` backend: opir's passes on Dynamo's graph, then Inductor, then CUDA graphs."""
 
+import logging
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 from torch import fx
 
 from opir import _torch
+from opir.ir.priority_file import device_name
+from opir.ir.signature import tensors_in
 from opir.lowering import (
     CounterPass,
     FusionPass,
@@ -19,11 +23,14 @@ from opir.lowering import (
     WriteForwardingPass,
 )
 from opir.lowering.effects import keeping
+from opir.lowering.report import Note
 from opir.lowering.selection import PrioritySource
 from opir.runtime import splitting
-from opir.runtime.config import CompilationConfig, CompilationMode, checked_config, priorities_of
+from opir.runtime.config import CompilationConfig, CompilationMode, checked_config, priorities_of, rewrite_limit, tuned_on
 from opir.runtime.context import CONTEXT
 from opir.runtime.executable import build, dump
+
+log = logging.getLogger(__name__)
 
 
 class Backend:
@@ -55,19 +62,35 @@ class Backend:
     ) -> Callable[..., Any]:
         if self.config.mode is CompilationMode.NONE:
             return graph.forward
-        report = Report(tag=self.tag, seconds={"trace": _torch.seconds_in_dynamo()})
+        limit = rewrite_limit(self.config.pass_config)
+        report = Report(tag=self.tag, seconds={"trace": _torch.seconds_in_dynamo()}, max_rewrites=limit)
         for phase, graph_pass in self._passes().items():
             with report.timing(phase), keeping(graph, lambda node: splitting.is_cut(node, self._splitting_ops)):
                 graph_pass(graph, report)
+        report.note_limit()
+        if report.selections:
+            self._check_device(example_inputs, report)
         patches = _torch.inductor_mode_options(mode) | {key.replace("-", "_"): v for key, v in (options or {}).items()}
         code = graph.code
         compiled = self._compile(graph, example_inputs, patches, report)
         # Not before: Dynamo may abandon a compile and trace the frame again.
         self.reports.append(report)
         self._latest_by_code.update(dict.fromkeys(_torch.traced_code(), report))
+        counts = len(report.selections), len(report.rewrites), len(report.near_misses), sum(report.seconds.values())
+        log.info("Compiled a graph with %d ops, %d rewrites and %d near misses in %.1f s", *counts)
         if self.config.dump_dir:
             dump(self.config.dump_dir, code, report)
         return compiled
+
+    def _check_device(self, example_inputs: Sequence[Any], report: Report) -> None:
+        """Loading a priority file shows only that the machine has its device, and not that the model is on it."""
+        if (wanted := tuned_on(self.config)) is None:
+            return
+        devices = {device_name(device) for device in {tensor.device for tensor in tensors_in(example_inputs)}}
+        if devices and wanted not in devices:
+            why = f"The priority was tuned on {wanted}, and this model is on {', '.join(sorted(devices))}."
+            report.fallbacks.append(Note("priority", why, ""))
+            warnings.warn(f"{why} Run `opir tune` on this device.", stacklevel=2)
 
     def _passes(self) -> dict[str, Pass]:
         flags = self.config.pass_config

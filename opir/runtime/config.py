@@ -10,6 +10,7 @@ import attrs
 
 from opir.errors import ArgumentError
 from opir.ir import priority
+from opir.ir.priority_file import PriorityFile
 from opir.ir.state import UNSET, Priorities, stack
 
 
@@ -42,6 +43,12 @@ def _typed(default: Any) -> Any:
     return attrs.field(default=default, validator=check)
 
 
+def _checked_limit(given: int | None) -> int | None:
+    if given is not None and (type(given) is not int or given < 0):
+        raise ArgumentError(f"PassConfig: max_rewrites is {given!r}. Pass a whole number from 0 up, or None.")
+    return given
+
+
 @attrs.frozen
 class PassConfig:
     """Which passes run before lowering."""
@@ -50,9 +57,26 @@ class PassConfig:
     enable_fusion: bool = _typed(True)
     enable_noop: bool = _typed(True)
     """Removing views that change nothing, and the splits and scatters that in-place writes leave."""
+    max_rewrites: int | None = attrs.field(default=None, converter=_checked_limit)
+    """Stop rewriting each graph after so many, over all passes. None leaves it to `OPIR_MAX_REWRITES`."""
 
 
-def _checked_priority(given: Sequence[str] | Mapping[str, Sequence[str]] | None) -> Any:
+def rewrite_limit(config: PassConfig) -> int | None:
+    text = os.environ.get("OPIR_MAX_REWRITES", "").strip()
+    if config.max_rewrites is not None or not text:
+        return config.max_rewrites
+    if not text.isdecimal():
+        raise ArgumentError(f"OPIR_MAX_REWRITES is {text!r}. Set it to a whole number from 0 up, or unset it.")
+    return int(text)
+
+
+def _checked_priority(
+    given: Sequence[str] | Mapping[str, Sequence[str]] | PriorityFile | str | os.PathLike[str] | None,
+) -> Any:
+    if isinstance(given, str | os.PathLike):
+        return priority.load(given)
+    if isinstance(given, PriorityFile):
+        return PriorityFile(given.device, _checked_priority(given.priority))
     if isinstance(given, Mapping):
         return {name: priority.provider_list(providers, name) for name, providers in given.items()}
     return None if given is None else priority.provider_list(given)
@@ -83,7 +107,10 @@ def _folder(given: str | os.PathLike[str] | None) -> Path | None:
 class CompilationConfig:
     mode: CompilationMode = _typed(CompilationMode.COMPILE)
     priority: Any = attrs.field(default=None, converter=_checked_priority, hash=False)
-    """A list of providers for all ops, or a mapping from op names to lists. A `set_priority` block overrides it."""
+    """A list of providers for all ops, a mapping from op names to lists, or what `opir.tune` returned or saved.
+
+    A `set_priority` block overrides it.
+    """
     pass_config: PassConfig = _typed(PassConfig())
     splitting_ops: tuple[Any, ...] = attrs.field(default=(), converter=_op_list)
     """Torch ops, or their names as `namespace::name`. They run eagerly, between compiled pieces."""
@@ -106,8 +133,13 @@ class CompilationConfig:
 def priorities_of(config: CompilationConfig) -> Priorities:
     if config.priority is None:
         return UNSET
-    per_op = isinstance(config.priority, Mapping)
-    return stack(priority.make_layer(None if per_op else config.priority, config.priority if per_op else {}))
+    lists = config.priority.priority if isinstance(config.priority, PriorityFile) else config.priority
+    return stack(priority.make_layer(None, lists) if isinstance(lists, Mapping) else priority.make_layer(lists, {}))
+
+
+def tuned_on(config: CompilationConfig) -> str | None:
+    """The device of the priority file in force, if there is one."""
+    return config.priority.device if isinstance(config.priority, PriorityFile) else priority.environment_device()
 
 
 def checked_config(config: CompilationConfig | None) -> CompilationConfig:

@@ -43,8 +43,8 @@ def build(
         patches = patches | {"triton.cudagraphs": False}
         if mode is CUDAGraphMode.NONE:
             mode = CUDAGraphMode.PIECEWISE
-    if config.pass_config.enable_noop:
-        # These do not run on a cache hit, so they stay out of the report.
+    if config.pass_config.enable_noop and not report.at_limit:
+        # These do not run on a cache hit, so they stay out of the report, and count as one rewrite after the last.
         patches = _torch.with_post_grad(patches, _tidy_post_grad, _passes_digest())
 
     warn = functools.partial(_warn_once, config, report)

@@ -2,17 +2,23 @@
 
 import argparse
 import json
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import torch
 
 from opir import hf
 from opir.errors import OpirError
-from opir.tools import bench
+from opir.ir import priority_file
+from opir.runtime.config import CompilationConfig, PassConfig
+from opir.tools import bench, terminal, views
 from opir.tools.demo import demo
-from opir.tools.explain import explain
+from opir.tools.explain import explain_under
+from opir.tools.providers import offers
+from opir.tools.tune import tune_call
 
 
 def _dtype_and_device(options: argparse.Namespace) -> tuple[torch.dtype, str]:
@@ -21,11 +27,48 @@ def _dtype_and_device(options: argparse.Namespace) -> tuple[torch.dtype, str]:
     return getattr(torch, options.dtype), options.device
 
 
-def _explain(options: argparse.Namespace) -> None:
+def _decode_step(options: argparse.Namespace) -> Callable[[], Any]:
+    torch.manual_seed(0)  # for the weights of a built-in shape
+    model = hf.load_decoder(options.model, *_dtype_and_device(options))
+    inputs = hf.DecodeStep(model, bench.random_tokens(model, options.batch, options.context)).inputs
+    return lambda: model(**inputs).logits
+
+
+def _prompt(options: argparse.Namespace) -> Callable[[], Any]:
     model, inputs = hf.load(options.model, *_dtype_and_device(options))
-    with torch.no_grad():
-        report = explain(model, **inputs)
-    print(report.to_json() if options.json else report)
+    return lambda: model(**inputs)
+
+
+@torch.no_grad()
+def _explain(options: argparse.Namespace) -> None:
+    config = CompilationConfig(pass_config=PassConfig(max_rewrites=options.max_rewrites))
+    report = explain_under(config, _decode_step(options) if options.decode else _prompt(options))
+    if options.json:
+        print(report.to_json())
+    else:
+        views.print_report(terminal.output(), report)
+
+
+def _providers(options: argparse.Namespace) -> None:
+    found = offers(options.ops)
+    if options.json:
+        print(json.dumps([attrs.asdict(offer) for offer in found], indent=2))
+    else:
+        views.print_offers(terminal.output(), found)
+
+
+@torch.no_grad()
+def _tune(options: argparse.Namespace) -> None:
+    priority_file.writable(options.output)  # before the minutes that tuning takes
+    call = _decode_step(options)
+    with terminal.progress() as progress:
+        tuning = tune_call(call, progress)
+    if options.json:
+        print(tuning.to_json())
+    else:
+        views.print_tuning(terminal.output(), tuning)
+    tuning.save(options.output)
+    print(f"Wrote {options.output}. To use it, set OPIR_PRIORITY to its path.", file=sys.stderr)
 
 
 def _bench(options: argparse.Namespace) -> None:
@@ -47,6 +90,17 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def _add_step_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--batch", type=_positive, default=1, help="sequences in the decode step (default: 1)")
+    command.add_argument("--context", type=_positive, default=512, help="tokens in its cache (default: 512)")
+
+
 def _add_model_options(command: argparse.ArgumentParser) -> None:
     sources = f"a model's name on huggingface.co, its folder, or a shape with random weights: {', '.join(hf.SHAPES)}"
     command.add_argument("model", metavar="MODEL", help=sources)
@@ -61,7 +115,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     command = commands.add_parser("explain", help="print what opir would do with a Hugging Face model")
     _add_model_options(command)
+    command.add_argument("--decode", action="store_true", help="explain a decode step, in place of a short prompt")
+    _add_step_options(command)
+    command.add_argument("--max-rewrites", type=_whole, metavar="N", help="stop rewriting after N, to find a bad one")
     command.set_defaults(run=_explain)
+
+    command = commands.add_parser("providers", help="list each op's providers, and why any cannot run here")
+    command.add_argument("ops", nargs="*", metavar="OP", help="default: all")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.set_defaults(run=_providers)
+
+    command = commands.add_parser("tune", help="find the fastest providers for a model's decode step")
+    _add_model_options(command)
+    _add_step_options(command)
+    command.add_argument("-o", "--output", metavar="FILE", required=True, help="the priority file to write")
+    command.set_defaults(run=_tune)
 
     command = commands.add_parser("bench", help="time a model's decode step: eager, torch.compile and opir")
     _add_model_options(command)
@@ -74,9 +142,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = commands.add_parser("demo", help="compile a small built-in decoder and check it against eager")
     command.set_defaults(run=lambda _: demo())
 
+    for command in commands.choices.values():
+        command.add_argument("-v", "--verbose", action="count", default=0, help="log each step; twice, each rewrite")
     options = parser.parse_args(arguments)
     try:
-        options.run(options)
+        with terminal.logging_at(max(logging.WARNING - 10 * options.verbose, logging.DEBUG)):
+            options.run(options)
     except OpirError as error:
         print(f"opir: {error}", file=sys.stderr)
         return 1

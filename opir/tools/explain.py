@@ -1,18 +1,18 @@
 """What opir would do with a model, without the wait for Inductor."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
-from opir import _torch
 from opir.lowering import Report
-from opir.runtime.backend import Backend
+from opir.runtime.config import CompilationConfig
+from opir.tools.trial import TrialBackend, compiled_for_now
 
 
-class _Explainer(Backend):
+class Explainer(TrialBackend):
+    """Runs each graph as the passes leave it."""
+
     def _compile(
         self, graph: fx.GraphModule, example_inputs: Sequence[Any], patches: dict[str, Any], report: Report
     ) -> Callable[..., Any]:
@@ -21,12 +21,11 @@ class _Explainer(Backend):
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Call `model` once through the passes, and return one report for all of its graphs."""
+    return explain_under(None, lambda: model(*args, **kwargs))
 
-    def call() -> Any:
-        return model(*args, **kwargs)
 
-    backend = _Explainer()
-    compiled = torch.compile(_torch.with_own_code(call), backend=backend, dynamic=False)
-    with _torch.no_recompile_limit():
-        _torch.call_compiled(compiled, (), contextlib.nullcontext)
+def explain_under(config: CompilationConfig | None, call: Callable[[], Any]) -> Report:
+    backend = Explainer(config)
+    with compiled_for_now(call, backend) as compiled:
+        compiled()
     return Report.merged(backend.reports)

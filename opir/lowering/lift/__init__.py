@@ -33,4 +33,4 @@ class LiftPass(RewritePass):
         for graph in graphs:
             read_sizes_from_inputs(graph)
             rewrite(graph, rules, report)
-            share_tables(graph)
+            share_tables(graph, report)

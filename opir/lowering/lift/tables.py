@@ -10,7 +10,8 @@ from torch.fx.node import map_arg
 from opir.ir import ops
 from opir.ir.signature import tensors_in
 from opir.lowering.effects import Effects, function_name, storages, switches_mode
-from opir.lowering.nodes import Call, tensor, value
+from opir.lowering.nodes import Call, source_line, tensor, value
+from opir.lowering.report import Note, Report
 from opir.lowering.spelling import spell
 from opir.lowering.views import is_view
 
@@ -19,14 +20,15 @@ _PURE_KINDS = ("cast", "cat", "stack", "repeat_interleave", "add", "mul", "neg")
 _PURE_NAMES = ("getitem", "expand", "repeat", "narrow", "chunk", "split", "unbind", "index_select", "cos", "sin")
 
 
-def share_tables(graph: fx.Graph) -> None:
+def share_tables(graph: fx.Graph, report: Report) -> None:
     calls = [Call.of(node) for node in graph.find_nodes(op="call_function", target=ops.apply_rotary.torch_op)]
-    if not calls:
+    if not calls or report.at_limit:
         return
     tables = _computation([call[name] for call in calls if call for name in ("cos", "sin")])
     returned = storages(graph.find_nodes(op="output")[0].all_input_nodes)
     last_write = {memory: node for node, written in Effects(graph).writes.items() for memory in written}
     first: dict[str, Node] = {}
+    dropped = []
     for node in list(graph.nodes):
         if node not in tables:
             if switches_mode(node):
@@ -39,7 +41,10 @@ def share_tables(graph: fx.Graph) -> None:
         earlier = first.setdefault(_identity(node), node)
         if earlier is not node:
             node.replace_all_uses_with(earlier)
+            dropped.append(source_line(node))
             graph.erase_node(node)
+    if dropped:
+        report.record(Note("share_tables", f"{len(dropped)} repeated steps dropped", dropped[0]))
 
 
 def _computation(pending: list[Node]) -> set[Node]:

@@ -1,0 +1,145 @@
+"""Trying lists on the compiled model. Only what makes the whole faster is kept."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from opir.errors import ArgumentError
+from opir.ir import registry
+from opir.ir.composition import ComposedOp
+from opir.ir.impl import NATIVE
+from opir.ir.priority_file import device_name
+from opir.lowering import Report
+from opir.tools.trial import TrialBackend, compiled_for_now
+from opir.tools.tune import clocks, ranking
+from opir.tools.tune.result import Lists, Timing, Trial, Tuning
+from opir.tools.tune.snapshot import Snapshot
+from opir.tools.tune.survey import survey
+
+log = logging.getLogger(__name__)
+_WARM_UP_CALLS = 3
+
+Progress = Callable[[str, int, int | None], None]
+"""Takes what is being done, and how many steps of how many are behind."""
+
+
+def tune(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
+    """The priority under which `model(*args, **kwargs)` runs fastest when compiled; the default, if in doubt.
+
+    The model is called many times, in the grad mode in force. What a call writes to its arguments, buffers and caches
+    is undone each time. Progress is shown where standard error is a terminal.
+    """
+    from opir.tools import terminal  # it imports rich
+
+    if not callable(model):
+        raise ArgumentError(f"opir.tune takes a model or a function and then its arguments, not {model!r}.")
+    with terminal.progress() as progress:
+        return tune_call(lambda: model(*args, **kwargs), progress)
+
+
+def tune_call(call: Callable[[], Any], progress: Progress) -> Tuning:
+    registry.load_plugins()
+    snapshot = Snapshot(call)
+    with contextlib.ExitStack() as stack:
+        stack.callback(snapshot.restore)
+        stack.enter_context(ranking.only({}))
+        progress("Finding the model's ops", 0, None)
+        workloads = survey(call)
+        snapshot.keep_only_changed()
+        # An op may have been given a counter or an index that the call then moved past the end.
+        snapshot.restore()
+        devices = [workload.device for workload in workloads]
+        device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+
+        timings: list[Timing] = []
+        timer = ranking.Timer(lambda doing: progress(doing, len(timings), len(workloads)))
+        for workload in workloads:
+            timings.append(timer(workload))
+        changes = ranking.proposals(workloads, timings)
+        del workloads
+        if not changes:
+            return Tuning(device_name(device) if devices else None, {}, tuple(timings))
+
+        search = _Search(call, snapshot, device, stack)
+        progress("Compiling the model with the default priority", 0, len(changes) + 1)
+        default = best = search.compile({})
+        left_over: dict[str, tuple[str, ...]] = {}
+        for number, (name, providers) in enumerate(changes.items(), 1):
+            progress(f"Trying {providers[0]} for {name} on the compiled model", number, len(changes) + 1)
+            best = search.best_with(best, {name: providers})
+            left_over |= {} if name in best.lists else {name: providers}
+        if len(left_over) > 1:
+            progress("Trying the changes that gain too little alone", len(changes), len(changes) + 1)
+            best = search.best_with(best, left_over)
+
+        # Measured afresh: of several trials, one may have won by luck.
+        final = clocks.compare(default, best)
+        lists, tuned_ms = (best.lists, final.after_ms) if best.lists and final.faster else ({}, final.before_ms)
+        return Tuning(device_name(device), lists, tuple(timings), tuple(search.trials), final.before_ms, tuned_ms)
+
+
+class _Contender:
+    """The model, compiled under some lists. A call returns the seconds of one run."""
+
+    def __init__(self, lists: Lists, run: Callable[[], float], backend: TrialBackend) -> None:
+        self.lists, self._run = lists, run
+        for _ in range(_WARM_UP_CALLS):
+            self()
+        self.selected = Report.merged(backend.reports).selected_impls
+
+    def __call__(self) -> float:
+        with ranking.only(self.lists):
+            return self._run()
+
+
+class _Search:
+    def __init__(
+        self, call: Callable[[], Any], snapshot: Snapshot, device: torch.device, stack: contextlib.ExitStack
+    ) -> None:
+        self._call, self._snapshot, self._device, self._stack = call, snapshot, device, stack
+        self.trials: list[Trial] = []
+
+    def compile(self, lists: Lists) -> _Contender:
+        backend, mode = TrialBackend(), "reduce-overhead" if self._device.type == "cuda" else None
+        compiled = self._stack.enter_context(compiled_for_now(self._call, backend, mode))
+
+        def run() -> float:
+            self._snapshot.restore()
+            torch.compiler.cudagraph_mark_step_begin()
+            return clocks.seconds(compiled, self._device)
+
+        return _Contender(lists, run, backend)
+
+    def best_with(self, best: _Contender, change: Lists) -> _Contender:
+        """`best`, or the model with the change too if that is measurably faster."""
+        for lists in _variants(best, change):
+            try:
+                rival = self.compile(lists)
+            except Exception as error:
+                log.warning("The model does not run under %s, so that is left out: %s", lists, error)
+                continue
+            if rival.selected == best.selected:
+                continue
+            result = clocks.compare(best, rival)
+            log.info("%.3f ms against %.3f ms, under %s", result.after_ms, result.before_ms, lists)
+            self.trials.append(Trial(lists, result.before_ms, result.after_ms, result.faster))
+            if result.faster:
+                best = rival
+        return best
+
+
+def _variants(base: _Contender, change: Lists) -> Iterator[Lists]:
+    """A list for a member breaks up the fused kernels that it is in, unless those have lists of their own."""
+    holding = {}
+    for name, nodes in base.selected.items():
+        op = registry.find(name)
+        kernels = [provider for provider in dict.fromkeys(nodes.values()) if provider in op.impls.keys() - {NATIVE}]
+        if isinstance(op, ComposedOp) and kernels and any(member.name in change for member in op.recipe.members):
+            holding[name] = (*kernels, NATIVE)
+    plain = {**base.lists, **change}
+    if holding.keys() - plain.keys():
+        yield holding | plain
+    yield plain
