@@ -16,6 +16,7 @@ from opir.runtime.context import (
 from opir.runtime.counter import compilation_counter
 from opir.runtime.cudagraphs import CUDAGraphRunner
 from opir.runtime.decorators import ignore_torch_compile, support_torch_compile
+from opir.tools.check import check
 from opir.tools.explain import explain
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "OpirError",
     "PassConfig",
     "Report",
+    "check",
     "compilation_counter",
     "compile",
     "explain",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError, OpirError, RegistrationError, choices
-from opir.ir import inplace, library, priority, registry
+from opir.ir import inplace, library, plugins, priority, registry
 from opir.ir.dispatch import Order
 from opir.ir.impl import NATIVE, Impl, Support, Verdict
 from opir.ir.signature import Args, Signature
@@ -235,7 +235,7 @@ class Op:
     def _make_order(self, priorities: Priorities) -> Order:
         listing = self.listing(priorities)
         names = dict.fromkeys(listing.providers if listing.strict else (*listing.providers, NATIVE))
-        lacking = [(name, "does not provide this op") for name in names if name not in self.impls]
+        lacking = [(name, plugins.why_missing(name)) for name in names if name not in self.impls]
         return Order(self, [self.impls[name] for name in names if name in self.impls], lacking)
 
     # What else an op can declare
@@ -256,6 +256,10 @@ class Op:
         self._input_generator = generator
         return generator
 
+    @property
+    def has_input_generator(self) -> bool:
+        return self._input_generator is not None
+
     def generate_inputs(self, *args: Any, **kwargs: Any) -> Args:
         if self._input_generator is None:
             raise OpirError(f"{self.name} has no input generator. Add one with @{self.name}.register_input_generator.")
@@ -275,6 +279,7 @@ class Op:
         registry.check_name(provider, "a provider")
         if provider in _RESERVED_PROVIDERS:
             raise RegistrationError(f"The provider name {provider!r} is reserved. Choose another name.")
+        plugins.make_room(provider)
         if provider in self.impls:
             raise RegistrationError(
                 f"Provider {provider!r} is already registered for {self.name}. Choose another name."

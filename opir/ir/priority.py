@@ -31,9 +31,8 @@ def provider_list(providers: Iterable[str], op_name: str | None = None) -> tuple
     """Check a user's list against the providers of one op, or of all ops."""
     if isinstance(providers, str) or not isinstance(providers, Iterable):
         raise ArgumentError(f"A priority is a list of provider names, such as ['triton', 'native'], not {providers!r}.")
-    ops = [registry.find(op_name)] if op_name else registry.all_ops()
-    known = {provider for op in ops for provider in op.impls}
     names = tuple(dict.fromkeys(providers))
+    known = registry.provider_names([registry.find(op_name)] if op_name else None, names)
     for name in names:
         if name not in known:
             owner = f"{op_name} has no" if op_name else "No op has a"

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opir.errors import RegistrationError, UnknownNameError, choices
@@ -50,6 +51,8 @@ def get(name: str) -> "Op | None":
 
 def find(name: str) -> "Op":
     if name not in _BY_NAME:
+        _plugins().load_installed()
+    if name not in _BY_NAME:
         raise UnknownNameError(f"There is no op {name!r}. {choices(name, _BY_NAME)}")
     return _BY_NAME[name]
 
@@ -61,6 +64,35 @@ def op_of(target: Any) -> "Op | None":
 
 def all_ops() -> list["Op"]:
     return list(_BY_NAME.values())
+
+
+def load_plugins() -> None:
+    """Register the providers of every installed plugin, and the adapters. No adapter's library is imported yet."""
+    _plugins().load()
+
+
+def provider_names(ops: Sequence["Op"] | None, wanted: Iterable[str]) -> set[str]:
+    """The names that a priority list for `ops`, or for all ops, may hold. Plugins load if `wanted` needs them."""
+
+    def registered() -> set[str]:
+        return {provider for op in ops or all_ops() for provider in op.impls}
+
+    missing = [name for name in wanted if name not in registered()]
+    if not missing:
+        return registered()
+    plugins = _plugins()
+    for name in missing:
+        plugins.load(str(name))
+    if not set(missing) <= registered() | set(plugins.unfinished()):
+        # A plugin need not be named after its providers.
+        plugins.load_installed()
+    return registered() | (set(plugins.unfinished()) & set(missing))
+
+
+def _plugins() -> Any:
+    from opir.ir import plugins  # it imports this module
+
+    return plugins
 
 
 def forget_orders() -> None:

@@ -11,6 +11,7 @@ import torch
 from opir import hf
 from opir.errors import OpirError
 from opir.tools import bench
+from opir.tools.check import command as check_command
 from opir.tools.demo import demo
 from opir.tools.explain import explain
 
@@ -73,6 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     command = commands.add_parser("demo", help="compile a small built-in decoder and check it against eager")
     command.set_defaults(run=lambda _: demo())
+
+    check_command.add_command(commands)
 
     options = parser.parse_args(arguments)
     try:

@@ -1,0 +1,111 @@
+"""Providers that are registered when first named: installed plugins, and the adapters that ship with opir."""
+
+import functools
+import inspect
+import logging
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from opir.ir import registry
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+    from opir.ir.impl import Impl
+
+log = logging.getLogger(__name__)
+GROUP = "opir.providers"
+
+# Not `registry.LOCK`: another thread may be importing the same plugin, and need that one to finish.
+_LOCK = threading.RLock()
+_TRIED: set["EntryPoint"] = set()
+_UNFINISHED: dict[str, str] = {}
+_ADAPTERS: dict[str, Callable[[], None]] = {}
+_ADAPTED: set[str] = set()
+
+
+def offer_adapter(name: str, register: Callable[[], None]) -> None:
+    """Call `register` when the provider `name` is first asked for, unless someone else has taken the name."""
+    _ADAPTERS[name] = register
+
+
+def make_room(name: str) -> None:
+    """Someone registers a provider of this name, so an adapter that has it leaves every op."""
+    if name in _ADAPTED:
+        _ADAPTED.remove(name)
+        _remove(lambda impl: impl.provider == name)
+
+
+def unfinished() -> dict[str, str]:
+    """The plugins that failed or are still loading, each with the reason. A priority list may name them."""
+    return dict(_UNFINISHED)
+
+
+def why_missing(provider: str) -> str:
+    return _UNFINISHED.get(provider, "does not provide this op")
+
+
+def load(provider: str | None = None) -> None:
+    """Load the plugin or adapter of this name; with no name, all of them."""
+    with _LOCK:
+        load_installed(provider)
+        for name in [name for name in _ADAPTERS if provider in (None, name)]:
+            register = _ADAPTERS.pop(name)
+            if name not in _UNFINISHED and not any(name in op.impls for op in registry.all_ops()):
+                register()
+                _ADAPTED.add(name)
+
+
+def load_installed(name: str | None = None) -> None:
+    with _LOCK:
+        for entry in _entry_points():
+            if name in (None, entry.name) and entry not in _TRIED:
+                _TRIED.add(entry)
+                _load(entry)
+
+
+@functools.cache
+def _entry_points() -> list["EntryPoint"]:
+    from importlib import metadata
+
+    try:
+        return sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.name)
+    except Exception as error:
+        log.warning("No opir plugin is loaded: an installed package has damaged entry points (%r).", error)
+        return []
+
+
+def _load(entry: "EntryPoint") -> None:
+    before = {impl for op in registry.all_ops() for impl in op.impls.values()}
+    _UNFINISHED[entry.name] = "its plugin is still loading"
+    try:
+        target = entry.load()
+        if inspect.isroutine(target):
+            target()
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}"
+        _UNFINISHED[entry.name] = f"its plugin failed to load ({cause})"
+        log.warning("The opir plugin %r (%s) is left out. Fix or uninstall it. %s", entry.name, entry.value, cause)
+        log.debug("The plugin's traceback:", exc_info=True)
+        # What it registered before it failed may rely on what it never reached.
+        package = _package(entry.value)
+        _remove(lambda impl: impl not in before and _is_from(impl, package))
+    else:
+        _UNFINISHED.pop(entry.name, None)
+
+
+def _package(name: str) -> str:
+    return name.partition(":")[0].partition(".")[0].strip()
+
+
+def _is_from(impl: "Impl", package: str) -> bool:
+    return impl.provider != "native" and _package(getattr(impl.function, "__module__", None) or "") == package
+
+
+def _remove(unwanted: Callable[["Impl"], bool]) -> None:
+    with registry.LOCK:
+        for op in registry.all_ops():
+            for impl in list(filter(unwanted, op.impls.values())):
+                del op.impls[impl.provider]
+        registry.forget_orders()

@@ -1,0 +1,6 @@
+"""`opir.check`: does a provider compute what its op says?"""
+
+from opir.tools.check.result import Cell, CheckResult, Failure, Status
+from opir.tools.check.run import check
+
+__all__ = ["Cell", "CheckResult", "Failure", "Status", "check"]

@@ -1,0 +1,175 @@
+"""The things asked of a provider on one call. Each raises `Fault`, or whatever the provider raised."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.errors import ArgumentError
+from opir.ir import Op, Tolerance
+from opir.ir.impl import NATIVE
+from opir.ir.signature import Args, tensors_in, with_tensors
+from opir.tools.check import reference
+from opir.tools.check.cases import Case, dense
+from opir.tools.check.reference import Outputs, is_wide_float
+
+
+class Fault(Exception):
+    """Its arguments are the kind of fault and a description."""
+
+
+@attrs.frozen
+class Trial:
+    op: Op
+    provider: str
+    case: Case
+    device: torch.device
+
+    def args(self, draw: int = 0) -> Args:
+        return self.case.build(self.op, self.device, draw)
+
+    def run(self, args: Args, form: Callable[..., Any] | None = None) -> Outputs:
+        """Call the op as a user would, with nothing to fall back on."""
+        with self.op.set_priority([self.provider], strict=True):
+            return self.op.signature.unpack(self.op.signature.call(form or self.op, args))
+
+    def references(self, args: Args) -> list[Outputs]:
+        return reference.references(self.op, self.provider, args)
+
+    def compare(self, outputs: Outputs, right: Sequence[Outputs], kind: str, when: str = "") -> None:
+        if found := reference.wrong_values(self.op, outputs, right):
+            raise Fault(kind, f"{when} {found}".strip())
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    """All the bytes of a tensor's storage, also those around and between its elements."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _layout(tensor: Tensor | None, strides: bool) -> str:
+    if tensor is None:
+        return "None"
+    text = f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+    steps = tuple(step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
+    return f"{text} with strides {steps}" if strides and tensor.numel() else text
+
+
+def forward(trial: Trial) -> None:
+    """The inputs stay as they were; the outputs are laid out as the fake's, and hold the right values."""
+    op, args = trial.op, trial.args()
+    right = trial.references(args)
+    named = [(name, t) for name, value in zip(op.signature.names, args, strict=True) for t in tensors_in([value])]
+    before = [(_layout(tensor, True), _memory(tensor).clone()) for _, tensor in named]
+    outputs = trial.run(args)
+    for (name, tensor), (layout, memory) in zip(named, before, strict=True):
+        if _layout(tensor, True) != layout or not torch.equal(_memory(tensor), memory):
+            raise Fault("inputs", f"It changed {name}, or memory around it. Name what it destroys in `overwrites`.")
+    with _torch.fake_mode_of(()):
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for _, t in named]
+        promised = op.signature.unpack(op.fake(with_tensors(args, iter(fakes))))
+    for source, expected, strides in (("native's", right[0], False), ("the fake's", promised, True)):
+        for number, pair in enumerate(zip(outputs, expected, strict=True)):
+            got, wanted = (_layout(tensor, strides) for tensor in pair)
+            if got != wanted:
+                raise Fault("outputs", f"Output {number} is {got}, but {source} is {wanted}.")
+    trial.compare(outputs, right, "values")
+
+
+def repeat(trial: Trial) -> None:
+    """Nothing carries over from one call to the next."""
+    calls = [trial.args(draw) for draw in (1, 2)]
+    right = [trial.references(args) for args in calls]
+    first, second = (trial.run(args) for args in calls)
+    trial.compare(second, right[1], "repeat", "It is wrong on a later call with other values.")
+    trial.compare(first, right[0], "repeat", "A later call overwrote the result of an earlier one.")
+
+
+def inplace(trial: Trial) -> None:
+    args = trial.args()
+    right = trial.references(args)
+    try:
+        outputs = trial.run(args, trial.op.inplace)
+    except ArgumentError:
+        return  # the op has no such form
+    trial.compare(outputs, right, "inplace", f"{trial.op.name}.inplace is wrong.")
+
+
+def _gradients(compute: Callable[[Args], Outputs], args: Args) -> Outputs:
+    """The gradient of each tensor in `args`, for output gradients that are the same in every precision."""
+    tensors = [tensor.detach().requires_grad_(is_wide_float(tensor)) for tensor in tensors_in(args)]
+    with torch.enable_grad():
+        outputs = compute(with_tensors(args, iter(tensors)))
+    live, upstream = [], []
+    for number, output in enumerate(outputs):
+        if output is not None and output.requires_grad and is_wide_float(output):
+            noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(number), device="cpu")
+            live.append(output)
+            upstream.append(((noise * 16).round() / 16).to(output))
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+    kept = [grad.clone() for grad in upstream]
+    found = iter(torch.autograd.grad(live, leaves, upstream, materialize_grads=True) if live else ())
+    if not all(map(torch.equal, upstream, kept)):
+        raise Fault("gradients", "The backward changed the gradient that it was given, which other nodes may read.")
+    return [next(found, None) if tensor.requires_grad else None for tensor in tensors]
+
+
+def gradients(trial: Trial) -> None:
+    op, args = trial.op, trial.args()
+    try:
+        right = reference.in_both_precisions(lambda a: _gradients(functools.partial(reference.native, op), a), args)
+    except RuntimeError:
+        return  # native has no derivative either
+    names = [name for name, value in zip(op.signature.names, args, strict=True) for _ in tensors_in([value])]
+    before = [_memory(tensor).clone() for tensor in tensors_in(args)]
+    found = _gradients(trial.run, args)
+    for name, tensor, memory, got, *wanted in zip(names, tensors_in(args), before, found, *right, strict=True):
+        if not torch.equal(_memory(tensor), memory):
+            raise Fault("gradients", f"The backward changed {name}.")
+        if wanted[0] is None or not tensor.numel():
+            continue
+        # A gradient is a sum of terms that cancel, so its error is counted against a typical element too.
+        tolerance = op.tolerance(tensor.dtype)
+        typical = wanted[-1].double().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt().item()
+        allowed = Tolerance(tolerance.atol + tolerance.rtol * typical, tolerance.rtol)
+        if wrong := reference.mismatch(torch.zeros_like(tensor) if got is None else got, wanted, allowed):
+            raise Fault("gradients", f"The gradient of {name}: {wrong}")
+
+
+def opcheck(trial: Trial) -> None:
+    args = trial.args()
+    tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # PyTorch's schema test does arithmetic on the inputs, which fp8 lacks. `forward` has seen that they are unchanged.
+    if all(is_wide_float(tensor) or not tensor.is_floating_point() for tensor in tensors_in(args)):
+        tests.append("test_schema")
+    args = with_tensors(args, map(dense, tensors_in(args)))
+    with trial.op.set_priority([trial.provider, NATIVE]):
+        torch.library.opcheck(trial.op.torch_op, args, test_utils=tests)
+
+
+def capture(trial: Trial) -> None:
+    """A captured call, replayed on new values, gives their result."""
+    args, fresh = trial.args(), trial.args(1)
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        trial.run(args)  # whatever it sets up for a new stream
+        torch.cuda.synchronize()
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            outputs = trial.run(args)
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                _torch.end_failed_capture(trial.device, pool)
+                raise
+    for tensor, values in zip(tensors_in(args), tensors_in(fresh), strict=True):
+        _memory(tensor).copy_(_memory(values))
+    right = trial.references(args)
+    graph.replay()
+    when = "A replay is wrong. Launch on the current stream, and read no value on the host."
+    trial.compare(outputs, right, "capture", when)
