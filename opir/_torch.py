@@ -328,11 +328,19 @@ def with_own_code(function: F) -> F:
 _COPIES = itertools.count()
 
 
-def forget_compiled(code: types.CodeType) -> None:
-    """Drop all that Dynamo compiled for this code, which frees its memory and its allowance of recompiles."""
-    from torch._dynamo import reset_code
+@contextlib.contextmanager
+def forgetting_compiles() -> Iterator[None]:
+    """Afterwards, each function that Dynamo compiled within has no graphs, and its full allowance of recompiles."""
+    from torch._dynamo import convert_frame, reset_code
 
-    reset_code(code)
+    frames: list[types.CodeType] = []
+    hook = convert_frame.register_bytecode_hook(lambda code, _: frames.append(code))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        hook.remove()
+        for code in frames:
+            reset_code(code)
 
 
 def last_compiled(function: Callable[..., Any]) -> Callable[..., Any] | None:

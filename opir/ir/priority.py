@@ -33,9 +33,9 @@ def provider_list(providers: Iterable[str], op_name: str | None = None) -> tuple
     """Check a user's list against the providers of one op, or of all ops."""
     if isinstance(providers, str) or not isinstance(providers, Iterable):
         raise ArgumentError(f"A priority is a list of provider names, such as ['triton', 'native'], not {providers!r}.")
-    ops = registry.all_ops() if op_name is None or _yet_to_be_composed(op_name) else [registry.find(op_name)]
-    known = {provider for op in ops for provider in op.impls}
     names = tuple(dict.fromkeys(providers))
+    ops = None if op_name is None or _yet_to_be_composed(op_name) else [registry.find(op_name)]
+    known = registry.provider_names(ops, names)
     for name in names:
         if name not in known:
             owner = f"{op_name} has no" if op_name else "No op has a"
@@ -44,9 +44,12 @@ def provider_list(providers: Iterable[str], op_name: str | None = None) -> tuple
 
 
 def _yet_to_be_composed(name: str) -> bool:
-    """Could a compile make an op of this name? That is its members' names, and then perhaps how they are linked."""
+    """Could a compile make an op of this name? That is its members' names, and then perhaps how they are linked.
+
+    An unknown member raises.
+    """
     members = re.sub(r"__(chain|[0-9a-f]{6}|from\d+_\d+_to\w+)$", "", str(name)).split("__")
-    return registry.get(name) is None and len(members) > 1 and all(map(registry.get, members))
+    return registry.get(name) is None and len(members) > 1 and all(map(registry.find, members))
 
 
 def load(path: str | os.PathLike[str]) -> PriorityFile:

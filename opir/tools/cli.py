@@ -15,6 +15,7 @@ from opir.errors import OpirError
 from opir.ir import priority_file
 from opir.runtime.config import CompilationConfig, PassConfig
 from opir.tools import bench, terminal, views
+from opir.tools.check import command as check_command
 from opir.tools.demo import demo
 from opir.tools.explain import explain_under
 from opir.tools.providers import offers
@@ -141,6 +142,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     command = commands.add_parser("demo", help="compile a small built-in decoder and check it against eager")
     command.set_defaults(run=lambda _: demo())
+
+    check_command.add_command(commands)
 
     for command in commands.choices.values():
         command.add_argument("-v", "--verbose", action="count", default=0, help="log each step; twice, each rewrite")

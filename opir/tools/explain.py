@@ -1,16 +1,19 @@
 """What opir would do with a model, without the wait for Inductor."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
+from opir import _torch
 from opir.lowering import Report
+from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig
-from opir.tools.trial import TrialBackend, compiled_for_now
 
 
-class Explainer(TrialBackend):
+class Explainer(Backend):
     """Runs each graph as the passes leave it."""
 
     def _compile(
@@ -26,6 +29,16 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 def explain_under(config: CompilationConfig | None, call: Callable[[], Any]) -> Report:
     backend = Explainer(config)
-    with compiled_for_now(call, backend) as compiled:
-        compiled()
+    with _torch.no_recompile_limit():
+        compile_apart(call, backend)()
     return Report.merged(backend.reports)
+
+
+def compile_apart(function: Callable[..., Any], backend: Backend, mode: str | None = None) -> Callable[..., Any]:
+    """For fixed shapes, and apart from any other compile of the same function."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    compiled = torch.compile(_torch.with_own_code(call), backend=backend, mode=mode, dynamic=False)
+    return lambda *args: _torch.call_compiled(compiled, args, contextlib.nullcontext)

@@ -13,8 +13,9 @@ from opir.ir import Impl, Op, Reject
 from opir.ir.composition import recipe_of
 from opir.ir.impl import NATIVE, Verdict
 from opir.ir.state import STATE, Layer, layered
+from opir.runtime.backend import Backend
 from opir.tools.check import check
-from opir.tools.trial import TrialBackend, compiled_for_now
+from opir.tools.explain import compile_apart
 from opir.tools.tune import clocks
 from opir.tools.tune.result import Lists, Timing
 from opir.tools.tune.survey import Workload
@@ -43,7 +44,7 @@ class Timer:
             if name == NATIVE and not times and _default(workload) == NATIVE:
                 break
             try:
-                verdict = name == NATIVE or (impl.accepts(workload.examples[0]) and self._passes_check(op, impl))
+                verdict = name == NATIVE or (impl.accepts(workload.examples[0]) and self._passes_check(workload, impl))
                 if verdict:
                     self._announce(f"Timing {name} on {op.name}")
                     times[name] = _microseconds(workload, impl)
@@ -54,17 +55,22 @@ class Timer:
                 left_out[name] = verdict.reason
         return Timing(op.name, workload.shapes, workload.count, times, left_out)
 
-    def _passes_check(self, op: Op, impl: Impl) -> Verdict:
+    def _passes_check(self, workload: Workload, impl: Impl) -> Verdict:
         # A fused kernel is made of its members' stages.
-        for part in recipe_of(op).members if impl.kernels else (op,):
+        for part in recipe_of(workload.op).members if impl.kernels else (workload.op,):
             if (part, impl.provider) not in self._verdicts:
                 self._announce(f"Checking {impl.provider} on {part.name}")
-                self._verdicts[part, impl.provider] = check(part, impl.provider).ok or Reject(
-                    f"does not pass opir.check({part.name!r}, {impl.provider!r})"
-                )
+                self._verdicts[part, impl.provider] = _checked(part, impl.provider, workload.device)
             if not (verdict := self._verdicts[part, impl.provider]):
                 return verdict
         return True
+
+
+def _checked(op: Op, provider: str, device: torch.device) -> Verdict:
+    result = check(op, provider, device=device)
+    if result.failures:
+        return Reject(f"fails opir.check ({result.failures[0].kind}); see {result.failures[0].reproduction}")
+    return result.ok or Reject(f"opir.check could test nothing. {result.cells[0].reason}".strip())
 
 
 def _default(workload: Workload) -> str:
@@ -78,7 +84,8 @@ def _microseconds(workload: Workload, impl: Impl) -> float:
         calls = [functools.partial(impl.runner(args), args) for args in workload.examples]
         return clocks.kernel_us(calls, device, capture=True)
     # In the model, native is what Inductor makes of it. One with a fake of its own may read values on the host.
-    with only({op.name: (NATIVE,)}), compiled_for_now(op.torch_op, TrialBackend()) as compiled:
+    with only({op.name: (NATIVE,)}):
+        compiled = compile_apart(op.torch_op, Backend())
         calls = [functools.partial(compiled, *args) for args in workload.examples]
         return clocks.kernel_us(calls, device, capture=not op.has_own_fake)
 

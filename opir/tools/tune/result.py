@@ -49,7 +49,7 @@ class Tuning(PriorityFile):
 
     def __str__(self) -> str:
         if not self.priority:
-            return f"Nothing is measurably faster than the default priority on {self.device}."
+            return "Nothing is measurably faster than the default priority."
         lists = [f"{op}: {', '.join(providers)}" for op, providers in self.priority.items()]
         gain = f"A call on {self.device} takes {self.tuned_ms:.3f} ms, against {self.default_ms:.3f} ms by default."
         return "\n".join([*lists, gain])

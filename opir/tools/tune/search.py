@@ -1,19 +1,21 @@
 """Trying lists on the compiled model. Only what makes the whole faster is kept."""
 
-import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 import torch
 
+from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir import registry
 from opir.ir.composition import ComposedOp
 from opir.ir.impl import NATIVE
 from opir.ir.priority_file import device_name
 from opir.lowering import Report
-from opir.tools.trial import TrialBackend, compiled_for_now
+from opir.runtime.backend import Backend
+from opir.tools.explain import compile_apart
 from opir.tools.tune import clocks, ranking
 from opir.tools.tune.result import Lists, Timing, Trial, Tuning
 from opir.tools.tune.snapshot import Snapshot
@@ -43,48 +45,54 @@ def tune(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
 def tune_call(call: Callable[[], Any], progress: Progress) -> Tuning:
     registry.load_plugins()
     snapshot = Snapshot(call)
-    with contextlib.ExitStack() as stack:
-        stack.callback(snapshot.restore)
-        stack.enter_context(ranking.only({}))
-        progress("Finding the model's ops", 0, None)
-        workloads = survey(call)
-        snapshot.keep_only_changed()
-        # An op may have been given a counter or an index that the call then moved past the end.
-        snapshot.restore()
-        devices = [workload.device for workload in workloads]
-        device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+    # After a graph break Dynamo compiles the model's own functions, and the trials would use up their recompiles.
+    with _torch.no_recompile_limit(), _torch.forgetting_compiles(), ranking.only({}):
+        try:
+            device, timings, changes = _time_ops(call, snapshot, progress)
+            tuning = Tuning(device_name(device) if device else None, {}, timings)
+            return _confirmed(tuning, changes, _Search(call, snapshot, device), progress) if device and changes else tuning
+        finally:
+            snapshot.restore()
 
-        timings: list[Timing] = []
-        timer = ranking.Timer(lambda doing: progress(doing, len(timings), len(workloads)))
-        for workload in workloads:
-            timings.append(timer(workload))
-        changes = ranking.proposals(workloads, timings)
-        del workloads
-        if not changes:
-            return Tuning(device_name(device) if devices else None, {}, tuple(timings))
 
-        search = _Search(call, snapshot, device, stack)
-        progress("Compiling the model with the default priority", 0, len(changes) + 1)
-        default = best = search.compile({})
-        left_over: dict[str, tuple[str, ...]] = {}
-        for number, (name, providers) in enumerate(changes.items(), 1):
-            progress(f"Trying {providers[0]} for {name} on the compiled model", number, len(changes) + 1)
-            best = search.best_with(best, {name: providers})
-            left_over |= {} if name in best.lists else {name: providers}
-        if len(left_over) > 1:
-            progress("Trying the changes that gain too little alone", len(changes), len(changes) + 1)
-            best = search.best_with(best, left_over)
+def _time_ops(
+    call: Callable[[], Any], snapshot: Snapshot, progress: Progress
+) -> tuple[torch.device | None, tuple[Timing, ...], Lists]:
+    progress("Finding the model's ops", 0, None)
+    workloads = survey(call)
+    snapshot.keep_only_changed()
+    # An op may have been given a counter or an index that the call then moved past the end.
+    snapshot.restore()
+    timings: list[Timing] = []
+    timer = ranking.Timer(lambda doing: progress(doing, len(timings), len(workloads)))
+    for workload in workloads:
+        timings.append(timer(workload))
+    device = max((workload.device for workload in workloads), key=lambda d: d.type != "cpu", default=None)
+    return device, tuple(timings), ranking.proposals(workloads, timings)
 
-        # Measured afresh: of several trials, one may have won by luck.
-        final = clocks.compare(default, best)
-        lists, tuned_ms = (best.lists, final.after_ms) if best.lists and final.faster else ({}, final.before_ms)
-        return Tuning(device_name(device), lists, tuple(timings), tuple(search.trials), final.before_ms, tuned_ms)
+
+def _confirmed(tuning: Tuning, changes: Lists, search: "_Search", progress: Progress) -> Tuning:
+    steps = len(changes) + 1
+    progress("Compiling the model with the default priority", 0, steps)
+    default = best = search.compile({})
+    for number, (name, providers) in enumerate(changes.items(), 1):
+        progress(f"Trying {providers[0]} for {name} on the compiled model", number, steps)
+        best = search.best_with(best, {name: providers})
+    if len(left_over := {name: changes[name] for name in changes if name not in best.lists}) > 1:
+        progress("Trying the changes that gain too little alone", len(changes), steps)
+        best = search.best_with(best, left_over)
+    # Measured afresh: of several trials, one may have won by luck.
+    final = clocks.compare(default, best)
+    lists, tuned_ms = (best.lists, final.after_ms) if best.lists and final.faster else ({}, final.before_ms)
+    return attrs.evolve(
+        tuning, priority=lists, trials=tuple(search.trials), default_ms=final.before_ms, tuned_ms=tuned_ms
+    )
 
 
 class _Contender:
     """The model, compiled under some lists. A call returns the seconds of one run."""
 
-    def __init__(self, lists: Lists, run: Callable[[], float], backend: TrialBackend) -> None:
+    def __init__(self, lists: Lists, run: Callable[[], float], backend: Backend) -> None:
         self.lists, self._run = lists, run
         for _ in range(_WARM_UP_CALLS):
             self()
@@ -96,15 +104,13 @@ class _Contender:
 
 
 class _Search:
-    def __init__(
-        self, call: Callable[[], Any], snapshot: Snapshot, device: torch.device, stack: contextlib.ExitStack
-    ) -> None:
-        self._call, self._snapshot, self._device, self._stack = call, snapshot, device, stack
+    def __init__(self, call: Callable[[], Any], snapshot: Snapshot, device: torch.device) -> None:
+        self._call, self._snapshot, self._device = call, snapshot, device
         self.trials: list[Trial] = []
 
     def compile(self, lists: Lists) -> _Contender:
-        backend, mode = TrialBackend(), "reduce-overhead" if self._device.type == "cuda" else None
-        compiled = self._stack.enter_context(compiled_for_now(self._call, backend, mode))
+        backend, mode = Backend(), "reduce-overhead" if self._device.type == "cuda" else None
+        compiled = compile_apart(self._call, backend, mode)
 
         def run() -> float:
             self._snapshot.restore()

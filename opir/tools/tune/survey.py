@@ -13,8 +13,7 @@ from opir.ir.composition import ComposedOp
 from opir.ir.signature import Args, tensors_in
 from opir.lowering import Pass, Report
 from opir.lowering.nodes import Call
-from opir.tools.explain import Explainer
-from opir.tools.trial import compiled_for_now
+from opir.tools.explain import Explainer, compile_apart
 
 # With several layers' weights in turn, a timed kernel does not find them in the GPU's cache, as in the model.
 _MOST_EXAMPLES, _MOST_BYTES = 16, 128 << 20
@@ -40,8 +39,7 @@ class Workload:
 def survey(call: Callable[[], Any]) -> list[Workload]:
     """Make the call once. A fused op counts for itself and for its members, which may run in its place."""
     backend = _Surveyor()
-    with compiled_for_now(call, backend) as compiled:
-        compiled()
+    compile_apart(call, backend)()
     return list(backend.recorder.workloads.values())
 
 
