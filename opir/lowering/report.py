@@ -127,7 +127,10 @@ class Report:
             ("near miss", self.near_misses),
             ("fallback", self.fallbacks),
         ):
-            rows = [(n.rule, str(count), short_source(n.source), n.detail) for n, count in collections.Counter(notes).items()]
+            rows = [
+                (n.rule, str(count), short_source(n.source), n.detail)
+                for n, count in collections.Counter(notes).items()
+            ]
             tables.append(_table((heading, "count", "source", "detail"), rows))
         times = ", ".join(f"{phase} {spent:.2f}" for phase, spent in self.seconds.items())
         return "\n\n".join(filter(None, [self.tag and f"Model: {self.tag}", *tables, times and f"Seconds: {times}"]))

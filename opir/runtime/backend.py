@@ -26,7 +26,14 @@ from opir.lowering.effects import keeping
 from opir.lowering.report import Note
 from opir.lowering.selection import PrioritySource
 from opir.runtime import splitting
-from opir.runtime.config import CompilationConfig, CompilationMode, checked_config, priorities_of, rewrite_limit, tuned_on
+from opir.runtime.config import (
+    CompilationConfig,
+    CompilationMode,
+    checked_config,
+    priorities_of,
+    rewrite_limit,
+    tuned_on,
+)
 from opir.runtime.context import CONTEXT
 from opir.runtime.executable import build, dump
 

@@ -108,10 +108,14 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     command.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     command.add_argument("--json", action="store_true", help="print JSON")
+    command.add_argument(
+        "-v", "--verbose", dest="logged", action="count", default=0, help="log each step; twice, each rewrite"
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="opir", description="An operator IR for PyTorch.")
+    parser.set_defaults(logged=0)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     command = commands.add_parser("explain", help="print what opir would do with a Hugging Face model")
@@ -145,11 +149,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     check_command.add_command(commands)
 
-    for command in commands.choices.values():
-        command.add_argument("-v", "--verbose", action="count", default=0, help="log each step; twice, each rewrite")
     options = parser.parse_args(arguments)
     try:
-        with terminal.logging_at(max(logging.WARNING - 10 * options.verbose, logging.DEBUG)):
+        with terminal.logging_at(max(logging.WARNING - 10 * options.logged, logging.DEBUG)):
             options.run(options)
     except OpirError as error:
         print(f"opir: {error}", file=sys.stderr)

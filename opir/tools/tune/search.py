@@ -50,7 +50,9 @@ def tune_call(call: Callable[[], Any], progress: Progress) -> Tuning:
         try:
             device, timings, changes = _time_ops(call, snapshot, progress)
             tuning = Tuning(device_name(device) if device else None, {}, timings)
-            return _confirmed(tuning, changes, _Search(call, snapshot, device), progress) if device and changes else tuning
+            return (
+                _confirmed(tuning, changes, _Search(call, snapshot, device), progress) if device and changes else tuning
+            )
         finally:
             snapshot.restore()
 
