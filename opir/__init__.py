@@ -2,6 +2,7 @@
 
 from opir import hf, ir, layers, providers
 from opir.errors import OpirError
+from opir.layers.quantize import quantize_fp8
 from opir.lowering import Report
 from opir.runtime.api import compile, reports, selected_impls
 from opir.runtime.backend import Backend
@@ -37,6 +38,7 @@ __all__ = [
     "ir",
     "layers",
     "providers",
+    "quantize_fp8",
     "reports",
     "selected_impls",
     "set_current_config",

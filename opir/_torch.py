@@ -37,6 +37,8 @@ function_mode_active = torch._C._is_torch_function_mode_enabled
 no_function_modes = torch._C.DisableTorchFunction
 autocast_active = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
+add_to_all = torch._foreach_add_
+scaled_mm = torch._scaled_mm
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
@@ -73,6 +75,27 @@ def constant_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+class ModuleWithFixedDtypes(torch.nn.Module):
+    """`.to(dtype)`, `.half()` and the like leave the parameters in `fixed_dtypes` as they are. A move moves them."""
+
+    fixed_dtypes: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        fixed = {id(getattr(self, name)) for name in self.fixed_dtypes}
+
+        def convert(tensor: Tensor) -> Tensor:
+            if id(tensor) in fixed and (trial := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(trial.device)
+            return fn(tensor)
+
+        return super()._apply(convert, recurse)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, table) for table in tables)
 
 
 def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
@@ -579,6 +602,3 @@ def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:
     for module in root.modules():
         yield from module._forward_pre_hooks.values()
         yield from module._forward_hooks.values()
-
-
-add_to_all = torch._foreach_add_

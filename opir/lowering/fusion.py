@@ -14,7 +14,7 @@ from opir.ir.composition import op_of, recipe_of
 from opir.ir.recipe import Port, Recipe, Slot
 from opir.lowering.nodes import Call, same_shape, tensor, value
 from opir.lowering.report import Report
-from opir.lowering.rewrite import Replace, RewritePass
+from opir.lowering.rewrite import Replace, RewritePass, rewrite
 from opir.lowering.views import is_view, permutation
 from opir.lowering.writes import WriteForwardingPass
 
@@ -93,6 +93,25 @@ def _obstacle(feed: _Feed, consumer: Call, regroups: bool) -> str | None:
     return None
 
 
+def share_quantisation(node: Node) -> Replace | None:
+    """Layers that each quantise one input alike take the first one's result. The producer then has one reader."""
+    call = Call.of(node)
+    if call is None or call.op not in (ops.static_quant, ops.dynamic_quant):
+        return None
+    earlier = map(Call.of, sorted(user for user in call["x"].users if user < node))
+    first = next((other for other in earlier if other and (other.op, other.args) == (call.op, call.args)), None)
+    # An op neither changes nor returns its argument, so it cannot tell a shared one.
+    if first is None or not all(
+        Call.of(user) for own in (first, call) for _, out in own.outputs() for user in out.users
+    ):
+        return None
+    kept, outputs = dict(first.outputs()), call.outputs()
+    if not all(number in kept for number, _ in outputs):
+        return None
+    results, shared = [output for _, output in outputs], [kept[number] for number, _ in outputs]
+    return Replace([first.node, node], results, lambda same, *_: same, (shared, *call.args))
+
+
 class FusionPass(RewritePass):
     """Joins each quantisation, rotary or other epilogue to the rowwise ops that feed it."""
 
@@ -101,6 +120,8 @@ class FusionPass(RewritePass):
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         WriteForwardingPass().run(graphs, report)
+        for graph in graphs:
+            rewrite(graph, (share_quantisation,), report)
         super().run(graphs, report)
 
     def wants(self, producer: Op, epilogue: Op) -> bool:

@@ -79,7 +79,7 @@ def _lenient(priorities: Priorities) -> Priorities:
     """cuBLAS and flash attention are no fallback, so a strict list bars them from a graph only if it names the op."""
     if not any(layer.strict for layer in priorities.layers):
         return priorities
-    listings = {op.name: op.listing(priorities) for op in (ops.attention, ops.linear)}
+    listings = {op.name: op.listing(priorities) for op in (ops.attention, ops.linear, ops.scaled_linear)}
     lists = tuple((name, (*found.providers, NATIVE)) for name, found in listings.items() if found.strict > found.own)
     return stack(*priorities.layers, Layer(per_op=lists))
 

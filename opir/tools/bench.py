@@ -3,15 +3,17 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
-from opir import hf
+from opir import hf, ir
 from opir.errors import ArgumentError, UnknownNameError, choices
+from opir.layers import Fp8Linear
+from opir.layers.quantize import check_device, quantize_fp8
 from opir.runtime.backend import Backend
 from opir.tools.demo import relative_error
 
@@ -47,7 +49,15 @@ def contender(model: Any, name: str) -> Callable[..., Any]:
         return model.forward
     backend: Any = Backend() if name == "opir" else "inductor"
     mode = "reduce-overhead" if model.device.type == "cuda" else None
-    return torch.compile(model.forward, backend=backend, mode=mode, fullgraph=True, dynamic=False)
+    forward = torch.compile(model.forward, backend=backend, mode=mode, fullgraph=True, dynamic=False)
+    if name == "opir" or not any(isinstance(module, Fp8Linear) for module in model.modules()):
+        return forward
+
+    def in_plain_pytorch(**inputs: Any) -> Any:
+        with ir.set_priority(["native"]), ir.enable_torch_wrap(False):
+            return forward(**inputs)
+
+    return in_plain_pytorch
 
 
 @torch.no_grad()
@@ -86,12 +96,29 @@ def measure(name: str, forward: Callable[..., Any], step: hf.DecodeStep, exact: 
 
 
 def bench(
-    model: Any, batch: int = 1, context: int = 512, steps: int = 30, names: Iterable[str] = CONTENDERS
+    model: Any,
+    batch: int = 1,
+    context: int = 512,
+    steps: int = 30,
+    names: Sequence[str] = CONTENDERS,
+    fp8: bool = False,
 ) -> list[Measurement]:
+    """With `fp8`, the model is then converted and measured again, against the same fp32 run."""
+    if fp8:
+        check_device(model.device)
     tokens = random_tokens(model, batch, context)
-    step = hf.DecodeStep(model, tokens, room=max(512, steps))
+
+    def measured(label: str) -> list[Measurement]:
+        step = hf.DecodeStep(model, tokens, room=max(512, steps))
+        return [measure(name + label, contender(model, name), step, exact, steps) for name in names]
+
     exact = hf.fp32_logits(model, tokens)
-    return [measure(name, contender(model, name), step, exact, steps) for name in names]
+    results = measured("")
+    if fp8:
+        torch.compiler.reset()
+        quantize_fp8(model)
+        results += measured(" fp8")
+    return results
 
 
 def table(measurements: Sequence[Measurement]) -> str:

@@ -31,7 +31,7 @@ def _explain(options: argparse.Namespace) -> None:
 def _bench(options: argparse.Namespace) -> None:
     torch.manual_seed(0)  # for the weights of a built-in shape
     model = hf.load_decoder(options.model, *_dtype_and_device(options))
-    results = bench.bench(model, options.batch, options.context, options.steps, options.only)
+    results = bench.bench(model, options.batch, options.context, options.steps, options.only, options.fp8)
     device = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     setting = {name: getattr(options, name) for name in ("model", "dtype", "batch", "context")} | {"device": device}
     if options.json:
@@ -69,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("--context", type=_positive, default=512, help="tokens in the cache (default: 512)")
     command.add_argument("--steps", type=_positive, default=30, help="steps in each timed round (default: 30)")
     command.add_argument("--only", nargs="+", choices=bench.CONTENDERS, default=bench.CONTENDERS, help="what to run")
+    command.add_argument("--fp8", action="store_true", help="then convert the model to fp8, and time that too")
     command.set_defaults(run=_bench)
 
     command = commands.add_parser("demo", help="compile a small built-in decoder and check it against eager")

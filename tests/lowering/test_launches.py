@@ -31,10 +31,13 @@ def launches(report):
     return collections.Counter(re.sub(r"__[0-9a-f]{6}$", "", op).replace("__", " ") for op in kernels)
 
 
-def joined(function, *args, dynamic=None):
-    passes = [NoOpEliminationPass(), LiftPass(), FusionPass(), CounterPass(), LaunchFusionPass(), LoweringPass()]
+def all_passes():
+    return [NoOpEliminationPass(), LiftPass(), FusionPass(), CounterPass(), LaunchFusionPass(), LoweringPass()]
+
+
+def joined(function, *args):
     copies = [arg.clone() if torch.is_tensor(arg) else arg for arg in args]
-    actual, backend = run_passes(function, passes, *args, dynamic=dynamic)
+    actual, backend = run_passes(function, all_passes(), *args)
     torch.testing.assert_close((actual, list(args)), (function(*copies), copies), atol=2**-5, rtol=2**-5)
     return backend
 
@@ -295,19 +298,20 @@ def test_counters_advance_together_unless_one_is_read_again():
 
     backend = joined(model, randn(9, 4), *(torch.tensor(n, device=DEVICE) for n in (1, 3, 5)))
     code = str(backend.graph_post_pass)
-    assert (
-        code.count("target=torch.ops.opir.advance_counters"),
-        code.count("target=add_"),
-        code.count("torch.arange"),
-    ) == (
-        1,
-        1,
-        1,
-    )
+    assert [code.count(f"target={name}") for name in ("torch.ops.opir.advance", "add_", "torch.arange")] == [1, 1, 1]
 
 
 ATTENTION = "apply_rotary apply_rotary cached_attention"
 NORMED_ATTENTION = "rms_norm apply_rotary rms_norm apply_rotary cached_attention"
+
+
+def through_passes(model, reports):
+    def forward(**inputs):
+        result, backend = run_passes(model.forward, all_passes(), **inputs)
+        reports.append(backend.report)
+        return result
+
+    return forward
 
 
 def decode_steps(model, forward, batch, steps):
@@ -335,19 +339,34 @@ def test_a_decoder_layer_is_five_launches(family, attention):
     model = tiny_model(family)
     if model.config._attn_implementation != "sdpa":
         pytest.skip("this release of transformers writes the attention out")
-    passes = [NoOpEliminationPass(), LiftPass(), FusionPass(), CounterPass(), LaunchFusionPass(), LoweringPass()]
-    reports = []
-
-    def forward(**inputs):
-        result, backend = run_passes(model.forward, passes, **inputs)
-        reports.append(backend.report)
-        return result
-
+    forward = through_passes(model, reports := [])
     (actual,), (eager,) = (decode_steps(model, step, 2, 1) for step in (forward, model.forward))
     found = launches(reports[0])
     assert (found.total(), len(reports[0].selections), found[attention]) == (11, 11, 2)
     (exact,) = decode_steps(model.float(), model.forward, 2, 1)
     assert relative_error(actual, exact) <= 1.25 * relative_error(eager, exact)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_an_fp8_decoder_layer_is_five_launches_too(static):
+    model = tiny_model("llama")
+    (exact,) = decode_steps(model, model.forward, 1, 1)
+    opir.quantize_fp8(model, calibration=[torch.arange(100, device=DEVICE)[None]] if static else None)
+    forward = through_passes(model, reports := [])
+    (actual,), (eager,) = (decode_steps(model, step, 1, 1) for step in (forward, model))
+    assert launches(reports[0]).total() == len(reports[0].selections) == 11
+    assert relative_error(actual, exact) <= 1.25 * relative_error(eager, exact)
+
+
+def test_quantisations_are_not_shared_across_a_write_or_with_the_caller():
+    def model(x, weight, scale):
+        first = ops.scaled_linear(*ops.dynamic_quant(x), weight, scale)
+        x.mul_(2)
+        return first, ops.scaled_linear(*ops.dynamic_quant(x), weight, scale), ops.dynamic_quant(x)[1]
+
+    weight, scale = ops.dynamic_quant(*weights(16))
+    _, backend = run_passes(model, [FusionPass()], randn(2, 64), weight, scale)
+    assert backend.op_count(ops.dynamic_quant) == 3
 
 
 def test_a_compiled_decoder_keeps_its_cache_right_from_step_to_step():

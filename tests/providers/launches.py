@@ -57,6 +57,37 @@ def linear_call(name, rows, depth, width, dtype, device):
     return calls[name]()
 
 
+def _scaled_fan(before, count, *after):
+    """`count` scaled linears on what the ops `before` make: rows, and a scale if the last is `dynamic_quant`."""
+    first = len(before)
+    links = [((n + 1, "x"), (n, 0)) for n in range(first - 1)]
+    links += [((first + n, "x"), (first - 1, 0)) for n in range(count)]
+    links += [((first + n, "x_scale"), (first - 1, 1)) for n in range(count) if before[-1] is ops.dynamic_quant]
+    links += [((first + count, name), (first + n, 0)) for n, name in enumerate(("gate", "up")) if after]
+    return joined([*before, *[ops.scaled_linear] * count, *after], links)
+
+
+def fp8_call(name, rows, depth, width, device):
+    x, residual = torch.randn(2, *rows, depth, device=device).bfloat16()
+    norm, bias = (1 + torch.randn(depth, device=device).bfloat16() / 10, 1e-5), torch.randn(width, device=device)
+    first, second, third = (
+        ops.dynamic_quant.native(torch.randn(width, depth, device=device) / depth**0.5) for _ in "qkv"
+    )
+    rows8, one = ops.dynamic_quant.native(x), torch.full((1,), 0.01, device=device)
+    both = ops.fused_add_rms_norm, ops.dynamic_quant
+    return {
+        "per_token": (ops.scaled_linear, (*rows8, *first), {"bias": bias.bfloat16()}),
+        "per_tensor": (ops.scaled_linear, (rows8[0], one, first[0], one / 50), {"dtype": torch.float16}),
+        "halves": (ir.compose(ops.scaled_linear, ops.silu_and_mul), (*rows8, *first), {}),
+        "static": (_scaled_fan([ops.static_quant], 1), (x, one, one, *first), {}),
+        "quant": (_scaled_fan([ops.dynamic_quant], 1), (x, *first), {}),
+        "norm_qkv": (_scaled_fan(both, 3), (x, residual, *norm, *first, *second, *third), {}),
+        "norm_gated": (_scaled_fan(both, 2, ops.silu_and_mul), (x, residual, *norm, *first, *second), {}),
+    }[name]
+
+
+FP8_DIRECT = ["per_token", "per_tensor", "halves"]
+FP8_STAGED = ["static", "quant", "norm_qkv", "norm_gated"]
 DIRECT = ["plain", "bias", "residual", "halves", "qkv", "gated"]
 STAGED = ["norm", "norm_qkv", "norm_gated"]
 

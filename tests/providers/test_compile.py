@@ -8,7 +8,17 @@ from opir.providers.cuda import compiler, decode, launch, matvec, rows
 from tests.helpers import assert_identical, run_python
 from tests.providers.build_kernels import cuda_source, plans, skeleton_source
 from tests.providers.cases import CASES, MORE_CASES, build
-from tests.providers.launches import ATTENTIONS, DIRECT, STAGED, assert_as_exact_as_native, attention_call, linear_call
+from tests.providers.launches import (
+    ATTENTIONS,
+    DIRECT,
+    FP8_DIRECT,
+    FP8_STAGED,
+    STAGED,
+    assert_as_exact_as_native,
+    attention_call,
+    fp8_call,
+    linear_call,
+)
 
 TINY = 'extern "C" __global__ void tiny() {}'
 
@@ -44,7 +54,8 @@ def decode_step_calls(device):
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_the_kernels_of_a_decode_step_build_and_wait_before_they_write(arch):
-    for number, (op, args, options) in enumerate(decode_step_calls("cpu")):
+    fp8 = [fp8_call(name, (2,), 592, 46, "cpu") for name in FP8_DIRECT + FP8_STAGED if arch == 90]
+    for number, (op, args, options) in enumerate([*decode_step_calls("cpu"), *fp8]):
         plan = op.impls["cuda"].kernels.plan(op.signature.bind(*args, **options))
         ptx = compiler.compile_source(skeleton_source(plan, arch, aligned=number % 3 > 0), arch, ptx=True).decode()
         assert "ld.global.nc" not in ptx

@@ -6,8 +6,16 @@ import torch
 from opir import OpirError, ir
 from opir.ir import ops
 from opir.tools.demo import relative_error
-from tests.helpers import assert_identical, outputs, randn
-from tests.providers.launches import DIRECT, STAGED, assert_as_exact_as_native, linear_call
+from tests.helpers import DEVICE, assert_agrees, assert_identical, outputs, randn
+from tests.providers.launches import (
+    DIRECT,
+    FP8_DIRECT,
+    FP8_STAGED,
+    STAGED,
+    assert_as_exact_as_native,
+    fp8_call,
+    linear_call,
+)
 
 gpu = pytest.mark.gpu
 
@@ -125,7 +133,7 @@ def test_in_place_over_its_own_rows():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: (randn(2, 16), randn(8, 32)), "16 wide"),
+        (lambda: (randn(2, 16), randn(8, 32)), "outputs, inputs"),
         (lambda: (randn(2, 16), randn(8, 16).float()), "one dtype"),
         (lambda: (randn(2, 16), randn(8, 16), randn(7)), "bias has shape"),
         (lambda: (randn(2, 16), randn(8, 16).to("meta")), "different devices"),
@@ -134,3 +142,59 @@ def test_in_place_over_its_own_rows():
 def test_impossible_arguments(make, message):
     with pytest.raises(OpirError, match=message):
         ops.linear(*make())
+
+
+def exactly(op, args, options):
+    """The op with its products in float64, and its other members as they are."""
+
+    def member(part, given):
+        if part is not ops.scaled_linear:
+            return part.signature.call(part, given)
+        x, x_scale, weight, weight_scale, bias, dtype = given
+        scaled = (x.double() * x_scale) @ (weight.double() * weight_scale).t()
+        return (scaled if bias is None else scaled + bias).to(dtype)
+
+    return op.evaluate(op.signature.bind(*args, **options), member)
+
+
+@gpu
+@pytest.mark.parametrize("name", FP8_DIRECT + FP8_STAGED)
+@pytest.mark.parametrize(("rows", "depth", "width"), [((1, 1), 4096, 2048), ((3,), 592, 46), ((), 16, 2)])
+def test_fp8_weights(name, rows, depth, width):
+    op, args, options = fp8_call(name, rows, depth, width, "cuda")
+    assert_agrees(ops.scaled_linear, on_cuda(op, *args, **options), exactly(op, args, options))
+
+
+@gpu
+@pytest.mark.parametrize("name", FP8_DIRECT)
+def test_sixteen_misaligned_fp8_rows(name):
+    def moved(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    op, args, options = fp8_call(name, (16,), 14336, 80, "cuda")
+    result = on_cuda(op, *args, **options)
+    assert_agrees(ops.scaled_linear, result, exactly(op, args, options))
+    assert_identical(on_cuda(op, *map(moved, args), **options), result)
+
+
+@pytest.mark.parametrize("name", ["per_token", "per_tensor"])
+@pytest.mark.parametrize(("depth", "width"), [(512, 64), (46, 7)])
+def test_native_fp8_products(native, name, depth, width):
+    op, args, options = fp8_call(name, (2, 20), depth, width, DEVICE)
+    actual, exact = op(*args, **options), exactly(op, args, options)
+    assert actual.dtype == exact.dtype
+    assert relative_error(actual, exact) < 2**-9
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, by, weight, scale: (x.half(), by, weight, scale), "Quantise it"),
+        (lambda x, by, weight, scale: (x, by[:2], weight, scale), "x_scale is"),
+        (lambda x, by, weight, scale: (x, by, weight, scale.half()), "weight_scale is"),
+        (lambda x, by, weight, scale: (x, by, weight, scale, scale[:, 0]), "bias in that dtype"),
+    ],
+)
+def test_impossible_fp8_arguments(change, message):
+    with pytest.raises(OpirError, match=message):
+        ops.scaled_linear(*change(*fp8_call("per_token", (3,), 32, 16, DEVICE)[1]))

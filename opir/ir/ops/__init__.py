@@ -4,7 +4,7 @@ from opir.ir import registry as _registry
 from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
 from opir.ir.ops.attention import attention
 from opir.ir.ops.attention import cached_attention as _cached_attention
-from opir.ir.ops.linear import linear, residual_add
+from opir.ir.ops.linear import linear, residual_add, scaled_linear
 from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
 from opir.ir.ops.rotary import apply_rotary, rotary_embedding
@@ -20,7 +20,8 @@ __all__ = [
     "rms_norm",
     "rotary_embedding",
     "scaled_fp8_quant",
+    "scaled_linear",
     "silu_and_mul",
     "static_quant",
 ]
-_registry.may_give_way(attention, _cached_attention, linear, residual_add)
+_registry.may_give_way(attention, _cached_attention, linear, residual_add, scaled_linear)

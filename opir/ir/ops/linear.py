@@ -1,20 +1,64 @@
-"""Linear layers, and the residual add that can follow one."""
+"""Linear layers, in 16 bits and in fp8, and the residual add that can follow one."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir.op import Rowwise, register_op
-from opir.ir.ops._common import allow_for_cancellation, check_alike, check_one_device, check_rows, empty
+from opir.ir.ops._common import FLOATS, allow_for_cancellation, check_alike, check_one_device, check_rows, empty
+from opir.ir.ops.quant import FP8, dynamic_quant
 
 
 @register_op
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, all of one dtype. The products and the bias are summed in fp32 and rounded once."""
     return F.linear(x, weight, bias)
+
+
+@register_op
+def scaled_linear(
+    x: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`(x @ weight.T) * x_scale * weight_scale.T + bias` of fp8 `x` and `weight`, in fp32, rounded once to `dtype`.
+
+    Each scale is fp32, and holds one number, or one for each row, as `dynamic_quant` returns them. A GPU's fp8 tensor
+    cores keep fewer bits than fp32 in their partial sums.
+    """
+    rows, outputs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight.shape[0]
+    by_row, by_column = x_scale.reshape(x_scale.numel(), 1), weight_scale.reshape(1, weight_scale.numel())
+    if not _suits_tensor_cores(rows, weight):
+        wide = torch.promote_types(dtype, torch.float32)
+        sums = rows.to(wide) @ weight.to(wide).t()
+    elif dtype != torch.bfloat16:
+        one = by_row.new_ones(())
+        sums = _torch.scaled_mm(rows.contiguous(), weight.t(), one, one, out_dtype=torch.float32)
+    else:
+        scales = by_row.expand(rows.shape[0], 1).contiguous(), by_column.expand(1, outputs).contiguous()
+        result = _torch.scaled_mm(rows.contiguous(), weight.t(), *scales, bias, out_dtype=dtype)
+        return result.view(*x.shape[:-1], outputs)
+    scaled = sums * by_row * by_column
+    return (scaled if bias is None else scaled + bias).to(dtype).view(*x.shape[:-1], outputs)
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Is it a GPU that multiplies fp8 numbers?"""
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _suits_tensor_cores(rows: Tensor, weight: Tensor) -> bool:
+    if not has_fp8(rows.device) or _torch.certainly(rows.numel() == 0) or not weight.is_contiguous():
+        return False
+    return all(n % 16 == 0 for n in (*weight.shape, weight.storage_offset(), rows.storage_offset()))
 
 
 @register_op(rowwise=Rowwise(("x", "residual"), span=1))
@@ -24,7 +68,18 @@ def residual_add(x: Tensor, residual: Tensor) -> Tensor:
 
 
 linear.register_fake(lambda x, weight, _: empty(x, width=weight.shape[0]))
+scaled_linear.register_fake(lambda x, _, weight, *rest: empty(x, rest[-1], weight.shape[0]))
 residual_add.register_fake(lambda x, _: empty(x))
+
+
+def _check_shapes(op: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if x.dim() == 0 or weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+        raise ArgumentError(
+            f"{op}: weight has shape {tuple(weight.shape)}, and x {tuple(x.shape)}. "
+            "Pass x as (..., inputs) and weight as (outputs, inputs)."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ArgumentError(f"{op}: bias has shape {tuple(bias.shape)}. Pass one of shape ({len(weight)},), or None.")
 
 
 @linear.register_check
@@ -34,15 +89,28 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     for name, other in (("weight", weight), ("bias", bias)):
         if other is not None and other.dtype != x.dtype:
             raise ArgumentError(f"linear: x is {x.dtype}, but {name} is {other.dtype}. Cast them to one dtype.")
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
-        raise ArgumentError(
-            f"linear: weight has shape {tuple(weight.shape)}, but the rows of x are {x.shape[-1]} wide. "
-            f"Pass a weight of shape (outputs, {x.shape[-1]})."
-        )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ArgumentError(
-            f"linear: bias has shape {tuple(bias.shape)}. Pass one of shape ({weight.shape[0]},), or None."
-        )
+    _check_shapes("linear", x, weight, bias)
+
+
+@scaled_linear.register_check
+def _(
+    x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> None:
+    op = "scaled_linear"
+    check_one_device(op, x=x, x_scale=x_scale, weight=weight, weight_scale=weight_scale, bias=bias)
+    _check_shapes(op, x, weight, bias)
+    if dtype not in FLOATS or (bias is not None and bias.dtype != dtype):
+        raise ArgumentError(f"{op}: dtype is {dtype}. Pass float16, bfloat16 or float32, and any bias in that dtype.")
+    for name, rows, scale in (("x", x, x_scale), ("weight", weight, weight_scale)):
+        if rows.dtype != FP8:
+            raise ArgumentError(f"{op}: {name} is {rows.dtype}. Quantise it to {FP8} first, with dynamic_quant.")
+        each = (*rows.shape[:-1], 1)
+        fits = _torch.certainly(scale.numel() == 1) or scale.shape == each
+        if scale.dtype != torch.float32 or not fits:
+            raise ArgumentError(
+                f"{op}: {name}_scale is {scale.dtype} of shape {tuple(scale.shape)}. "
+                f"Pass float32, with one element or of shape {each}."
+            )
 
 
 @residual_add.register_check
@@ -54,8 +122,14 @@ def _(x: Tensor, residual: Tensor) -> None:
 
 @linear.register_input_generator
 def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
-    x, weight, bias = (torch.randn(shape, device=device) for shape in ((tokens, width), (72, width), (72,)))
+    x, weight, bias = (torch.randn(shape, device=device) for shape in ((tokens, width), (80, width), (80,)))
     return x.to(dtype), (weight / max(width, 1) ** 0.5).to(dtype), bias.to(dtype)
+
+
+@scaled_linear.register_input_generator
+def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
+    x, weight, bias = linear.generate_inputs(tokens, max(width, 1), dtype, device)
+    return *dynamic_quant.native(x), *dynamic_quant.native(weight), bias, dtype
 
 
 @residual_add.register_input_generator
@@ -63,4 +137,4 @@ def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple
     return torch.randn(2, tokens, width, dtype=dtype, device=device).unbind()
 
 
-allow_for_cancellation(linear)
+allow_for_cancellation(linear, scaled_linear)

@@ -68,12 +68,15 @@ class LinearRules:
         return joined(_candidates(siblings[:_MOST_SIBLINGS], [first]), self.selector)
 
     def _takes_residual(self, linear: Call, residual: Any) -> bool:
-        x, weight, bias = linear.values()
-        return not self.selector.is_native(compose(ops.linear, ops.residual_add), (x, weight, residual, bias))
+        both = compose(linear.op, ops.residual_add)
+        given = dict(zip(linear.op.signature.names, linear.values(), strict=True))
+        return not self.selector.is_native(both, both.signature.bind(**given, residual=residual))
 
     def _on_kernel(self, node: Any) -> Call | None:
         call = Call.of(node)
-        on_kernel = call and call.op is ops.linear and not self.selector.is_native(call.op, call.values())
+        on_kernel = (
+            call and call.op in (ops.linear, ops.scaled_linear) and not self.selector.is_native(call.op, call.values())
+        )
         return call if on_kernel and not value(node).requires_grad else None
 
 
@@ -92,12 +95,12 @@ def _candidates(*choices: Sequence[Call]) -> Iterator[list[Call]]:
 
 
 def _stages_before(linears: Sequence[Call]) -> list[Call]:
-    """Nearest first. Elementwise ops stay out: every block would repeat them, and they can follow a linear instead."""
+    """Nearest first. Activations stay out: every block would repeat them, and they can follow a linear instead."""
     found: list[Call] = []
     readers, sources = linears, [linears[0]["x"]]
     while len(found) < _MOST_STAGES_BEFORE:
         producers = [call for source in sources if (call := rowwise_producer(source, readers))]
-        call = next((call for call in producers if not _is_elementwise(call)), None)
+        call = next((call for call in producers if call.op is ops.static_quant or not _is_elementwise(call)), None)
         if call is None:
             break
         found.append(call)

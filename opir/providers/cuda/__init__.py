@@ -48,7 +48,8 @@ for _stage, _ops in (
 ):
     for _op in _ops:
         PROVIDER.add_stage(_op, _stage)
-PROVIDER.stages[ops.linear] = Stage(_SOURCES / "linear.cuh")
-PROVIDER.add_skeleton(ops.linear, MatvecKernels)
+for _op in (ops.linear, ops.scaled_linear):
+    PROVIDER.stages[_op] = Stage(_SOURCES / "linear.cuh")
+    PROVIDER.add_skeleton(_op, MatvecKernels)
 PROVIDER.add_skeleton(ops.attention, DecodeKernels)
 PROVIDER.add_skeleton(cached_attention, DecodeKernels)

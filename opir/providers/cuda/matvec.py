@@ -31,7 +31,7 @@ class Tiling:
 
 def choose_tiling(program: MatvecProgram) -> Tiling:
     """Measured on an H100, in whole decode steps."""
-    spans, gated = math.ceil(program.depth / 32), len(program.epilogues[0].matrices) == 2
+    spans, gated = math.ceil(program.depth * program.dtype.itemsize / 64), len(program.epilogues[0].matrices) == 2
     tiles = sum(math.ceil(epilogue.width / VECTOR) for epilogue in program.epilogues)
     if program.rows > 8:
         # The rows take twice the registers, and two tiles share their loads.
@@ -90,9 +90,10 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: tuple[
         "LOADS": tiling.loads,
         "TILES": tiling.tiles,
         "MATRICES": len(program.epilogues[0].matrices),
-        "VECTOR": VECTOR if aligned else 1,
-        "X_VECTOR": program.prologue.loads[0].vector if aligned else 1,
+        "VECTOR": 16 // program.dtype.itemsize if aligned else 1,
+        "X_VECTOR": program.vector if aligned else 1,
         "STAGED": staged,
+        "SCALED": len(program.prologue.taken) > 1,
     }
     prologue = PartWriter(program.prologue, Geometry(threads, math.ceil(program.depth / VECTOR / threads)), aligned)
     arguments = [f"a.n[{ints}]", prologue.closure(program.depth) if staged else prologue.row_pointer()]

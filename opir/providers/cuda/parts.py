@@ -67,6 +67,7 @@ class PartWriter:
     def closure(self, width: int) -> str:
         """The part as `part(team, live, prefetch)()(given...)`: find its places, then load, then run the stages."""
         given = sum(ref.kind == "given" for call in self.part.calls for ref in call.operands)
+        taken = ", ".join(self._operand(ref, 0) for ref in self.part.taken)
         lines = [
             f"[&](Index team, bool live, bool prefetch) {{ using L = {self.geometry.layout(width)};",
             *self.places("prefetch"),
@@ -74,7 +75,7 @@ class PartWriter:
             *self.loads(pinned=False),
             f"return [=, &a]({', '.join(f'const auto& given{number}' for number in range(given))}) {{",
             *self.stages(0),
-            f"return {self._operand(self.part.taken, 0) if self.part.taken else ''}; }}; }}; }}",
+            f"return {f'results({taken})' if len(self.part.taken) > 1 else taken}; }}; }}; }}",
         ]
         return "\n".join(lines)
 

@@ -69,7 +69,7 @@ class Part:
     loads: tuple[Access, ...]
     calls: tuple[StageCall, ...]
     stores: tuple[tuple[int, Access], ...]
-    taken: Ref | None = None
+    taken: tuple[Ref, ...] = ()
     """What the skeleton goes on with."""
 
 
@@ -125,16 +125,16 @@ class Binder:
         self.floats.append(value)
         return len(self.floats) - 1
 
-    def part(self, steps: list[Step], taken: Rows | None = None) -> Part:
+    def part(self, steps: list[Step], *taken: Rows) -> Part:
         """The steps as one part, which also hands `taken` to the skeleton."""
         values = [value for step in steps for value in step.results]
         numbers = {(value.step, value.index): number for number, value in enumerate(values)}
-        operands = [*(operand for step in steps for operand in step.operands), taken]
+        operands = [*(operand for step in steps for operand in step.operands), *taken]
         loads = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Memory)))
         given = [value for step in steps for value in step.given]
         stored = [(number, self.stores[place]) for place, number in numbers.items() if place in self.stores]
         views = [*loads, *(view.index for view in loads if view.index), *(view for _, view in stored)]
-        sizes, strides = _merge_dimensions((taken or steps[0]).shape[:-1], views)
+        sizes, strides = _merge_dimensions((taken or steps)[0].shape[:-1], views)
         self.sizes.append(sizes)
 
         def ref(operand: Any) -> Ref:
@@ -155,7 +155,7 @@ class Binder:
             tuple(self._access(view, strides) for view in loads),
             tuple(map(call, steps)),
             tuple((number, self._access(view, strides, values[number].group)) for number, view in stored),
-            None if taken is None else ref(taken),
+            tuple(map(ref, taken)),
         )
 
     def _destination(self, number: int, value: Value, target: Memory | None) -> Memory:

@@ -5,4 +5,10 @@ INLINE auto linear(auto sums, auto bias) {
   else return sums + bias;
 }
 
+// A scale that the stages before the product made is already in the sums.
+INLINE auto scaled_linear(auto sums, auto x_scale, auto weight_scale, auto bias) {
+  if constexpr (is_none<decltype(x_scale)>) return linear(sums * weight_scale, bias);
+  else return linear(sums * x_scale * weight_scale, bias);
+}
+
 INLINE auto residual_add(auto x, auto residual) { return x + residual; }

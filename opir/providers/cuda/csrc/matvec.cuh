@@ -1,8 +1,9 @@
 // The matrix-vector skeleton. A block takes TILES tiles of 8 output columns, from each matrix of one epilogue.
-// Its warps share out the depth, 32 * LOADS columns each at a step, and add up through shared memory.
+// Its warps share out the depth, LOADS spans of 64 bytes each at a step, and add up through shared memory.
 //
 // The shape S has: T, DEPTH, ROWS, WARPS, LOADS, TILES, MATRICES (of an epilogue), VECTOR and X_VECTOR (how many
-// elements move at once), and STAGED (whether the rows go through stages, and shared memory).
+// elements move at once), STAGED (whether the rows go through stages, and shared memory) and SCALED (whether those
+// also make a scale for each row).
 
 template <class T> struct Matrix { const T* at; long long stride; };
 
@@ -63,8 +64,29 @@ INLINE auto choose(Share<S>& share, int block, const E& first, const Others&... 
   };
 }
 
-// Runs the prologue on rows ROW and after, all loads first, and leaves the results in `staged`.
-template <class S, int ROW = 0, int PITCH> INLINE auto stage_rows(const auto& prologue, Run (&staged)[S::ROWS][PITCH]) {
+// The prologue's results. A pitch of 4 runs more than a multiple of 8 keeps two quads' rows in different banks.
+template <class S> struct Staged {
+  Run rows[S::ROWS][S::STAGED ? (S::DEPTH * sizeof(typename S::T) + 127) / 128 * 8 + 4 : 1];
+  float scales[S::ROWS];
+
+  template <class T, class L> INLINE void put(int row, const Values<T, L>& x) {
+    UNROLL for (int chunk = 0; chunk < L::CHUNKS; chunk++) {
+      const int at = chunk * L::THREADS + threadIdx.x;
+      const unsigned* w = x.words + 2 * sizeof(T) * chunk;
+      if (at >= S::DEPTH / 8) continue;
+      if constexpr (sizeof(T) == 2) rows[row][at] = {w[0], w[1], w[2], w[3]};
+      else ((uint2*)rows[row])[at] = {w[0], w[1]};
+    }
+  }
+
+  template <class A, class B> INLINE void put(int row, const Pair<A, B>& scaled) {
+    put(row, scaled.first);
+    if (threadIdx.x == 0) scales[row] = scaled.second[0];
+  }
+};
+
+// Runs the prologue on rows ROW and after, all loads first.
+template <class S, int ROW = 0> INLINE auto stage_rows(const auto& prologue, Staged<S>& staged) {
   const auto load = prologue(ROW, blockIdx.x == ROW % gridDim.x, ROW == 0 && blockIdx.x == 0);
   const auto load_others = [&] {
     if constexpr (ROW + 1 < S::ROWS) return stage_rows<S, ROW + 1>(prologue, staged);
@@ -74,12 +96,7 @@ template <class S, int ROW = 0, int PITCH> INLINE auto stage_rows(const auto& pr
     const auto run = load();
     const auto run_others = load_others();
     return [=, &staged] {
-      const auto row = run();
-      UNROLL for (int chunk = 0; chunk < row.WORDS / 4; chunk++) {
-        const int at = chunk * S::WARPS * 32 + threadIdx.x;
-        const unsigned* w = row.words + 4 * chunk;
-        if (at < S::DEPTH / 8) staged[ROW][at] = {w[0], w[1], w[2], w[3]};
-      }
+      staged.put(ROW, run());
       __syncthreads();
       run_others();
     };
@@ -90,14 +107,13 @@ template <class S, int ROW = 0, int PITCH> INLINE auto stage_rows(const auto& pr
 // may still be running writes, are loaded before the wait: that keeps memory busy from one kernel to the next.
 template <class S> INLINE void matrix_vector(bool settled, const auto& prologue, const auto&... epilogues) {
   using T = typename S::T;
-  constexpr int STEP = S::WARPS * S::LOADS * 32, STEPS = (S::DEPTH + STEP - 1) / STEP;
+  constexpr int SPAN = 64 / sizeof(T), STEP = S::WARPS * S::LOADS * SPAN, STEPS = (S::DEPTH + STEP - 1) / STEP;
   constexpr int SETS = S::TILES * S::MATRICES, HALVES = S::ROWS > 8 ? 2 : 1;
-  // A pitch of 4 runs more than a multiple of 8 keeps two quads' rows in different banks.
-  __shared__ Run staged[S::ROWS][S::STAGED ? (S::DEPTH + 63) / 64 * 8 + 4 : 1];
+  __shared__ Staged<S> staged;
   __shared__ __align__(16) float partial[S::WARPS][S::MATRICES][S::TILES][S::ROWS][8];
   const int warp = threadIdx.x / 32;
-  int column = warp * S::LOADS * 32 + place_in_quad() * 8;
-  const auto inside = [&](int load) { return S::DEPTH % STEP == 0 || column + 32 * load < S::DEPTH; };
+  int column = warp * S::LOADS * SPAN + place_in_quad() * SPAN / 4;
+  const auto inside = [&](int load) { return S::DEPTH % STEP == 0 || column + SPAN * load < S::DEPTH; };
 
   // With weights that may still be written, the next kernel must not start either: it may read the same ones.
   if (settled) let_next_kernel_start();
@@ -116,21 +132,21 @@ template <class S> INLINE void matrix_vector(bool settled, const auto& prologue,
   const T* rows[HALVES];
   UNROLL for (int half = 0; half < HALVES; half++) {
     const int row = min(8 * half + quad(), S::ROWS - 1);
-    if constexpr (S::STAGED) rows[half] = (const T*)staged[row];
+    if constexpr (S::STAGED) rows[half] = (const T*)staged.rows[row];
     else rows[half] = prologue(row);
   }
 
   Run w[SETS][S::LOADS];
   const auto load_weights = [&] {
     UNROLL for (int set = 0; set < SETS; set++) {
-      UNROLL for (int i = 0; i < S::LOADS; i++) w[set][i] = stream_run<S::VECTOR>(weights[set] + column + 32 * i, inside(i));
+      UNROLL for (int i = 0; i < S::LOADS; i++) w[set][i] = stream_run<S::VECTOR>(weights[set] + column + SPAN * i, inside(i));
     }
   };
   if (settled) {
     load_weights();
   } else {
     UNROLL for (int set = 0; set < SETS; set++) {
-      UNROLL for (int i = 0; i < S::LOADS; i += 2) prefetch_line(weights[set] + min(column + 32 * i, S::DEPTH - 1));
+      UNROLL for (int i = 0; i < S::LOADS; i += 2) prefetch_line(weights[set] + min(column + SPAN * i, S::DEPTH - 1));
     }
   }
   wait_for_previous_kernel(weights[0]);
@@ -147,13 +163,15 @@ template <class S> INLINE void matrix_vector(bool settled, const auto& prologue,
     Run x[2][S::LOADS] = {};
     UNROLL for (int i = 0; i < S::LOADS; i++) {
       UNROLL for (int half = 0; half < HALVES; half++) {
-        if constexpr (!S::STAGED) x[half][i] = load_run<S::X_VECTOR>(rows[half] + column + 32 * i, inside(i));
-        else if (inside(i)) x[half][i] = *(const Run*)(rows[half] + column + 32 * i);
+        if constexpr (!S::STAGED) x[half][i] = load_run<S::X_VECTOR>(rows[half] + column + SPAN * i, inside(i));
+        else if (inside(i)) x[half][i] = *(const Run*)(rows[half] + column + SPAN * i);
       }
     }
     if constexpr (!S::STAGED) issue_loads();
     UNROLL for (int i = 0; i < S::LOADS; i++) {
-      UNROLL for (int set = 0; set < SETS; set++) multiply_runs<T>(sums[set][i % CHAINS], x[0][i], x[1][i], w[set][i]);
+      UNROLL for (int set = 0; set < SETS; set++) {
+        multiply_runs<T, HALVES == 2>(sums[set][i % CHAINS], x[0][i], x[1][i], w[set][i]);
+      }
     }
     if (step == STEPS) break;
     column += STEP;
@@ -176,6 +194,7 @@ template <class S> INLINE void matrix_vector(bool settled, const auto& prologue,
     UNROLL for (int from = 0; from < S::WARPS; from++) {
       UNROLL for (int i = 0; i < 8; i++) totals[m][i] += partial[from][m][own_tile<S>()][own_row<S>()][i];
     }
+    UNROLL for (int i = 0; i < 8 && S::SCALED; i++) totals[m][i] *= staged.scales[own_row<S>()];
   }
   run_epilogue(totals);
 }

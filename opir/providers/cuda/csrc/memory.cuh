@@ -27,9 +27,10 @@ template <int BYTES> INLINE void read(unsigned* words, int byte, const void* fro
   } else if constexpr (BYTES == 4) {
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(w[0]) : "l"(from));
   } else {
-    unsigned half;
-    asm volatile("ld.global.u16 %0, [%1];" : "=r"(half) : "l"(from));
-    w[0] |= half << (byte % 4 * 8);
+    unsigned part;
+    if constexpr (BYTES == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(part) : "l"(from));
+    else asm volatile("ld.global.u8 %0, [%1];" : "=r"(part) : "l"(from));
+    w[0] |= part << (byte % 4 * 8);
   }
 }
 

@@ -1,6 +1,6 @@
-// Products of 16-bit values on the tensor cores, straight from the registers that a load fills.
+// Products of 16-bit or fp8 values on the tensor cores, straight from the registers that a load fills.
 //
-// A warp is 8 quads of 4 lanes. Each quad holds one row of either factor, and each of its lanes a run of 8 columns.
+// A warp is 8 quads of 4 lanes. Each quad holds one row of either factor, and each of its lanes a run of 16 bytes.
 // The instruction wants other columns in those registers, but a sum of products does not care for their order.
 
 INLINE int quad() { return threadIdx.x % 32 / 4; }
@@ -12,14 +12,16 @@ struct __align__(16) Run { unsigned words[4]; };
 template <int VECTOR> INLINE Run load_run(const auto* from, bool wanted) {
   Run run = {};
   if (wanted) {
-    UNROLL for (int i = 0; i < 8; i += VECTOR) read<2 * VECTOR>(run.words, 2 * i, from + i);
+    UNROLL for (int at = 0; at < 16; at += VECTOR * sizeof(*from)) {
+      read<VECTOR * sizeof(*from)>(run.words, at, (const char*)from + at);
+    }
   }
   return run;
 }
 
 // The same, for what is read once: it stays out of L1. A quad reads half a line, and the next load the rest.
 template <int VECTOR> INLINE Run stream_run(const auto* from, bool wanted) {
-  if constexpr (VECTOR < 8) return load_run<VECTOR>(from, wanted);
+  if constexpr (VECTOR * sizeof(*from) < 16) return load_run<VECTOR>(from, wanted);
   Run run = {};
   unsigned* w = run.words;
   if (wanted) {
@@ -44,8 +46,20 @@ template <class T> INLINE void mma(float (&sums)[4], const unsigned* a, const un
   else MMA("f16");
 }
 
-// The same over the 32 columns of a quad's runs.
-template <class T> INLINE void multiply_runs(float (&sums)[4], const Run& a, const Run& low, const Run& b) {
-  mma<T>(sums, a.words, low.words, b.words);
-  mma<T>(sums, a.words + 2, low.words + 2, b.words + 2);
+// The 8 fp8 values in two words, as f16, which holds them exactly.
+template <class Word> INLINE Run to_f16(const Word* words) {
+  Run run;
+  UNROLL for (int i = 0; i < 4; i++) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(run.words[i]) : "h"((unsigned short)(words[i / 2] >> i % 2 * 16)));
+  }
+  return run;
+}
+
+// The same over the columns of a quad's runs. Unless there is a LOW row, `low` is zeros.
+template <class T, bool LOW = false>
+INLINE void multiply_runs(float (&sums)[4], const Run& a, const Run& low, const Run& b) {
+  UNROLL for (int i = 0; i < 4; i += 2) {
+    if constexpr (!same<T, fp8>) mma<T>(sums, a.words + i, low.words + i, b.words + i);
+    else multiply_runs<f16>(sums, to_f16(a.words + i), LOW ? to_f16(low.words + i) : Run{}, to_f16(b.words + i));
+  }
 }
