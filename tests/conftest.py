@@ -11,7 +11,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.pop("OPIR_PRIORITY", None)
 
 from opir import ir
-from opir.ir import ops, registry
+from opir.ir import ops, priority, registry
 from opir.providers import cuda
 from opir.providers.rows.provider import RowKernels
 from tests.helpers import add_marked, scale_op
@@ -53,6 +53,19 @@ def kernel(request):
 def native():
     with ir.set_priority(["native"]):
         yield
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    """Sets `OPIR_PRIORITY`, which a process reads only once."""
+
+    def forget():
+        priority._environment.cache_clear()
+        registry.forget_orders()
+
+    yield lambda text: (monkeypatch.setenv("OPIR_PRIORITY", str(text)), forget())
+    monkeypatch.delenv("OPIR_PRIORITY")
+    forget()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from opir.errors import ArgumentError, OpirError, PriorityFileError, UnknownName
 from opir.ir import priority_file, registry
 from opir.ir.impl import NATIVE
 from opir.ir.priority_file import PriorityFile
-from opir.ir.state import Layer, Priorities, layered
+from opir.ir.state import STATE, Layer, Priorities, layered
 
 BUILT_IN_DEFAULT = ("cuda", "triton", NATIVE)
 
@@ -103,7 +103,8 @@ def _environment() -> tuple[Layer, str | None]:
 
 
 def environment_device() -> str | None:
-    return _environment()[1]
+    """The device of the file that `OPIR_PRIORITY` names, where that is in force."""
+    return None if any(layer.opaque for layer in STATE.priorities.layers) else _environment()[1]
 
 
 def _written_layer(text: str) -> Layer:

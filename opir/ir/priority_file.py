@@ -94,7 +94,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _contents(data: Any) -> PriorityFile:
-    version = data.get("format_version") if isinstance(data, dict) else None
+    version: Any = data.get("format_version") if isinstance(data, dict) else None
     if type(version) not in (int, float) or version < 1:
         raise PriorityFileError(f'it needs a number as "format_version", such as {FORMAT_VERSION}. {_AGAIN}')
     if version != FORMAT_VERSION:

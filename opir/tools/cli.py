@@ -13,6 +13,7 @@ import torch
 from opir import hf
 from opir.errors import OpirError
 from opir.ir import priority_file
+from opir.layers.quantize import quantize_fp8
 from opir.runtime.config import CompilationConfig, PassConfig
 from opir.tools import bench, terminal, views
 from opir.tools.check import command as check_command
@@ -20,6 +21,7 @@ from opir.tools.demo import demo
 from opir.tools.explain import explain_under
 from opir.tools.providers import offers
 from opir.tools.tune import tune_call
+from opir.tools.tune.ranking import only
 
 
 def _dtype_and_device(options: argparse.Namespace) -> tuple[torch.dtype, str]:
@@ -31,12 +33,16 @@ def _dtype_and_device(options: argparse.Namespace) -> tuple[torch.dtype, str]:
 def _decode_step(options: argparse.Namespace) -> Callable[[], Any]:
     torch.manual_seed(0)  # for the weights of a built-in shape
     model = hf.load_decoder(options.model, *_dtype_and_device(options))
+    if options.fp8:
+        quantize_fp8(model)
     inputs = hf.DecodeStep(model, bench.random_tokens(model, options.batch, options.context)).inputs
     return lambda: model(**inputs).logits
 
 
 def _prompt(options: argparse.Namespace) -> Callable[[], Any]:
     model, inputs = hf.load(options.model, *_dtype_and_device(options))
+    if options.fp8:
+        quantize_fp8(model)
     return lambda: model(**inputs)
 
 
@@ -61,9 +67,10 @@ def _providers(options: argparse.Namespace) -> None:
 @torch.no_grad()
 def _tune(options: argparse.Namespace) -> None:
     priority_file.writable(options.output)  # before the minutes that tuning takes
-    call = _decode_step(options)
-    with terminal.progress() as progress:
-        tuning = tune_call(call, progress)
+    # OPIR_PRIORITY may name the very file that is to be replaced, or is not there yet.
+    with only({}), terminal.progress() as progress:
+        progress("Loading the model", 0, None)
+        tuning = tune_call(_decode_step(options), progress)
     if options.json:
         print(tuning.to_json())
     else:
@@ -100,6 +107,7 @@ def _whole(text: str) -> int:
 def _add_step_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--batch", type=_positive, default=1, help="sequences in the decode step (default: 1)")
     command.add_argument("--context", type=_positive, default=512, help="tokens in its cache (default: 512)")
+    command.add_argument("--fp8", action="store_true", help="convert the model to fp8 first")
 
 
 def _add_model_options(command: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import torch
 
 import opir
 from opir import CompilationConfig, OpirError, ir
-from opir.ir import ops, priority, registry
+from opir.ir import ops, registry
 from opir.ir.priority_file import PriorityFile
 from opir.runtime.config import priorities_of
 from opir.tools.explain import explain_under
@@ -31,17 +31,6 @@ CONTENTS = PriorityFile("cpu", {"rms_norm": ("triton", "native"), "silu_and_mul"
 def path(tmp_path):
     (tmp_path / "tuned.json").write_text(VERSION_1)
     return tmp_path / "tuned.json"
-
-
-@pytest.fixture
-def environment(monkeypatch):
-    def forget():
-        priority._environment.cache_clear()
-        registry.forget_orders()
-
-    yield lambda text: (monkeypatch.setenv("OPIR_PRIORITY", str(text)), forget())
-    monkeypatch.delenv("OPIR_PRIORITY")
-    forget()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -23,7 +23,7 @@ WIDTH = 24
 
 def wait(x, milliseconds):
     if x.shape[-1] == WIDTH and x.is_cuda:
-        torch.cuda._sleep(int(milliseconds * 2e6))  # a CUDA graph would not record the host's sleep
+        torch.cuda._sleep(int(milliseconds * 1e5))  # a CUDA graph would not record the host's sleep
     elif x.shape[-1] == WIDTH:
         time.sleep(milliseconds / 1e3)
 
@@ -57,7 +57,8 @@ def quick(monkeypatch):
     monkeypatch.setattr(clocks, "_SECONDS_FOR_PAIRS", 0.2)
 
 
-def test_it_finds_a_faster_provider_that_is_right(tmp_path):
+def test_it_finds_a_faster_provider_that_is_right(tmp_path, environment):
+    environment(tmp_path / "tuned.json")  # not there yet
     op, x = doubling(["slow"], slow=20, fast=0), randn(4, WIDTH)
     op.register_impl("wrong")(lambda x: x * 3)
     op.register_impl("absent", supported=ir.Reject("needs a TPU"))(lambda x: x * 2)
@@ -192,14 +193,18 @@ def test_a_change_to_a_member_is_tried_with_its_launch_kept_and_broken_up():
 
 
 @pytest.mark.usefixtures("quick")
-def test_the_command_tunes_a_decode_step(tmp_path, capsys, monkeypatch):
+def test_the_command_tunes_a_decode_step(tmp_path, capsys, monkeypatch, environment):
     def pretend(workload, impl):
         return 1.0 if impl.provider == "native" and workload.op is ops.silu_and_mul else 2.0
 
-    # Only the Triton interpreter is slow by a wide margin, and it need not run for each op.
+    # Triton's interpreter is slow, so few ops and calls go through it.
+    for op in (ops.rms_norm, ops.fused_add_rms_norm, ops.apply_rotary, ops.attention):
+        monkeypatch.setattr(op, "_default", ("native",))
+    monkeypatch.setattr(search, "_WARM_UP_CALLS", 1)
     monkeypatch.setattr(ranking, "_microseconds", pretend)
     monkeypatch.setattr(clocks, "_FEWEST_PAIRS", 1)
     path = tmp_path / "tuned.json"
+    environment(path)  # not there yet
     assert main(["tune", "tiny", "--context", "8", "--batch", "2", "-o", str(path), "-v"]) == 0
     printed = capsys.readouterr()
     assert "bf16[2,1,256]x2" in printed.out

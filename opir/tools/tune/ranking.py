@@ -38,7 +38,7 @@ class Timer:
         self._verdicts: dict[tuple[Op, str], Verdict] = {}
 
     def __call__(self, workload: Workload) -> Timing:
-        op, times, left_out = workload.op, {}, {}
+        op, times, left_out = workload.op, dict[str, float](), dict[str, str]()
         # Native comes last, since it is worth compiling only if it has a rival.
         for name, impl in sorted(op.impls.items(), key=lambda item: item[0] == NATIVE):
             if name == NATIVE and not times and _default(workload) == NATIVE:

@@ -50,8 +50,8 @@ class Snapshot:
                     held[key] = value
             else:
                 (held.update if isinstance(held, set) else held.extend)(saved)
-        for live, saved, *_ in self._memory:
-            live.copy_(saved)
+        for live, copy, *_ in self._memory:
+            live.copy_(copy)
 
 
 def _reachable(root: Any) -> Iterator[Any]:
