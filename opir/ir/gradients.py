@@ -28,7 +28,7 @@ def register(
     library: torch.library.Library,
 ) -> None:
     def setup_context(ctx: Any, inputs: Args, output: Any) -> None:
-        args = op.signature.complete(inputs)
+        args = op.signature.with_dtypes(op.signature.complete(inputs))
         tensors = list(tensors_in(args))
         ctx.save_for_backward(*tensors)
         ctx.wanted = [tensor.requires_grad for tensor in tensors]

@@ -107,6 +107,13 @@ class Signature:
         given = kwargs or {}
         return (*args, *(given.get(p.name, p.default) for p in self.parameters[len(args) :]))
 
+    def with_dtypes(self, args: Args) -> Args:
+        """Autograd fills in defaults from the schema, which holds a dtype as a number. Put the dtype back."""
+        return tuple(
+            p.default if isinstance(p.default, torch.dtype) and isinstance(value, int) else value
+            for p, value in zip(self.parameters, args, strict=True)
+        )
+
     def describe_all(self, *given: Any) -> tuple[Args, Any, bool]:
         """`describe` for a call of the torch op."""
         return self.call(self.describe, self.complete(given))

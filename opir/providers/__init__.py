@@ -1,5 +1,5 @@
 """How ops run. Importing this registers the built-in providers; their libraries load on first use."""
 
-from opir.providers import cuda, triton
+from opir.providers import adapters, cuda, triton
 
-__all__ = ["cuda", "triton"]
+__all__ = ["adapters", "cuda", "triton"]

@@ -19,11 +19,13 @@ from opir.tools.check.cases import Case
 from opir.tools.check.result import Cell, Failure, Status
 
 Probe = Callable[[probes.Trial], None]
+_SKELETON_FORMS = ("uneven", "expanded", "batched", "permuted")
+"""Each costs a compile, and tries the loads of a skeleton rather than anything in one op's stage."""
 _OWN_CODE = tuple(f"{Path(path).parent}{os.sep}" for path in (_torch.__file__, torch.__file__))
 
 
-def check_cell(op: Op, provider: str, device: torch.device, only: str | None = None) -> Cell:
-    """Try the provider on every case, or on the one named `only`."""
+def check_cell(op: Op, provider: str, device: torch.device, only: str | None, brief: bool) -> Cell:
+    """Try the provider on every case, or on the one named `only`. `brief` spares generated kernels some compiles."""
     impl = op.impls[provider]
     try:
         available = impl.availability
@@ -33,7 +35,7 @@ def check_cell(op: Op, provider: str, device: torch.device, only: str | None = N
     if isinstance(available, Reject):
         return Cell(op.name, provider, Status.UNAVAILABLE, reason=f"{provider} is unavailable: {available.reason}.")
     with _undisturbed(device):
-        return _Checker(op, provider, device).run(only)
+        return _Checker(op, provider, device).run(only, brief)
 
 
 def device_works(device: torch.device) -> bool:
@@ -74,9 +76,9 @@ class _Checker:
         self.impl = op.impls[provider]
         self.why_no_call = ""
 
-    def run(self, only: str | None) -> Cell:
+    def run(self, only: str | None, brief: bool) -> Cell:
         passed, skipped, failures = [], [], []
-        for case, asked in self._plan().items():
+        for case, asked in self._plan(brief and self.impl.kernels is not None).items():
             if only not in (None, case.name) or (args := self._call(case)) is None:
                 continue
             if reason := self._declines(args):
@@ -92,9 +94,8 @@ class _Checker:
             status = Status.FAILED if failures else Status.PASSED
         elif skipped:
             status = Status.DECLINED
-            reason = (
-                f"{self.provider} declined every call of {name}: {'; '.join(dict.fromkeys(dict(skipped).values()))}."
-            )
+            whys = dict.fromkeys(why for _, why in skipped)
+            reason = f"{self.provider} declined every call of {name}: {'; '.join(whys)}."
             # The built-in providers decline some ops by design, and whole devices.
             if self.impl.kernels is None and only is None:
                 failures.append(Failure(name, self.provider, "declined", reason, self.device.type))
@@ -103,7 +104,7 @@ class _Checker:
             reason = f"{name} has no case {only!r}." if only else f"No inputs for {name}. {self.why_no_call}"
         return Cell(name, self.provider, status, tuple(passed), tuple(skipped), tuple(failures), reason)
 
-    def _plan(self) -> dict[Case, list[Probe]]:
+    def _plan(self, brief: bool) -> dict[Case, list[Probe]]:
         """Each option, dtype, size and form is tried once, as a change to a call that the provider takes.
 
         Their product would cost a compile for each of hundreds of kernels.
@@ -124,7 +125,9 @@ class _Checker:
         if isinstance(self.op, ComposedOp) and self.impl.kernels:
             # Its members have been through the rest, in the same skeletons.
             varied = [case for case in varied if case.dtype == base.dtype and not case.targets and not case.options]
-        each: list[Probe] = [probes.forward, *([probes.gradients] if self.impl.backward else [])]
+        if brief:
+            varied = [case for case in varied if case.form not in _SKELETON_FORMS and case.tokens != 1]
+        each: list[Probe] = [probes.forward, *([probes.gradients] if self.impl.backward and not brief else [])]
         once: list[Probe] = [probes.forward, probes.repeat, probes.inplace, probes.gradients, probes.opcheck]
         if self.device.type == "cuda" and self.provider != NATIVE:
             once.append(probes.capture)

@@ -54,7 +54,7 @@ def _run(options: argparse.Namespace) -> None:
     errors = console.Console(stderr=True)
     wanted = pairs(options.op, options.provider)
     shown = progress.track(wanted, "Checking", console=errors, transient=True, disable=not errors.is_terminal)
-    result = check_pairs(shown, options.device, options.case)
+    result = check_pairs(shown, options.device, options.case, brief=options.op is None)
     for cell in result.cells if options.verbose else ():
         for case, reason in cell.skipped:
             print(f"{cell.op}, {cell.provider} skipped {case}: {reason}")

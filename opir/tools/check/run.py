@@ -14,7 +14,7 @@ from opir.tools.check.result import Cell, CheckResult, Status
 _FUSED = (
     (ops.fused_add_rms_norm, ops.dynamic_quant),
     (ops.silu_and_mul, ops.static_quant),
-    (ops.rms_norm, ops.rotary_embedding),
+    (ops.rms_norm, ops.apply_rotary),
     (ops.rms_norm, ops.linear),
     (ops.linear, ops.residual_add),
 )
@@ -33,7 +33,7 @@ def check(
     The result is true if something passed and nothing failed. `device` is by default the GPU if there is one, and the
     CPU for a provider that takes nothing there. `case` picks one case, by the name that a failure gives.
     """
-    return check_pairs(pairs(op, provider), device, case)
+    return check_pairs(pairs(op, provider), device, case, brief=op is None)
 
 
 def pairs(op: Op | str | None, provider: str | None) -> list[tuple[Op, str]]:
@@ -54,7 +54,7 @@ def pairs(op: Op | str | None, provider: str | None) -> list[tuple[Op, str]]:
 
 
 def check_pairs(
-    wanted: Iterable[tuple[Op, str]], device: torch.device | str | None, case: str | None = None
+    wanted: Iterable[tuple[Op, str]], device: torch.device | str | None, case: str | None, brief: bool
 ) -> CheckResult:
     first, cells = _device(device), []
     for op, provider in wanted:
@@ -62,9 +62,9 @@ def check_pairs(
             reason = "A kernel faulted on the GPU, so nothing more can run in this process."
             cells.append(Cell(op.name, provider, Status.UNAVAILABLE, reason=reason))
             continue
-        cell = check_cell(op, provider, first, case)
+        cell = check_cell(op, provider, first, case, brief)
         if cell.status is Status.DECLINED and device is None and first.type != "cpu":
-            on_cpu = check_cell(op, provider, torch.device("cpu"), case)
+            on_cpu = check_cell(op, provider, torch.device("cpu"), case, brief)
             cell = cell if on_cpu.status is Status.DECLINED else on_cpu
         cells.append(cell)
     return CheckResult(tuple(cells))

@@ -1,0 +1,113 @@
+import logging
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import opir
+from opir import OpirError, ir
+from opir.ir import plugins, registry
+from tests.helpers import ROOT, run_python, scale_op, unique
+
+X = torch.ones(2)
+
+
+def test_the_example_installs_and_serves_with_no_import(tmp_path):
+    source = shutil.copytree(ROOT / "examples/plugin", tmp_path / "source")
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    done = subprocess.run([*pip, "--target", tmp_path / "site", source], capture_output=True, text=True)
+    if "bdist_wheel" in done.stderr or "No module named pip" in done.stderr:
+        pytest.skip("building offline needs pip, and setuptools 70.1 or wheel")
+    assert done.returncode == 0, done.stderr
+    code = """
+        import importlib.metadata as metadata, sys, torch
+        scanned, real = [], metadata.entry_points
+        metadata.entry_points = lambda **query: scanned.append(query.get("group")) or real(**query)
+        import opir, runpy
+        from opir.ir import ops
+
+        libraries = ("opir_example_plugin", "liger_kernel", "flashinfer", "vllm", "opir.providers.adapters.")
+        assert "opir.providers" not in scanned and not [name for name in sys.modules if name.startswith(libraries)]
+        assert list(ops.silu_and_mul.impls) == ["native", "cuda", "triton"]
+        print(ops.silu_and_mul.dispatch(torch.ones(2, 8), torch.ones(2, 8)).provider)
+        assert list(ops.rms_norm.impls) == ["native", "cuda", "triton", "vllm"]
+        runpy.run_path("examples/plugin/test_plugin.py")["test_the_provider_is_right"]()
+    """
+    path = os.pathsep.join([str(ROOT), str(tmp_path / "site")])
+    assert run_python(code, PYTHONPATH=path, OPIR_PRIORITY="vllm,example") == "example\n"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a plugin whose module has an `op` to register on, and gives its name."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(plugins, "_ADAPTERS", {})
+    monkeypatch.setattr(plugins, "_UNFINISHED", {})
+
+    def install(op, body, target=""):
+        name = unique("plugin")
+        head = f"from opir.ir import registry\nop = registry.find({op.name!r})\n"
+        head += "def add(name=__name__): op.register_impl(name)(lambda x, factor=2.0: x + 7)\n"
+        (tmp_path / f"{name}.py").write_text(head + body)
+        (info := tmp_path / f"{name}-1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[opir.providers]\n{name} = {name}{target}\n")
+        monkeypatch.syspath_prepend(tmp_path)  # this drops the importers' caches
+        plugins._entry_points.cache_clear()
+        return name
+
+    yield install
+    plugins._entry_points.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda op, name: ir.set_priority([name]),
+        lambda op, name: op.set_priority([name]),
+        lambda op, name: op.set_default([name]),
+        lambda op, name: opir.CompilationConfig(priority={op.name: [name]}),
+        lambda op, name: opir.check(op, name),
+    ],
+)
+def test_only_the_named_plugin_loads(install, ask):
+    op = scale_op()
+    wanted, other = install(op, "add()"), install(op, "add()")
+    op(X)
+    assert list(op.impls) == ["native"]
+    ask(op, wanted)
+    assert list(op.impls) == ["native", wanted] and other not in sys.modules
+
+
+def test_a_function_is_called_once_and_its_provider_may_have_another_name(install):
+    op, name = scale_op(), unique("other")
+    install(op, f"def register(): add({name!r})", ":register")
+    with ir.set_priority([name]):
+        registry.load_plugins()
+        assert op(X).tolist() == [8, 8]
+
+
+def test_a_plugins_op_is_found_by_name(install):
+    name = unique("their_op")
+    install(scale_op(), f"from opir import ir\nir.register_op(name={name!r})(op.native)")
+    assert registry.find(name)(X).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("fault", ["import no_such_library", "raise SystemExit('no_such_library')"])
+def test_a_broken_plugin_warns_once_and_leaves_the_rest_working(install, caplog, fault):
+    op = scale_op()
+    broken, good = install(op, f"add()\n{fault}"), install(op, "add()")
+    for _ in range(2):
+        with ir.set_priority([broken, good]):
+            assert op.dispatch(X).provider == good
+        registry.load_plugins()
+    (record,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert broken in record.getMessage() and "no_such_library" in record.getMessage()
+    assert broken not in op.impls
+    with pytest.raises(OpirError, match="no_such_library"), ir.set_priority([broken], strict=True):
+        op(X)
+    with pytest.raises(OpirError, match="no_such_library"):
+        opir.check(provider=broken)
