@@ -3,7 +3,6 @@
 import collections
 import json
 import os
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ class PriorityFile:
         }
         text = "{\n" + ",\n".join(f'  "{name}": {value}' for name, value in fields.items()) + "\n}\n"
         target = writable(path)
-        scratch = target.with_name(f".opir-{secrets.token_hex(8)}.tmp")
+        scratch = target.with_name(f".opir-{os.urandom(8).hex()}.tmp")
         try:
             with scratch.open("x", encoding="utf-8") as stream:
                 stream.write(text)
