@@ -1,4 +1,4 @@
-"""The adapters, against stand-ins that have their libraries' signatures and arithmetic and refuse what those misread."""
+"""The adapters, against stand-ins with their libraries' signatures and arithmetic, which refuse what those misread."""
 
 import sys
 from types import SimpleNamespace

@@ -232,7 +232,12 @@ def test_a_quantisation_that_is_one_step_off_fails(monkeypatch):
     assert opir.check(ops.static_quant, "truncating").failures[0].kind == "values"
 
 
-BUILT_IN = [(op.name, name) for provider in ("cuda", "triton") for op, name in pairs(None, provider)]
+BUILT_IN = [
+    (op.name, name)
+    for provider in ("cuda", "triton")
+    for op, name in pairs(None, provider)
+    if op.native.__module__.startswith("opir.")
+]
 
 
 @pytest.mark.parametrize(("name", "provider"), [pair for pair in BUILT_IN if pair[1] == "triton" or DEVICE == "cuda"])

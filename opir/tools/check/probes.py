@@ -1,5 +1,6 @@
 """The things asked of a provider on one call. Each raises `Fault`, or whatever the provider raised."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -150,6 +151,14 @@ def opcheck(trial: Trial) -> None:
         torch.library.opcheck(trial.op.torch_op, args, test_utils=tests)
 
 
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _torch.end_failed_capture(device, pool)
+        raise
+
+
 def capture(trial: Trial) -> None:
     """A captured call, replayed on new values, gives their result."""
     args, fresh = trial.args(), trial.args(1)
@@ -161,12 +170,11 @@ def capture(trial: Trial) -> None:
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             outputs = trial.run(args)
-        finally:
-            try:
-                graph.capture_end()
-            except RuntimeError:
-                _torch.end_failed_capture(trial.device, pool)
-                raise
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # the provider's own error says more
+                _end_capture(graph, pool, trial.device)
+            raise
+        _end_capture(graph, pool, trial.device)
     for tensor, values in zip(tensors_in(args), tensors_in(fresh), strict=True):
         _memory(tensor).copy_(_memory(values))
     right = trial.references(args)
