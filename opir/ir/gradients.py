@@ -1,9 +1,11 @@
-"""Gradients of opaque ops: derived from native, unless the provider brings its own."""
+"""Gradients of opaque ops: a provider's own, the op's on the built-in kernels, or else derived from native."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -21,33 +23,59 @@ Backward = Callable[..., Sequence[Tensor]]
 _SAVED = torch.empty(0, device="meta")  # marks a tensor's place among the arguments
 
 
+@attrs.frozen
+class Derivative:
+    """An op's backward in terms of other ops. Tracers see through it, so they keep only the tensors that it reads."""
+
+    function: Callable[..., Sequence[Tensor | None] | None]
+    """Takes `run(op, *args)`, the outputs' gradients, `Args`, which of those want a gradient, and the kept output.
+    Returns the gradients of the first so many arguments, or None to leave the call to native."""
+    keeps: int | None = None
+    """An output that can stand in for arguments. Only a tracer keeps it: an eager caller may still overwrite it."""
+
+
 def register(
     torch_op: _torch.OpOverload,
     op: "Op",
     own_backward: Callable[[Args], Backward | None],
+    kernel_runner: Callable[[Args], Callable[..., Any] | None],
     library: torch.library.Library,
 ) -> None:
     def setup_context(ctx: Any, inputs: Args, output: Any) -> None:
         args = op.signature.complete(inputs)
         tensors = list(tensors_in(args))
-        ctx.save_for_backward(*tensors)
+        ctx.run = op.derivative and kernel_runner(args)
+        keeps = op.derivative.keeps if op.derivative and ctx.run and _torch.is_fake(tensors[0]) else None
+        ctx.save_for_backward(*tensors, None if keeps is None else output[keeps].clone())
         ctx.wanted = [tensor.requires_grad for tensor in tensors]
         ctx.args = with_tensors(args, (_SAVED for _ in tensors))
         ctx.own_backward = own_backward(args)
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        args = with_tensors(ctx.args, iter(ctx.saved_tensors))
+        *saved, output = ctx.saved_tensors
+        args = with_tensors(ctx.args, iter(saved))
         # Grad mode is on here only for a second derivative, which native alone can give.
         if ctx.own_backward is not None and not torch.is_grad_enabled():
             found = ctx.own_backward(list(grads), *args)
         else:
-            found = _from_native(op, grads, args, ctx.wanted)
+            found = _from_derivative(op, ctx, grads, args, output) or _from_native(op, grads, args, ctx.wanted)
         kept = (grad if wanted else None for grad, wanted in zip(found, ctx.wanted, strict=True))
         placed = zip(args, with_tensors(args, kept), strict=True)
         per_argument = [grad if any(True for _ in tensors_in([value])) else None for value, grad in placed]
         return tuple(per_argument[: len(ctx.needs_input_grad)])
 
     torch.library.register_autograd(torch_op, backward, setup_context=setup_context, lib=library)
+
+
+def _from_derivative(op: "Op", ctx: Any, grads: Sequence[Tensor | None], args: Args, output: Any) -> Any:
+    if op.derivative is None or not ctx.run or torch.is_grad_enabled() or any(grad is None for grad in grads):
+        return None
+    wanted = [
+        isinstance(arg, Tensor) and want for arg, want in zip(args, with_tensors(args, iter(ctx.wanted)), strict=True)
+    ]
+    with _torch.no_autocast():
+        found = op.derivative.function(ctx.run, grads, args, wanted, output)
+    return found and [grad for arg, grad in itertools.zip_longest(args, found) if isinstance(arg, Tensor)]
 
 
 def _from_native(op: "Op", grads: Sequence[Tensor | None], args: Args, wanted: list[bool]) -> list[Tensor | None]:

@@ -1,5 +1,6 @@
 """The torch ops behind an op: the opaque one that tracers see, and those that lowering puts in its place."""
 
+import functools
 import hashlib
 import logging
 import re
@@ -64,9 +65,23 @@ def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Im
             impl = None if others else first
         return _opaque_backward(op, impl) if impl and impl.backward else None
 
+    def kernel_runner(args: Args) -> Callable[..., Any] | None:
+        """Where a built-in kernel may serve this call: how to run the ops of its backward on the same provider."""
+        if _torch.is_fake(args[0]):
+            impl = select_while_tracing(order(), args).candidates[0]
+        else:
+            args, key, _ = signature.describe_all(*args)
+            impl = key and order().route(args, key).impl
+        return functools.partial(_run_on, impl.provider) if impl and impl.kernels else None
+
     torch_op = define(name, signature.schema, kernel, fake)
-    gradients.register(torch_op, op, own_backward, _LIBRARY)
+    gradients.register(torch_op, op, own_backward, kernel_runner, _LIBRARY)
     return torch_op
+
+
+def _run_on(provider: str, op: "Op", *args: Any) -> Any:
+    # Not by priority: a backward runs outside the caller's blocks, and often on another thread.
+    return _fixed_op(f"{op.name}__{provider}_or_native", op, [op.impls[provider], op.impls[NATIVE]], None)(*args)
 
 
 def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:

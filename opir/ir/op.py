@@ -13,6 +13,7 @@ from opir import _torch
 from opir.errors import ArgumentError, OpirError, RegistrationError, choices
 from opir.ir import inplace, library, priority, registry
 from opir.ir.dispatch import Order
+from opir.ir.gradients import Derivative
 from opir.ir.impl import NATIVE, Impl, Support, Verdict
 from opir.ir.signature import Args, Signature
 from opir.ir.state import STATE, Priorities, layered
@@ -77,6 +78,7 @@ class Op:
         self.updates = None in self.inplace_names
         """Whether some outputs are new tensors, and the others new states of its arguments."""
         self.impls = {NATIVE: Impl(self.signature, NATIVE, native)}
+        self.derivative: Derivative | None = None
         self._bind, self._describe = self.signature.bind, self.signature.describe
         self._check: Callable[[Args], None] | None = None
         self._fake: Callable[[Args], Any] | None = None

@@ -70,7 +70,7 @@ def written(node: Node) -> set[int]:
         )
     if name is None or name in _KEEPS_STATISTICS or _option(node, "max_norm"):
         return storages(node.all_input_nodes)
-    if _WRITES_FIRST.fullmatch(name) or _option(node, "inplace"):
+    if (_WRITES_FIRST.fullmatch(name) and target not in (operator.and_, operator.or_)) or _option(node, "inplace"):
         return storages(node.args[:1] or node.all_input_nodes)
     return storages([node.kwargs.get("out")])
 

@@ -4,6 +4,7 @@ import torch
 
 from opir import ir
 from opir.ir import ops
+from opir.ir.ops import backward
 
 
 def _norm(**options):
@@ -68,6 +69,13 @@ MORE_CASES = {
     "odd_neox": _rotary(60, True),
     "gptj": _rotary(32, False),
     "apply_rotary": (ops.apply_rotary, lambda rows, column: ((rows()[..., :64], column()[:64], column()[:64]), {})),
+    "norm_backward": (backward.rms_norm_backward, lambda rows, column: ((rows(), rows(), column(), 1e-6, rows()), {})),
+    "silu_backward": (backward.silu_and_mul_backward, lambda rows, column: ((rows(), rows(), rows()), {})),
+    "gelu_backward": (backward.gelu_and_mul_backward, lambda rows, column: ((rows(), rows(), rows(), "tanh"), {})),
+    "rotary_backward": (
+        backward.apply_rotary_backward,
+        lambda rows, column: ((rows()[..., :64], column()[:32], column()[:32]), {}),
+    ),
 }
 
 

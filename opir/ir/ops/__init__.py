@@ -1,6 +1,7 @@
 """The built-in ops."""
 
 from opir.ir import registry as _registry
+from opir.ir.ops import backward as _backward  # noqa: F401
 from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
 from opir.ir.ops.attention import attention
 from opir.ir.ops.attention import cached_attention as _cached_attention

@@ -11,7 +11,7 @@ from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty
 _GATED = Rowwise(("gate", "up"), span=1)
 
 
-def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
+def halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     if up is not None:
         return gate, up
     width = gate.shape[-1] // 2
@@ -24,14 +24,14 @@ def silu_and_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
 
     The activation is rounded to the input dtype before the product.
     """
-    gate, up = _halves(gate, up)
+    gate, up = halves(gate, up)
     return F.silu(gate) * up
 
 
 @register_op(rowwise=_GATED)
 def gelu_and_mul(gate: Tensor, up: Tensor | None = None, approximate: str = "none") -> Tensor:
     """As `silu_and_mul`, with GELU: exact, or with `approximate="tanh"`."""
-    gate, up = _halves(gate, up)
+    gate, up = halves(gate, up)
     return F.gelu(gate, approximate=approximate) * up
 
 

@@ -11,14 +11,18 @@ from opir.ir.op import Rowwise, register_op
 from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty, widen
 
 
+def partners(x: Tensor, is_neox: bool) -> Tensor:
+    """`rotate_half`: the column that each is paired with, negated for the first of a pair."""
+    half = x.shape[-1] // 2
+    if is_neox:
+        return torch.cat([-x[..., half:], x[..., :half]], -1)
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
     size = cos.shape[-1]
     turning = x[..., :size]
-    if is_neox:
-        partner = torch.cat([-turning[..., size // 2 :], turning[..., : size // 2]], -1)
-    else:
-        partner = torch.stack([-turning[..., 1::2], turning[..., ::2]], -1).flatten(-2)
-    turned = (turning * cos + partner * sin).to(x.dtype)
+    turned = (turning * cos + partners(turning, is_neox) * sin).to(x.dtype)
     return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from opir.lowering.lift.attention import attention_rule, drop_repeated_heads
+from opir.lowering.lift.attention import attention_rules, drop_repeated_heads
 from opir.lowering.lift.gated import lift_gated_activation
 from opir.lowering.lift.linear import lift_linear
 from opir.lowering.lift.norm import lift_builtin_norm, lift_residual_add, lift_written_norm
@@ -29,7 +29,7 @@ class LiftPass(RewritePass):
     )
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
-        rules = (*self.rules, attention_rule(graphs))
+        rules = (*self.rules, *attention_rules(graphs))
         for graph in graphs:
             read_sizes_from_inputs(graph)
             rewrite(graph, rules, report)

@@ -1,10 +1,12 @@
 """Rules that lift attention, and let it read grouped keys and values without their repeat."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
+import torch.nn.functional as F
 from torch import fx
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -12,17 +14,18 @@ from torch.fx.node import map_arg
 from opir import _torch
 from opir.ir import Reject, ops
 from opir.lowering.effects import function_name
+from opir.lowering.lift import masks
 from opir.lowering.lift.linear import product_obstacle
 from opir.lowering.nodes import Call, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace, Rule
-from opir.lowering.spelling import dtype, spell
+from opir.lowering.spelling import HALVES, dtype, spell
 from opir.lowering.views import is_reshape, is_slicing, permutation
 
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
 
 
-def attention_rule(graphs: Sequence[fx.Graph]) -> Rule:
-    """The rule for these graphs. It declines where the user has picked PyTorch's kernel, in them or around them."""
+def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
+    """The rules for these graphs. They decline where the user has picked PyTorch's kernel, in them or around them."""
     flags = torch.backends.cuda
     picked = not (flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled() and flags.math_sdp_enabled())
     names = (getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes)
@@ -34,7 +37,38 @@ def attention_rule(graphs: Sequence[fx.Graph]) -> Rule:
             return None
         return Reject("sdpa_kernel picks the kernel") if picked else _lifted(node, *operands[:-1])
 
-    return lift_attention
+    is_causal = functools.cache(masks.is_causal)
+
+    def drop_causal_mask(node: Node) -> Replace | None:
+        """It needs no op, so it also serves where a gradient is needed."""
+        kind, *operands = spell(node)
+        if kind != "attention" or picked:
+            return None
+        q, k, v, mask, dropout, causal, *_ = operands
+        if tensor(mask) is None or causal is not False or number(dropout) != 0:
+            return None
+        tokens = value(q).shape[-2]
+        square = same_shape((*value(mask).shape[-2:], value(k).shape[-2]), (tokens,) * 3) and value(mask).dim() <= 4
+        return _causal(node, q, k, v, *operands[6:]) if square and value(q).dim() == 4 and is_causal(mask) else None
+
+    return drop_causal_mask, lift_attention
+
+
+def _causal(node: Node, q: Node, k: Node, v: Node, scale: Any, grouped: Any) -> Replace:
+    keys, values, kind = _repeated(k), _repeated(v), dtype(node)
+    flash = (
+        kind in HALVES and same_shape(value(k).shape, value(v).shape) and _torch.certainly(value(k).shape[-1] <= 256)
+    )
+    if not (flash and keys and values and _torch.certainly(keys.heads == values.heads)):
+        keys, values = _Repeated(k, None, [], []), _Repeated(v, None, [], [])
+
+    def build(query: Any, key: Any, value: Any, scale: Any) -> Any:
+        heads = query, keys.unrepeated(key), values.unrepeated(value)
+        options = {"is_causal": True, "scale": scale, "enable_gqa": grouped or keys.source is not k}
+        # Under autocast they come in other dtypes.
+        return F.scaled_dot_product_attention(*(h if dtype(h.node) == kind else h.to(kind) for h in heads), **options)
+
+    return Replace(keys.nodes + values.nodes, [node], build, (q, keys.source, values.source, scale))
 
 
 def _lifted(

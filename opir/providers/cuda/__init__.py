@@ -5,6 +5,7 @@ from pathlib import Path
 from opir.errors import RegistrationError
 from opir.ir import Op, Reject, ops
 from opir.ir.impl import Verdict
+from opir.ir.ops import backward
 from opir.ir.ops.attention import cached_attention
 from opir.providers.decode import DecodeKernels
 from opir.providers.matvec import MatvecKernels
@@ -40,8 +41,10 @@ def register_stage(op: Op, source: str) -> None:
 
 
 for _stage, _ops in (
-    (Stage(_SOURCES / "norm.cuh"), (ops.rms_norm, ops.fused_add_rms_norm)),
+    (Stage(_SOURCES / "norm.cuh"), (ops.rms_norm, ops.fused_add_rms_norm, backward.rms_norm_backward)),
     (Stage(_SOURCES / "activation.cuh"), (ops.silu_and_mul, ops.gelu_and_mul)),
+    (Stage(_SOURCES / "activation.cuh"), (backward.silu_and_mul_backward, backward.gelu_and_mul_backward)),
+    (Stage(_SOURCES / "rotary.cuh", max_width=256), (backward.apply_rotary_backward,)),
     (Stage(_SOURCES / "linear.cuh"), (ops.residual_add,)),
     (Stage(_SOURCES / "quant.cuh"), (ops.static_quant, ops.dynamic_quant)),
     (Stage(_SOURCES / "rotary.cuh", max_width=256), (ops.rotary_embedding, ops.apply_rotary)),

@@ -12,6 +12,7 @@ import attrs
 import torch
 
 from opir.ir import Op, ops
+from opir.ir.ops import backward
 from opir.ir.ops.quant import LARGEST
 from opir.providers.rows.flow import Decline, Memory, Rows, Value, in_memory
 
@@ -89,6 +90,16 @@ def _apply_rotary(stage: Stage, x: Rows, cos: Rows, sin: Rows, is_neox: bool) ->
     return stage(x, *angles, cos.shape[-1], bool(is_neox))[0]
 
 
+def _rms_norm_backward(
+    stage: Stage, x: Rows, grad: Rows, weight: Any, epsilon: float, residual_grad: Any, terms: bool, *rest: Any
+) -> Any:
+    offset, in_fp32 = _weighting(*rest)
+    wide = in_fp32 or (weight is not None and weight.dtype != x.dtype)
+    results = [(x.dtype, 1), (torch.float32 if wide else x.dtype, 1)]
+    by_x, shares = stage(x, grad, weight, float(epsilon), residual_grad, offset, in_fp32, results=results)
+    return by_x, shares if terms and weight is not None else None
+
+
 def _plain(op: Op, stage: Stage, rows: Rows, *rest: Any) -> Any:
     """For users' ops: the stage takes the op's own arguments, and each output is like the first of them."""
 
@@ -116,6 +127,10 @@ BUILT_IN: dict[Op, Callable[..., Any]] = {
     ops.dynamic_quant: _dynamic_quant,
     ops.rotary_embedding: _rotary_embedding,
     ops.apply_rotary: _apply_rotary,
+    backward.rms_norm_backward: _rms_norm_backward,
+    backward.silu_and_mul_backward: lambda stage, *rows: stage(*rows),
+    backward.gelu_and_mul_backward: lambda stage, *args: stage(*args[:3], args[3] == "tanh"),
+    backward.apply_rotary_backward: _apply_rotary,
 }
 
 

@@ -7,6 +7,16 @@ from opir.providers.triton.language import masked, narrow, quotient, round_like,
 
 
 @triton.jit
+def _factor(weight: tl.tensor, weight_offset: tl.tensor, multiply_in_fp32: tl.constexpr) -> tl.tensor:
+    factor = widen(weight)
+    if weight_offset is not None:
+        factor += weight_offset
+        if not multiply_in_fp32:
+            factor = round_like(weight, factor)
+    return factor
+
+
+@triton.jit
 def rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
@@ -18,14 +28,9 @@ def rms_norm(
     wide = widen(x)
     normed = wide * tl.rsqrt(row_sum(wide * wide, width) * (1.0 / width) + epsilon)
     if weight is not None:
-        factor = widen(weight)
-        if weight_offset is not None:
-            factor += weight_offset
-            if not multiply_in_fp32:
-                factor = round_like(weight, factor)
         if not multiply_in_fp32:
             normed = round_like(x, normed)
-        normed *= factor
+        normed *= _factor(weight, weight_offset, multiply_in_fp32)
     return normed
 
 
@@ -127,3 +132,64 @@ def apply_rotary(
     x: tl.tensor, cos: tl.tensor, sin: tl.tensor, size: tl.constexpr, neox: tl.constexpr, width: tl.constexpr
 ) -> tl.tensor:
     return _rotate(x, cos, sin, size, neox, x.dtype if x.dtype == cos.dtype else tl.float32)
+
+
+@triton.jit
+def rms_norm_backward(
+    x: tl.tensor,
+    grad: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    residual_grad: tl.tensor,
+    weight_offset: tl.tensor,
+    multiply_in_fp32: tl.constexpr,
+    width: tl.constexpr,
+) -> tuple:
+    wide, by_normed = widen(x), widen(grad)
+    scale = tl.rsqrt(row_sum(wide * wide, width) * (1.0 / width) + epsilon)
+    normed = wide * scale
+    if weight is not None:
+        by_normed *= _factor(weight, weight_offset, multiply_in_fp32)
+    by_x = (by_normed - normed * (row_sum(by_normed * normed, width) * (1.0 / width))) * scale
+    if residual_grad is not None:
+        by_x += widen(residual_grad)
+    if not multiply_in_fp32:
+        normed = round_like(x, normed)
+    return by_x, widen(grad) * normed
+
+
+@triton.jit
+def _gated_backward(gate: tl.tensor, up: tl.tensor, grad: tl.tensor, share: tl.tensor, slope: tl.tensor) -> tuple:
+    return widen(grad) * widen(up) * (share + widen(gate) * slope), widen(grad) * (widen(gate) * share)
+
+
+@triton.jit
+def silu_and_mul_backward(gate: tl.tensor, up: tl.tensor, grad: tl.tensor, width: tl.constexpr) -> tuple:
+    share = sigmoid(widen(gate))
+    return _gated_backward(gate, up, grad, share, share * (1.0 - share))
+
+
+@triton.jit
+def gelu_and_mul_backward(
+    gate: tl.tensor, up: tl.tensor, grad: tl.tensor, tanh: tl.constexpr, width: tl.constexpr
+) -> tuple:
+    wide = widen(gate)
+    if tanh:
+        near = tl.where(wide > 20.0, 20.0, tl.where(wide < -20.0, -20.0, wide))
+        share = sigmoid(near * (near * near * 0.07135481627260025 + 1.5957691216057308))
+        slope = share * (1.0 - share) * (near * near * 0.21406444881780073 + 1.5957691216057308)
+    else:
+        share = 0.5 * (1.0 + tl.erf(wide * 0.7071067811865476))
+        slope = 0.3989422804014327 * tl.exp2(wide * wide * -0.7213475204444817)
+    return _gated_backward(gate, up, grad, share, slope)
+
+
+@triton.jit
+def apply_rotary_backward(
+    grad: tl.tensor, cos: tl.tensor, sin: tl.tensor, size: tl.constexpr, neox: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
+    products: tl.constexpr = grad.dtype if grad.dtype == cos.dtype else tl.float32
+    wide = widen(grad)
+    straight, across = widen(narrow(wide * widen(cos), products)), widen(narrow(wide * widen(sin), products))
+    turned = straight - _partners(across, size // 2 if neox else 1)
+    return tl.where(tl.arange(0, grad.shape[1])[None, :] < size, turned, wide)

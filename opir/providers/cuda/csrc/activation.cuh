@@ -22,3 +22,25 @@ INLINE auto gelu_and_mul(auto gate, auto up, bool tanh) {
   };
   return round_like(gate, map(gelu, gate)) * up;
 }
+
+// For the activation gate * share, where `slope` is the derivative of the share.
+INLINE auto gated_backward(auto gate, auto up, auto grad, auto share, auto slope) {
+  return results(widen(grad) * up * (share + widen(gate) * slope), widen(grad) * (widen(gate) * share));
+}
+
+INLINE auto silu_and_mul_backward(auto gate, auto up, auto grad) {
+  const auto share = map([](float g) { return sigmoid(g); }, gate);
+  return gated_backward(gate, up, grad, share, share * (1.f - share));
+}
+
+INLINE auto gelu_and_mul_backward(auto gate, auto up, auto grad, bool tanh) {
+  if (!tanh) {
+    const auto share = map([](float g) { return normal_cdf(g); }, gate);
+    const auto density = [](float g) { return 0.3989422804014327f * power_of_two(g * g * -0.7213475204444817f); };
+    return gated_backward(gate, up, grad, share, map(density, gate));
+  }
+  const auto near = map([](float g) { return minimum(maximum(g, -20.f), 20.f); }, gate);
+  const auto share = map([](float g) { return sigmoid(g); }, near * (near * near * 0.07135481627260025f + 1.5957691216057308f));
+  const auto slope = share * (1.f - share) * (near * near * 0.21406444881780073f + 1.5957691216057308f);
+  return gated_backward(gate, up, grad, share, slope);
+}

@@ -33,3 +33,7 @@ INLINE auto apply_rotary(auto x, auto cos, auto sin, auto size, auto neox) {
 INLINE auto rotary_embedding(auto x, auto cos, auto sin, auto size, auto neox) {
   return first_columns<size.value>(widen(x) * cos + widen(partners<size.value, neox.value>(x)) * sin, x);
 }
+
+INLINE auto apply_rotary_backward(auto grad, auto cos, auto sin, auto size, auto neox) {
+  return first_columns<size.value>(grad * cos - partners<size.value, neox.value>(grad * sin), grad);
+}

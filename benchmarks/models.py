@@ -1,6 +1,6 @@
 """Unmodified Hugging Face decoders: opir beside torch.compile, plain and tuned.
 
-    python benchmarks/decode.py results.json [--only 'llama-1b decode'] [--profile opir]
+    python benchmarks/models.py results.json [--only 'llama-1b decode'] [--profile opir] [--peers FOLDER]
 
 Each contender of each case has a process and cold caches of its own, and all share one copy of the weights. They
 compile at the same time. Then they are timed one after another, with the rest idle.
@@ -8,10 +8,13 @@ compile at the same time. Then they are timed one after another, with the rest i
 
 import argparse
 import collections
+import copy
+import functools
 import json
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 import traceback
@@ -22,7 +25,9 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the cores go to the process
 
 import attrs
 import torch
+from plain_fp8 import in_plain_pytorch
 
+import opir
 from opir import hf
 from opir.tools import bench
 from opir.tools.demo import relative_error
@@ -50,10 +55,15 @@ CASES = [
     Case("llama-1b", "decode", context=16384),
     *(Case(model, "prefill", context=4096) for model in ("llama-8b", "llama-1b")),
     Case("llama-1b", "generate", contenders=("stock", "opir")),
+    Case("llama-8b-fp8", "decode", contenders=("opir",)),
+    Case("llama-8b-fp8", "prefill", context=4096),
+    Case("llama-1b", "train", context=4096, contenders=("compile", "liger", "opir")),
 ]
 
 
 def forward_of(model, contender):
+    if contender == "compile":
+        in_plain_pytorch(model)
     if contender != "tuned":
         return bench.contender(model, contender)
     options = {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
@@ -72,6 +82,26 @@ def median_ms(call, count, rounds):
     return statistics.median(times)
 
 
+def training_step(model, contender, tokens):
+    """Forward and backward, with no optimiser."""
+    forward = model.train().requires_grad_().forward
+    if contender == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(fused_linear_cross_entropy=False, model=model)
+    else:
+        forward = torch.compile(forward, backend=opir.Backend() if contender == "opir" else "inductor", fullgraph=True)
+
+    @torch.enable_grad()
+    def step():
+        forward(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        gradient = model.model.layers[0].input_layernorm.weight.grad
+        model.zero_grad()
+        return gradient
+
+    return step
+
+
 def workload(case, model, contender):
     """A function that makes one call and returns its logits, if any; and one that measures milliseconds."""
     tokens = bench.random_tokens(model, case.batch, case.context)
@@ -84,6 +114,9 @@ def workload(case, model, contender):
             generate(tokens[:, :-1], **lengths, do_sample=False, cache_implementation="static", pad_token_id=0)
 
         return reply, lambda: median_ms(reply, 1, 3) / NEW_TOKENS
+    if case.kind == "train":
+        step = training_step(model, contender, tokens[:, 1:].clone())
+        return step, lambda: median_ms(step, 3, 3)
     forward = forward_of(model, contender)
     if case.kind == "prefill":
         prompt = tokens[:, 1:].clone()
@@ -118,6 +151,7 @@ def kernel_profile(call):
 @torch.no_grad()
 def work(case, contender, model, exact, pipe, profile):
     with tempfile.TemporaryDirectory() as caches:
+        warnings.filterwarnings("ignore", "TensorFloat32|.*Profiler clears")
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "OPIR_CACHE_DIR"):
             os.environ[name] = f"{caches}/{name}"
         try:
@@ -126,28 +160,49 @@ def work(case, contender, model, exact, pipe, profile):
             torch.cuda.reset_peak_memory_stats()
             result = {"first_call_s": median_ms(call, 1, 1) / 1e3}
             median_ms(call, 1 if case.kind == "generate" else 3, 1)
+            torch.cuda.empty_cache()
             pipe.send("compiled")
             pipe.recv()
+            call()
             result["ms"] = timed()
-            weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-            result["peak_mib"] = (weights + torch.cuda.max_memory_allocated()) / 2**20
+            result["peak_mib"] = mib(model) + torch.cuda.max_memory_allocated() / 2**20
             if exact is not None:
-                result["logit_error"] = relative_error(call(), exact)
+                result["error"] = relative_error(call(), exact)
             if profile and case.kind != "generate":
                 result["kernels"] = kernel_profile(call)
+            torch.cuda.empty_cache()
         except Exception:
             result = {"failure": traceback.format_exc()}
         pipe.send(result)
 
 
 @torch.no_grad()
-def references(case, model):
-    """The fp32 logits, and eager's error against them."""
+def references(case, model, unquantised):
+    """The fp32 logits, and eager's error against them. For training, bf16 eager's gradient of the first norm."""
     if case.kind == "generate":
         return None, {}
     tokens = bench.random_tokens(model, case.batch, case.context)
-    exact = hf.fp32_logits(model, tokens if case.kind == "decode" else tokens[:, 1:])
-    return exact, {"logit_error": relative_error(workload(case, model, "eager")[0](), exact)}
+    if case.kind == "train":
+        own, ids = copy.deepcopy(model).train().requires_grad_(), tokens[:, 1:]
+        with torch.enable_grad():
+            own(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        return own.model.layers[0].input_layernorm.weight.grad, {}
+    exact = hf.fp32_logits(unquantised, tokens if case.kind == "decode" else tokens[:, 1:])
+    return exact, {"error": relative_error(workload(case, model, "eager")[0](), exact), "weights_mib": mib(model)}
+
+
+def mib(model):
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 2**20
+
+
+@functools.cache
+def load(name):
+    if not name.endswith("-fp8"):
+        return hf.load_decoder(name, torch.bfloat16, "cuda").requires_grad_(False)
+    source = load(name.removesuffix("-fp8"))
+    model = copy.deepcopy(source, {id(parameter): parameter for parameter in source.parameters()})
+    opir.quantize_fp8(model)
+    return model
 
 
 def main():
@@ -155,20 +210,21 @@ def main():
     parser.add_argument("results", type=Path)
     parser.add_argument("--only", default="", help="a regular expression for 'MODEL KIND bBATCH cCONTEXT CONTENDER'")
     parser.add_argument("--profile", default="^$", help="the same, for the runs whose kernels are to be listed")
+    parser.add_argument("--peers", default="", help="the folder that holds liger_kernel")
     options = parser.parse_args()
+    sys.path.append(options.peers)
     context = torch.multiprocessing.get_context("spawn")
     torch.manual_seed(0)
-    models, results, running = {}, {"device": torch.cuda.get_device_name()}, []
+    results, running = {"device": torch.cuda.get_device_name()}, []
     for case in CASES:
         if not (contenders := [name for name in case.contenders if re.search(options.only, f"{case} {name}")]):
             continue
-        if case.model not in models:
-            models[case.model] = hf.load_decoder(case.model, torch.bfloat16, "cuda").requires_grad_(False)
-        exact, results[f"{case} eager"] = references(case, models[case.model])
+        model = load(case.model)
+        exact, results[f"{case} eager"] = references(case, model, load(case.model.removesuffix("-fp8")))
         torch.cuda.empty_cache()
         for contender in contenders:
             name, (ours, theirs) = f"{case} {contender}", context.Pipe()
-            arguments = case, contender, models[case.model], exact, theirs, bool(re.search(options.profile, name))
+            arguments = case, contender, model, exact, theirs, bool(re.search(options.profile, name))
             process = context.Process(target=work, args=arguments, daemon=True)
             process.start()
             theirs.close()
