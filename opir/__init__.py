@@ -1,5 +1,7 @@
 """An operator IR for PyTorch: declare an op once; lift, fuse and lower it to the best kernel at hand."""
 
+from typing import TYPE_CHECKING, Any
+
 from opir import hf, ir, layers, providers
 from opir.errors import OpirError
 from opir.layers.quantize import quantize_fp8
@@ -19,7 +21,9 @@ from opir.runtime.cudagraphs import CUDAGraphRunner
 from opir.runtime.decorators import ignore_torch_compile, support_torch_compile
 from opir.tools.check import check
 from opir.tools.explain import explain
-from opir.tools.tune import Tuning, tune
+
+if TYPE_CHECKING:
+    from opir.tools.tune import Tuning, tune
 
 __all__ = [
     "Backend",
@@ -51,3 +55,12 @@ __all__ = [
     "support_torch_compile",
     "tune",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Tuning brings rich along, which `import opir` should not wait for."""
+    if name not in ("Tuning", "tune"):
+        raise AttributeError(f"module 'opir' has no attribute {name!r}")
+    from opir.tools import tune
+
+    return getattr(tune, name)

@@ -15,6 +15,7 @@ from opir.ir.impl import NATIVE
 from opir.ir.priority_file import device_name
 from opir.lowering import Report
 from opir.runtime.backend import Backend
+from opir.tools import terminal
 from opir.tools.explain import compile_apart
 from opir.tools.tune import clocks, ranking
 from opir.tools.tune.result import Lists, Timing, Trial, Tuning
@@ -34,8 +35,6 @@ def tune(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
     The model is called many times, in the grad mode in force. What a call writes to its arguments, buffers and caches
     is undone each time. Progress is shown where standard error is a terminal.
     """
-    from opir.tools import terminal  # it imports rich
-
     if not callable(model):
         raise ArgumentError(f"opir.tune takes a model or a function and then its arguments, not {model!r}.")
     with terminal.progress() as progress:
