@@ -47,16 +47,16 @@ class Case:
         return f"{self.model} {self.kind} b{self.batch} c{self.context}"
 
 
+# The slowest to compile come first.
 CASES = [
     *(Case(model, "decode", contenders=("compile", "tuned", "opir")) for model in ("llama-8b", "llama-1b")),
+    *(Case(model, "prefill", context=4096) for model in ("llama-8b-fp8", "llama-8b", "llama-1b")),
     Case("llama-8b", "decode", 16),
-    *(Case("llama-1b", "decode", batch) for batch in (2, 4, 16, 64)),
-    Case("qwen3-0.6b", "decode"),
-    Case("llama-1b", "decode", context=16384),
-    *(Case(model, "prefill", context=4096) for model in ("llama-8b", "llama-1b")),
-    Case("llama-1b", "generate", contenders=("stock", "opir")),
     Case("llama-8b-fp8", "decode", contenders=("opir",)),
-    Case("llama-8b-fp8", "prefill", context=4096),
+    Case("qwen3-0.6b", "decode"),
+    Case("llama-1b", "generate", contenders=("stock", "opir")),
+    *(Case("llama-1b", "decode", batch) for batch in (2, 4, 16, 64)),
+    Case("llama-1b", "decode", context=16384),
     Case("llama-1b", "train", context=4096, contenders=("compile", "liger", "opir")),
 ]
 
@@ -211,8 +211,10 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression for 'MODEL KIND bBATCH cCONTEXT CONTENDER'")
     parser.add_argument("--profile", default="^$", help="the same, for the runs whose kernels are to be listed")
     parser.add_argument("--peers", default="", help="the folder that holds liger_kernel")
+    parser.add_argument("--patience", type=float, default=900, help="seconds to wait for the compiles")
     options = parser.parse_args()
     sys.path.append(options.peers)
+    start = time.monotonic()
     context = torch.multiprocessing.get_context("spawn")
     torch.manual_seed(0)
     results, running = {"device": torch.cuda.get_device_name()}, []
@@ -228,10 +230,15 @@ def main():
             process = context.Process(target=work, args=arguments, daemon=True)
             process.start()
             theirs.close()
-            running.append((name, ours, exact))
-    for name, pipe, _ in running:
-        results[name] = pipe.recv()
-    for name, pipe, _ in running:
+            running.append((name, ours, process, exact))
+    for name, pipe, process, _ in running:
+        if pipe.poll(max(start + options.patience - time.monotonic(), 0)):
+            results[name] = pipe.recv()
+        else:
+            process.kill()
+            results[name] = {"failure": f"still compiling after {options.patience} seconds"}
+    print(f"Compiled in {time.monotonic() - start:.0f} seconds.", flush=True)
+    for name, pipe, *_ in running:
         if results[name] == "compiled":
             pipe.send("time")
             results[name] = pipe.recv()

@@ -501,14 +501,21 @@ def inductor_mode_options(mode: str | None) -> dict[str, Any]:
 
 
 def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
-    from unittest import mock
-
     from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.exc import OperatorIssue
 
-    # For a log line, torch 2.11 prints all that an opaque op's arguments came from, in time exponential in the depth.
-    with mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: f"  target: {target}")):
-        return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+    return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+@functools.cache
+def shorten_inductor_log() -> None:
+    """For a log line, torch 2.11 prints all that an opaque op's arguments came from, in time exponential in the depth.
+
+    The change stays, since a backward is compiled later, and by any backend.
+    """
+    if torch.__version__ < "2.13":
+        from torch._inductor.exc import OperatorIssue
+
+        OperatorIssue.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[method-assign, assignment]
 
 
 @contextlib.contextmanager

@@ -117,6 +117,19 @@ def test_a_constant_causal_mask_becomes_is_causal(mask, dropped, training):
             assert relative_error(got, wanted) < 2**-6
 
 
+def test_a_deep_backward_compiles(kernel):
+    """The first layer's op comes last in it, and work exponential in the depth would never end."""
+
+    def model(x, weight):
+        normed = ops.rms_norm(x, None, 1e-6)
+        for _ in range(30):
+            normed, x = ops.fused_add_rms_norm(normed @ weight, x, None, 1e-6)
+        return normed
+
+    x, weight = randn(2, 16, dtype=torch.float32, requires_grad=True), randn(16, 16, dtype=torch.float32) / 8
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, weight)[0, 0], x) for f in (opir.compile(model), model)))
+
+
 @pytest.mark.parametrize(("checkpointing", "autocast"), [(False, False), (True, True)])
 def test_a_tiny_llamas_loss_follows_eagers_for_50_steps(checkpointing, autocast):
     eager = tiny_model("llama", num_hidden_layers=1).float().train()

@@ -55,6 +55,7 @@ def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Im
         return route.run(args)
 
     def fake(*given: Any) -> Any:
+        _torch.shorten_inductor_log()
         return op.fake(signature.complete(given))
 
     def own_backward(args: Args) -> gradients.Backward | None:

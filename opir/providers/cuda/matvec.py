@@ -33,15 +33,19 @@ def choose_tiling(program: MatvecProgram) -> Tiling:
     """Measured on an H100, in whole decode steps."""
     spans, gated = math.ceil(program.depth * program.dtype.itemsize / 64), len(program.epilogues[0].matrices) == 2
     tiles = sum(math.ceil(epilogue.width / VECTOR) for epilogue in program.epilogues)
+    most = 8
     if program.rows > 8:
         # The rows take twice the registers, and two tiles share their loads.
         loads, paired = 4, not gated and tiles >= 384
+    elif program.dtype.itemsize == 1:
+        # Widening takes registers too, and two tiles share that of the rows.
+        (most, loads), paired = (4, 8) if spans <= 64 else (8, 4), not gated and tiles >= 256
     elif gated:
         loads, paired = (4, tiles >= 256) if spans <= 32 else (8, False)
     else:
         loads, paired = 8, tiles >= 256 and 32 < spans <= 128
     loads = min(loads, spans)
-    return Tiling(min(8, math.ceil(spans / loads)), loads, 1 + paired)
+    return Tiling(min(most, math.ceil(spans / loads)), loads, 1 + paired)
 
 
 def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device) -> Launch:
