@@ -8,6 +8,7 @@ import copy
 import functools
 import itertools
 import operator
+import sys
 import threading
 import time
 import types
@@ -65,6 +66,13 @@ def observed() -> bool:
     return _dispatch_modes() > 0 or _jit_tracing() or _functorch_active() or forward_ad._current_level >= 0
 
 
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Hide the block from tracers and fake modes."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
 def tracing_before_dispatch() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 
@@ -73,6 +81,13 @@ def constant_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def autograd_kernel(op: OpOverload, backward: Callable[..., Any], setup_context: Callable[..., Any]) -> Any:
+    """What `torch.library.register_autograd` would register: a function of the dispatch keys and the arguments."""
+    from torch._library import autograd
+
+    return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
 
 
 def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
@@ -109,6 +124,33 @@ def calls(node: fx.Node, op: Any) -> bool:
     if isinstance(target, OpOverload) and isinstance(op, OpOverload):
         return target is op
     return node.op == "call_function" and getattr(target, "overloadpacket", target) is getattr(op, "overloadpacket", op)
+
+
+# Distributed tensors. Their modules are slow to import, and until someone has done so there are none.
+
+
+def dtensor_type() -> Any:
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def awaited(value: Any) -> Any:
+    """The fake that the pending result of a collective stands for. Anything else is returned as it is."""
+    pending = getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
+    if type(value) is not pending:
+        return value
+    return value.elem.detach().requires_grad_(value.requires_grad)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """The fake whose memory a DTensor or a pending result uses on this rank; else the tensor itself."""
+    return awaited(tensor._local_tensor if type(tensor) is dtensor_type() else tensor)
+
+
+def converts_dtensor(node: fx.Node) -> bool:
+    """Is this Dynamo's node for `from_local`, `to_local` or `redistribute`?"""
+    names = ("prim from_local", "prim to_local", "prim redistribute", "from_local", "to_local", "redistribute")
+    module = getattr(node.target, "__module__", None) or ""
+    return module.startswith("torch.") and getattr(node.target, "__name__", "").replace("prim_", "prim ") in names
 
 
 # Fake tensors and symbolic sizes
@@ -257,6 +299,7 @@ def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that are views of one another; works on fake tensors."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
+    tensor = local_part(tensor)
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import OpirError
+from opir.ir import sharding
 from opir.ir.impl import Impl, own_outputs
 from opir.ir.signature import Args, tensors_in, with_tensors
 
@@ -47,7 +48,14 @@ def register(
         per_argument = [grad if any(True for _ in tensors_in([value])) else None for value, grad in placed]
         return tuple(per_argument[: len(ctx.needs_input_grad)])
 
-    torch.library.register_autograd(torch_op, backward, setup_context=setup_context, lib=library)
+    differentiable = _torch.autograd_kernel(torch_op, backward, setup_context)
+
+    def kernel(keys: Any, *given: Any) -> Any:
+        if sharding.involved(given):
+            return sharding.call(op, op.signature.complete(given), torch_op)
+        return differentiable(keys, *given)
+
+    library.impl(torch_op, kernel, "Autograd", with_keyset=True)
 
 
 def _from_native(op: "Op", grads: Sequence[Tensor | None], args: Args, wanted: list[bool]) -> list[Tensor | None]:

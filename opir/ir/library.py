@@ -10,7 +10,7 @@ import torch
 
 from opir import _torch
 from opir.errors import RegistrationError
-from opir.ir import gradients, inplace, registry
+from opir.ir import gradients, inplace, registry, sharding
 from opir.ir.dispatch import Choice, Order
 from opir.ir.impl import NATIVE, Impl, Verdict
 from opir.ir.signature import Args, tensors_in, with_tensors
@@ -200,6 +200,7 @@ def call_wrapped(op: "Op", args: Args) -> Any:
         op.check(args)
         return op.signature.call(op.native, args)
     op.signature.check_types(args)
+    sharding.teach_dtensor(op.name)
     return _call_provider(op.name, "", *args) if STATE.never_wrap else op.torch_op(*args)
 
 
@@ -209,12 +210,15 @@ def call_under_dynamo(op: "Op", args: Args) -> Any:
         return op.signature.call(op.native, args)
     if STATE.never_wrap and _allow_call_provider():
         return _call_provider(op.name, STATE.priorities.text, *args)
+    sharding.teach_dtensor(op.name)
     return op.torch_op(*args)
 
 
 def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
     """Select now, and show a tracer the provider in place of the op. `_priorities` is there for Dynamo to guard."""
     op = registry.find(op_name)
+    if sharding.involved(args):
+        return sharding.call(op, args, lambda *shards: _call_provider(op_name, "", *shards))
     order = op.order(STATE.priorities)
     choice = select_while_tracing(order, args)
     first = choice.candidates[0]

@@ -57,7 +57,7 @@ def function_name(node: Node) -> str | None:
 def written(node: Node) -> set[int]:
     """The storages that the node may write. A function that we do not know may write all that it is given."""
     target, name = node.target, function_name(node)
-    if node.op not in ("call_function", "call_method", "call_module"):
+    if node.op not in ("call_function", "call_method", "call_module") or _torch.converts_dtensor(node):
         return set()
     if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
         return storages(

@@ -17,6 +17,7 @@ from opir.lowering.nodes import Call, source_line, tensor, value
 from opir.lowering.report import RUNTIME, Note, Report, Selection
 from opir.lowering.rewrite import Pass, Replace, apply
 from opir.lowering.selection import PrioritySource, Selector
+from opir.lowering.shards import localise
 
 
 class LoweringPass(Pass):
@@ -40,6 +41,8 @@ class LoweringPass(Pass):
         def calls() -> Iterator[Call]:
             return filter(None, map(Call.of, [node for graph in graphs for node in graph.nodes]))
 
+        for call in calls():
+            localise(call)
         with self._source.selecting() as selector:
             for call in calls():
                 _divide(call, selector, report)

@@ -73,7 +73,11 @@ class Call:
 
     def values(self) -> Args:
         """The arguments as fake tensors and numbers."""
-        return tuple(map_arg(self.args, lambda n: number(n) if isinstance(value(n), torch.SymFloat) else value(n)))
+
+        def of(node: Node) -> Any:
+            return number(node) if isinstance(value(node), torch.SymFloat) else _torch.awaited(value(node))
+
+        return tuple(map_arg(self.args, of))
 
     def outputs(self) -> list[tuple[int, Node]]:
         """The nodes that hold the op's outputs, each with the output's number."""

@@ -12,9 +12,10 @@ from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.errors import OpirError
-from opir.ir import Reject
+from opir.ir import Reject, sharding
+from opir.lowering import shards
 from opir.lowering.effects import Effects, written
-from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
+from opir.lowering.nodes import Call, evaluate, same_shape, source_line, value
 from opir.lowering.report import Note, Report
 from opir.lowering.views import size_node
 
@@ -128,7 +129,7 @@ def apply(change: Replace, effects: Effects | None, source_of: Node) -> Applied 
     covered = sorted({*change.covers, *change.results})
     inputs: list[Node] = []
     map_arg(change.args, inputs.append)
-    if any(tensor(node) is not None and not _torch.is_plain_fake(value(node)) for node in inputs):
+    if not all(map(shards.is_ordinary, inputs)):
         return Reject("an input is a tensor subclass or is not strided")
     if obstacle := effects and effects.obstacle(covered, inputs):
         return Reject(obstacle)
@@ -138,6 +139,7 @@ def apply(change: Replace, effects: Effects | None, source_of: Node) -> Applied 
         return Reject("one result is read before all inputs are ready")
 
     emitter = _Emitter(graph, source_of)
+    distributed = sharding.involved([value(node) for node in inputs])
     needs_gradient = any(getattr(value(result), "requires_grad", False) for result in change.results)
     try:
         with graph.inserting_before(place), torch.set_grad_enabled(needs_gradient):
@@ -145,7 +147,9 @@ def apply(change: Replace, effects: Effects | None, source_of: Node) -> Applied 
             built = list(built) if isinstance(built, tuple | list) else [built]
             pairs = zip(built, change.results, strict=True)
             fresh = [_like(new, value(old), change.keep_strides).node for new, old in pairs]
-    except OpirError as error:
+        if distributed:
+            shards.check_rewrite(emitter.created, fresh, change.results)
+    except (OpirError, RuntimeError) if distributed else OpirError as error:  # DTensor refuses some views
         for node in reversed(emitter.created):
             graph.erase_node(node)
         return Reject(str(error))

@@ -8,6 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opir import _torch
+from opir.ir import sharding
 from opir.lowering.effects import function_name, written
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.spelling import spell
@@ -72,6 +73,8 @@ def viewed(node: Node) -> list[Node]:
     path = [first, *first.all_input_nodes[:1]] if tensor(first) is None and function_name(first) else [first]
     new, old = value(node), tensor(path[-1])
     if old is None or not _alike(new, old) or new.requires_grad != old.requires_grad or written(node):
+        return []
+    if sharding.involved([old]):  # a DTensor's storage offset does not say where a view starts
         return []
     return path if _torch.storage_id(new) == _torch.storage_id(old) else []
 

@@ -12,6 +12,7 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
+from opir.ir import sharding
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import Call, evaluate, same_shape, tensor, value
 from opir.lowering.report import Report
@@ -42,6 +43,8 @@ def _forward_writes(graph: fx.Graph) -> None:
         old, new = value(target), value(result)
         made = Call.of(result.args[0] if result.target is operator.getitem else result)
         if not made or len(result.users) > 1 or old.dtype != new.dtype or not same_shape(old.shape, new.shape):
+            continue
+        if sharding.involved([old]):  # the copy may redistribute
             continue
         # Whether a write passes gradients on depends on the grad mode that it is made in.
         if old.requires_grad or new.requires_grad or not _seen_through_target_alone(target, write):

@@ -15,6 +15,7 @@ from torch.fx.passes.split_module import split_module
 from opir import _torch
 from opir.errors import UnknownNameError, choices
 from opir.ir import Op, registry
+from opir.ir.signature import tensors_in
 from opir.lowering import Report
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import value
@@ -102,6 +103,9 @@ def _assign_parts(graph: fx.Graph, cuts: set[Node]) -> dict[Node, int]:
 
 def _obstacle(piece: fx.GraphModule, reshaped: set[int]) -> str | None:
     """Why the example values would not tell Inductor the truth about the piece's inputs."""
+    given = [value(node) for node in piece.graph.find_nodes(op="placeholder")]
+    if any(_torch.local_part(tensor) is not tensor for tensor in tensors_in(given)):
+        return "an input is distributed, which needs use_inductor_graph_partition=True"
     inputs = collections.Counter(s for node in piece.graph.find_nodes(op="placeholder") for s in storages([node]))
     if reshaped & inputs.keys():
         return "an input is reshaped in place"
