@@ -147,10 +147,8 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def converts_dtensor(node: fx.Node) -> bool:
-    """Is this Dynamo's node for `from_local`, `to_local` or `redistribute`?"""
-    names = ("prim from_local", "prim to_local", "prim redistribute", "from_local", "to_local", "redistribute")
-    module = getattr(node.target, "__module__", None) or ""
-    return module.startswith("torch.") and getattr(node.target, "__name__", "").replace("prim_", "prim ") in names
+    """Is this torch 2.11's node for `from_local`, `to_local` or `redistribute`? Later releases trace into them."""
+    return getattr(node.target, "__name__", "") in ("prim from_local", "prim_to_local", "prim_redistribute")
 
 
 # Fake tensors and symbolic sizes
@@ -181,9 +179,7 @@ def hint(size: Any) -> int:
 
 def values_of(constant: Tensor) -> Any:
     """The numbers in a traced graph's constant, even while a fake mode is active."""
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    with _disable_current_modes():
+    with unobserved():
         return getattr(constant, "constant", constant).tolist()
 
 
@@ -306,9 +302,12 @@ def storage_id(tensor: Tensor) -> int:
 def trace(function: Callable[..., Any], tensors: Sequence[Tensor]) -> fx.GraphModule:
     """The ATen graph of `function` on fake `tensors`."""
     from torch._guards import tracing
+    from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    with tracing(None), faking(tensors):
+    # AOTAutograd may be tracing the caller.
+    tensors = [mb_unwrap_functional_tensor(tensor) for tensor in tensors]
+    with tracing(None), unobserved(), faking(tensors):
         return make_fx(function)(*tensors)
 
 
