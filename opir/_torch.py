@@ -147,8 +147,9 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def converts_dtensor(node: fx.Node) -> bool:
-    """Is this torch 2.11's node for `from_local`, `to_local` or `redistribute`? Later releases trace into them."""
-    return getattr(node.target, "__name__", "") in ("prim from_local", "prim_to_local", "prim_redistribute")
+    """Does the node call `from_local`, `to_local` or `redistribute`? Dynamo wraps them in torch 2.11."""
+    wrapped = getattr(node.target, "__name__", "") in ("prim from_local", "prim_to_local", "prim_redistribute")
+    return wrapped or getattr(node.target, "__qualname__", "") == "DTensor.from_local"
 
 
 # Fake tensors and symbolic sizes

@@ -140,6 +140,7 @@ def apply(change: Replace, effects: Effects | None, source_of: Node) -> Applied 
 
     emitter = _Emitter(graph, source_of)
     distributed = sharding.involved([value(node) for node in inputs])
+    refusals = (OpirError, RuntimeError) if distributed else (OpirError,)  # DTensor refuses some views
     needs_gradient = any(getattr(value(result), "requires_grad", False) for result in change.results)
     try:
         with graph.inserting_before(place), torch.set_grad_enabled(needs_gradient):
@@ -149,7 +150,7 @@ def apply(change: Replace, effects: Effects | None, source_of: Node) -> Applied 
             fresh = [_like(new, value(old), change.keep_strides).node for new, old in pairs]
         if distributed:
             shards.check_rewrite(emitter.created, fresh, change.results)
-    except (OpirError, RuntimeError) if distributed else OpirError as error:  # DTensor refuses some views
+    except refusals as error:
         for node in reversed(emitter.created):
             graph.erase_node(node)
         return Reject(str(error))

@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import attrs
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
@@ -163,3 +164,8 @@ def case_a_graph_of_dtensors_is_cut_at_splitting_ops(mesh):
     got = torch.compile(function, backend=backend, fullgraph=True)(place(x, mesh, S0), place(weight, mesh, R))
     torch.testing.assert_close(got.full_tensor(), function(x, weight))
     assert "use_inductor_graph_partition" in str(backend.reports[-1])
+
+    backend = opir.Backend(attrs.evolve(backend.config, use_inductor_graph_partition=True))
+    got = torch.compile(function, backend=backend, fullgraph=True)(place(x, mesh, S0), place(weight, mesh, R))
+    torch.testing.assert_close(got.full_tensor(), function(x, weight))
+    assert not backend.reports[-1].fallbacks
