@@ -4,13 +4,26 @@ TORCH ?= torch==2.13.0
 EXTRA ?=
 PYTEST_ARGS ?=
 
-.PHONY: demo test lint
+# The tests that meet Dynamo's spellings and each private API in opir/_torch.py.
+COMPILE_TESTS = tests/ir/test_tracing.py tests/ir/test_gradients.py tests/distributed \
+	$(addprefix tests/lowering/test_,lift.py lift_linear.py lower.py splits.py writes.py) \
+	$(addprefix tests/runtime/test_,backend.py decorators.py piecewise.py)
+
+.PHONY: demo test test-oldest test-newest lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/opir demo
 
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n auto --maxprocesses 16 --dist worksteal $(PYTEST_ARGS)
+
+# The oldest supported releases, which the GPU figures are measured on. Installing and the docs do not depend on them.
+test-oldest:
+	$(MAKE) test VENV=.venv-torch2.11 TORCH=torch==2.11.0 EXTRA="triton==3.6.0 transformers==5.17.0" \
+		PYTEST_ARGS="--ignore tests/test_packaging.py --ignore tests/test_docs.py $(PYTEST_ARGS)"
+
+test-newest:
+	$(MAKE) test VENV=.venv-torch2.14 TORCH=torch==2.14.1 PYTEST_ARGS="$(COMPILE_TESTS) $(PYTEST_ARGS)"
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -1,22 +1,28 @@
 """An operator IR for PyTorch: declare an op once; lift, fuse and lower it to the best kernel at hand."""
 
-from opir import hf, ir, layers, providers
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opir import ir, layers, providers
 from opir.errors import OpirError
-from opir.lowering import Report
-from opir.runtime.api import compile, reports, selected_impls
-from opir.runtime.backend import Backend
-from opir.runtime.config import CompilationConfig, CompilationMode, CUDAGraphMode, PassConfig
-from opir.runtime.context import (
-    BatchDescriptor,
-    get_forward_context,
-    set_current_config,
-    set_forward_context,
-    set_model_tag,
-)
-from opir.runtime.counter import compilation_counter
-from opir.runtime.cudagraphs import CUDAGraphRunner
-from opir.runtime.decorators import ignore_torch_compile, support_torch_compile
-from opir.tools.explain import explain
+
+if TYPE_CHECKING:
+    from opir import hf
+    from opir.lowering import Report
+    from opir.runtime.api import compile, reports, selected_impls
+    from opir.runtime.backend import Backend
+    from opir.runtime.config import CompilationConfig, CompilationMode, CUDAGraphMode, PassConfig
+    from opir.runtime.context import (
+        BatchDescriptor,
+        get_forward_context,
+        set_current_config,
+        set_forward_context,
+        set_model_tag,
+    )
+    from opir.runtime.counter import compilation_counter
+    from opir.runtime.cudagraphs import CUDAGraphRunner
+    from opir.runtime.decorators import ignore_torch_compile, support_torch_compile
+    from opir.tools.explain import explain
 
 __all__ = [
     "Backend",
@@ -44,3 +50,40 @@ __all__ = [
     "set_model_tag",
     "support_torch_compile",
 ]
+
+# The compiler and the tools would nearly double the time of `import opir`, so they load on first use.
+_PACKAGES = ("hf", "lowering", "runtime", "tools")
+_HOMES = {
+    "lowering": ("Report",),
+    "runtime.api": ("compile", "reports", "selected_impls"),
+    "runtime.backend": ("Backend",),
+    "runtime.config": ("CompilationConfig", "CompilationMode", "CUDAGraphMode", "PassConfig"),
+    "runtime.context": (
+        "BatchDescriptor",
+        "get_forward_context",
+        "set_current_config",
+        "set_forward_context",
+        "set_model_tag",
+    ),
+    "runtime.counter": ("compilation_counter",),
+    "runtime.cudagraphs": ("CUDAGraphRunner",),
+    "runtime.decorators": ("ignore_torch_compile", "support_torch_compile"),
+    "tools.explain": ("explain",),
+}
+
+
+def _load(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"opir.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"opir.{home}"), name))
+    raise AttributeError(f"module 'opir' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # a type checker would take any name for valid
+    __getattr__ = _load

@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 import pytest
 
+import opir
 from tests.helpers import DEVICE, ROOT, run_python
 
 
@@ -45,6 +46,11 @@ def test_installed_from_a_git_url_it_has_every_file_and_runs_the_demo(tmp_path):
     assert {"py.typed", "norm.cuh"} <= {path.name for path in files_in(packages / "opir")}
     assert run(python, "-c", "import importlib.util as u; print(u.find_spec('opir').origin)").startswith(str(packages))
     assert "Logit error against fp32" in run(environment / "bin" / "opir", "demo")
+
+
+def test_every_public_name_loads():
+    assert all(hasattr(opir, name) and name in dir(opir) for name in opir.__all__)
+    assert not hasattr(opir, "complie")
 
 
 def test_native_serves_where_triton_and_cuda_bindings_are_absent():

@@ -170,6 +170,7 @@ def test_importing_opir_loads_no_kernel_library():
         before = set(sys.modules)
         import opir
         heavy = ("triton", "transformers", "cuda.bindings", "torch._dynamo", "torch._inductor", "torch.distributed.")
+        heavy += ("opir.lowering", "opir.runtime", "opir.tools", "opir.hf")
         print([name for name in set(sys.modules) - before if name.startswith(heavy)], torch.cuda.is_initialized())
     """
     assert run_python(code).strip() == "[] False"

@@ -44,4 +44,4 @@ def _transposes_matrix(node: Any) -> bool:
         return False
     if node.target is getattr:
         return node.args[1] in ("T", "mT")
-    return function_name(node) == "t" or permutation(node) == [1, 0]
+    return function_name(node) in ("t", "numpy_T", "mT") or permutation(node) == [1, 0]
