@@ -75,9 +75,11 @@ def _search(op: "Op", outlines: Args, place: int, dim: int) -> Cut | None:
     with _torch.unobserved(), torch.no_grad(), _torch.no_autocast():
         args = _torch.tree_map_only(_Outline, lambda o: torch.empty(o.shape, dtype=o.dtype, device="meta"), outlines)
         tensors, rows = list(tensors_in(args)), independent(op, args)
-        # A fake need not notice arguments that do not line up, so it stands in only where none could.
-        by_fake = op.has_own_fake and all(n in rows or tensor.numel() == 1 for n, tensor in enumerate(tensors))
-        size, before = tensors[place].shape[dim], _try(op, args, by_fake)
+        size, before = tensors[place].shape[dim], _try(op, args, by_fake=False)
+        # A fake need not notice arguments that do not line up, so it stands in only where all of them must.
+        lined_up = (t.shape == tensors[place].shape if n in rows else t.numel() == 1 for n, t in enumerate(tensors))
+        if by_fake := before is None and op.has_own_fake and all(lined_up):
+            before = _try(op, args, by_fake)
         if before is None or size < 2:
             return None
         sizes = {size, *(size // span for member, given, _ in before[:-1] if (span := member.span(given)))} - {0, 1}

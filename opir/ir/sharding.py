@@ -86,7 +86,7 @@ class _Plan:
 
         found = []
         for number, given in enumerate(tensors_in(args)):
-            dims = [cut and cut.inputs[number] for cut in self.cuts]
+            dims = [cut.inputs[number] if cut else None for cut in self.cuts]
             wanted = tuple(Replicate() if dim is None else Shard(dim) for dim in dims)
             # Each rank finds only its own rows' share of the gradient of what all of them read.
             gradient = [
@@ -124,12 +124,11 @@ def _plan(op: "Op", args: Args) -> _Plan:
     chosen: list[cuts.Cut | None] = []
 
     def shares_out(cut: cuts.Cut) -> bool:
-        if len(cut.units) == 1:
+        sizes = [tensor.shape[dim] for tensor, dim in zip(tensors, cut.inputs, strict=True) if dim is not None]
+        if len(cut.units) == 1 and all(size == sizes[0] for size in sizes):  # symbolic sizes get a guard
             return True  # even or not, all its tensors are cut at the same places
-        # Another size might not divide, so a graph must not serve it.
-        for tensor, dim in zip(tensors, cut.inputs, strict=True):
-            if dim is not None:
-                _torch.specialise(tensor.shape[dim])
+        for size in sizes:
+            _torch.specialise(size)  # another might not divide, so a graph must not serve it
         parts = math.prod(mesh.size(n) for n, other in enumerate([*chosen, cut]) if other == cut)
         return all(unit % parts == 0 for unit in cut.units)
 

@@ -39,6 +39,20 @@ def centre(x: Tensor) -> Tensor:
     return x - x.mean(0)
 
 
+@ir.register_op(rowwise=ir.Rowwise(("x", "y")))
+def add_broadcast(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+@ir.register_op(rowwise=ir.Rowwise("x"))
+def times_value(x: Tensor, factor: Tensor) -> Tensor:
+    return x * factor.item()
+
+
+for _op in (add_broadcast, times_value):
+    _op.register_fake(lambda x, _: torch.empty_like(x))
+
+
 def _own_backward(grads, x, scale):
     SEEN.append("backward")
     return grads * scale, (grads * x).sum(0)
@@ -162,6 +176,12 @@ def case_users_ops_where_every_size_is_the_same(mesh):
             check(mesh, op, [(randn(5, 5), at), (randn(5), R)], at)
         check(mesh, project, [(randn(5, 5), at), (randn(5, 5), R)], S0 if at == S0 else R)
         check(mesh, centre, [(randn(5, 5), at)], R)
+
+
+def case_users_ops_with_fakes(mesh):
+    check(mesh, add_broadcast, [(randn(4, 4, 4), S0), (randn(4, 4), R)], S0)
+    check(mesh, add_broadcast, [(randn(4, 4, 4), S1), (randn(4, 4), R)], S1)
+    check(mesh, times_value, [(randn(4, 4), S0), (randn(1), R)], S0, gradients=False)
 
 
 def case_composed_ops(mesh):

@@ -1,3 +1,6 @@
+import sys
+
+import pytest
 import torch
 
 from tests.helpers import start_python
@@ -5,14 +8,13 @@ from tests.helpers import start_python
 RANK = "from tests.distributed.ranks import main; main({rank}, {store!r})"
 
 
+@pytest.mark.skipif(sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo on Linux")
 def test_two_ranks_that_share_a_cache_match_one_process(tmp_path):
-    """Every case in `ops` and `models`, in one launch: starting the ranks takes longer than most cases do."""
-    assert torch.distributed.is_gloo_available()
+    """Every case in `ops` and `models`, in one launch. Both ranks inherit this process's compile cache."""
     settings = {
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": 1,
-        "OPIR_CACHE_DIR": tmp_path / "cache",
         "TRITON_INTERPRET": 1,
     }
     ranks = [start_python(RANK.format(rank=rank, store=str(tmp_path / "store")), **settings) for rank in range(2)]
