@@ -8,6 +8,7 @@ import copy
 import functools
 import itertools
 import operator
+import sys
 import threading
 import time
 import types
@@ -67,6 +68,13 @@ def observed() -> bool:
     return _dispatch_modes() > 0 or _jit_tracing() or _functorch_active() or forward_ad._current_level >= 0
 
 
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Hide the block from tracers and fake modes."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
 def tracing_before_dispatch() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 
@@ -96,6 +104,13 @@ class ModuleWithFixedDtypes(torch.nn.Module):
 def has_hooks(module: torch.nn.Module) -> bool:
     tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return any(getattr(module, table) for table in tables)
+
+
+def autograd_kernel(op: OpOverload, backward: Callable[..., Any], setup_context: Callable[..., Any]) -> Any:
+    """What `torch.library.register_autograd` would register: a function of the dispatch keys and the arguments."""
+    from torch._library import autograd
+
+    return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
 
 
 def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
@@ -134,6 +149,32 @@ def calls(node: fx.Node, op: Any) -> bool:
     return node.op == "call_function" and getattr(target, "overloadpacket", target) is getattr(op, "overloadpacket", op)
 
 
+# Distributed tensors. Their modules are slow to import, and until someone has done so there are none.
+
+
+def dtensor_type() -> Any:
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def awaited(value: Any) -> Any:
+    """The fake that the pending result of a collective stands for. Anything else is returned as it is."""
+    pending = getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
+    if type(value) is not pending:
+        return value
+    return value.elem.detach().requires_grad_(value.requires_grad)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """The fake whose memory a DTensor or a pending result uses on this rank; else the tensor itself."""
+    return awaited(tensor._local_tensor if type(tensor) is dtensor_type() else tensor)
+
+
+def converts_dtensor(node: fx.Node) -> bool:
+    """Does the node call `from_local`, `to_local` or `redistribute`? Dynamo wraps them in torch 2.11."""
+    wrapped = getattr(node.target, "__name__", "") in ("prim from_local", "prim_to_local", "prim_redistribute")
+    return wrapped or getattr(node.target, "__qualname__", "") == "DTensor.from_local"
+
+
 # Fake tensors and symbolic sizes
 
 
@@ -162,9 +203,7 @@ def hint(size: Any) -> int:
 
 def values_of(constant: Tensor) -> Any:
     """The numbers in a traced graph's constant, even while a fake mode is active."""
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    with _disable_current_modes():
+    with unobserved():
         return getattr(constant, "constant", constant).tolist()
 
 
@@ -280,15 +319,19 @@ def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that are views of one another; works on fake tensors."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
+    tensor = local_part(tensor)
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def trace(function: Callable[..., Any], tensors: Sequence[Tensor]) -> fx.GraphModule:
     """The ATen graph of `function` on fake `tensors`."""
     from torch._guards import tracing
+    from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    with tracing(None), faking(tensors):
+    # AOTAutograd may be tracing the caller.
+    tensors = [mb_unwrap_functional_tensor(tensor) for tensor in tensors]
+    with tracing(None), unobserved(), faking(tensors):
         return make_fx(function)(*tensors)
 
 

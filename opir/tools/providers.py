@@ -6,6 +6,7 @@ import attrs
 
 from opir.ir import Op, Reject, registry
 from opir.ir.composition import ComposedOp
+from opir.ir.impl import Impl, Verdict
 
 
 @attrs.frozen
@@ -29,7 +30,14 @@ def _is_derived(op: Op) -> bool:
     return isinstance(op, ComposedOp) and sum(impl.kernels is None for impl in op.impls.values()) == 1
 
 
+def _availability(impl: Impl) -> Verdict:
+    try:
+        return impl.availability
+    except Exception as error:
+        return Reject(f"its `supported` raised {error!r}")
+
+
 def _offer(op: Op) -> Offer:
-    verdicts = {name: impl.availability for name, impl in op.impls.items()}
+    verdicts = {name: _availability(impl) for name, impl in op.impls.items()}
     reasons = {name: verdict.reason for name, verdict in verdicts.items() if isinstance(verdict, Reject)}
-    return Offer(op.name, tuple(op.get_priority()), tuple(op.supported_providers()), reasons)
+    return Offer(op.name, tuple(op.get_priority()), tuple(filter(verdicts.get, verdicts)), reasons)

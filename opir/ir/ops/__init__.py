@@ -1,6 +1,8 @@
 """The built-in ops."""
 
+from opir.ir import cuts as _cuts
 from opir.ir import registry as _registry
+from opir.ir import sharding as _sharding
 from opir.ir.ops import backward as _backward  # noqa: F401
 from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
 from opir.ir.ops.attention import attention
@@ -26,3 +28,5 @@ __all__ = [
     "static_quant",
 ]
 _registry.may_give_way(attention, _cached_attention, linear, residual_add, scaled_linear)
+_cuts.batched(attention, ("query", "key", "value"), dims=2)
+_sharding.LEFT_TO_PYTORCH.add(linear)
