@@ -131,6 +131,8 @@ def test_a_deep_backward_compiles(kernel):
 
 
 @pytest.mark.parametrize(("checkpointing", "autocast"), [(False, False), (True, True)])
+# transformers 5.27 sets a context variable in each layer, which would leave checkpointed layers uncompiled.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_a_tiny_llamas_loss_follows_eagers_for_50_steps(checkpointing, autocast):
     eager = tiny_model("llama", num_hidden_layers=1).float().train()
     if checkpointing:
