@@ -33,6 +33,10 @@ def pytest_runtest_setup(item):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    yield
+    # Test workers share one GPU.
+    if torch.cuda.is_available() and torch.cuda.memory_reserved() > 1 << 31:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=PROVIDERS)

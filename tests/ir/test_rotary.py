@@ -87,6 +87,12 @@ def test_apply_rotary_on_part_of_a_head_with_wider_angles(kernel, neox):
     assert_identical(ops.apply_rotary(*args), ops.apply_rotary.native(*args))
 
 
+def test_no_kernel_takes_heads_of_thousands():
+    assert (
+        ops.apply_rotary.dispatch(*ops.apply_rotary.generate_inputs(2, 4100, torch.half, DEVICE)).provider == "native"
+    )
+
+
 def test_heads_too_wide_for_a_warp_go_to_the_next_provider():
     args = randn(3, 2, 512), randn(3, 1, 512), randn(3, 1, 512)
     assert ops.apply_rotary.dispatch(*args).provider == "triton"

@@ -184,6 +184,8 @@ def test_native_fp8_products(native, name, depth, width):
     actual, exact = op(*args, **options), exactly(op, args, options)
     assert actual.dtype == exact.dtype
     assert relative_error(actual, exact) < 2**-9
+    shifted = [torch.cat([scale, scale])[len(scale) :] for scale in args[1::2]]
+    assert_identical(op(args[0], shifted[0], args[2], shifted[1], **options), actual)
 
 
 @pytest.mark.parametrize(

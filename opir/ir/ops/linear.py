@@ -36,18 +36,24 @@ def scaled_linear(
     """
     rows, outputs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight.shape[0]
     by_row, by_column = x_scale.reshape(x_scale.numel(), 1), weight_scale.reshape(1, weight_scale.numel())
-    if not _suits_tensor_cores(rows, weight):
-        wide = torch.promote_types(dtype, torch.float32)
+    wide = torch.promote_types(dtype, x_scale.dtype)
+    if wide == torch.float64 or not _suits_tensor_cores(rows, weight):
         sums = rows.to(wide) @ weight.to(wide).t()
     elif dtype != torch.bfloat16:
         one = by_row.new_ones(())
         sums = _torch.scaled_mm(rows.contiguous(), weight.t(), one, one, out_dtype=torch.float32)
     else:
-        scales = by_row.expand(rows.shape[0], 1).contiguous(), by_column.expand(1, outputs).contiguous()
-        result = _torch.scaled_mm(rows.contiguous(), weight.t(), *scales, bias, out_dtype=dtype)
+        scales = _aligned(by_row.expand(rows.shape[0], 1)), _aligned(by_column.expand(1, outputs))
+        result = _torch.scaled_mm(rows.contiguous(), weight.t(), *scales, _aligned(bias), out_dtype=dtype)
         return result.view(*x.shape[:-1], outputs)
     scaled = sums * by_row * by_column
     return (scaled if bias is None else scaled + bias).to(dtype).view(*x.shape[:-1], outputs)
+
+
+def _aligned(vector: Tensor | None) -> Any:
+    if vector is not None and vector.storage_offset():
+        return vector.clone(memory_format=torch.contiguous_format)
+    return None if vector is None else vector.contiguous()
 
 
 def has_fp8(device: torch.device) -> bool:

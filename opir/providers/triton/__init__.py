@@ -57,6 +57,6 @@ def register_stage(op: Op) -> Callable[[F], F]:
 
 
 for _op in forms.BUILT_IN:
-    # By name, so that Triton is not imported yet.
-    PROVIDER.add_stage(_op, Stage(_op.name))
+    # By name, so that Triton is not imported yet. It takes minutes to compile a rotation of very wide heads.
+    PROVIDER.add_stage(_op, Stage(_op.name, max_width=1024) if "rotary" in _op.name else Stage(_op.name))
 PROVIDER.add_skeleton(ops.attention, BareDecodeKernels)
