@@ -232,3 +232,12 @@ def test_a_model_without_ops():
     tuning = opir.tune(torch.neg, randn(2))
     assert json.loads(tuning.to_json())["priority"] == {}
     assert "Nothing is measurably faster" in str(tuning)
+
+
+def test_a_built_in_native_is_timed_under_a_graph_as_its_rivals_are(monkeypatch):
+    captures = []
+    monkeypatch.setattr(clocks, "kernel_us", lambda calls, device, capture: captures.append(capture) or 1.0)
+    monkeypatch.setattr(ranking, "_checked", lambda *_: True)
+    (timing,) = opir.tune(ir.ops.silu_and_mul, randn(2, 64)).timings
+    assert "native" in timing.microseconds
+    assert captures == [True] * len(timing.microseconds)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opir.ir import Impl, Op, Reject
+from opir.ir import Impl, Op, Reject, ops
 from opir.ir.composition import recipe_of
 from opir.ir.impl import NATIVE, Verdict
 from opir.ir.state import STATE, Layer, layered
@@ -83,11 +83,16 @@ def _microseconds(workload: Workload, impl: Impl) -> float:
     if impl.provider != NATIVE:
         calls = [functools.partial(impl.runner(args), args) for args in workload.examples]
         return clocks.kernel_us(calls, device, capture=True)
-    # In the model, native is what Inductor makes of it. One with a fake of its own may read values on the host.
+    # In the model, native is what Inductor makes of it.
     with only({op.name: (NATIVE,)}):
         compiled = compile_apart(op.torch_op, Backend())
         calls = [functools.partial(compiled, *args) for args in workload.examples]
-        return clocks.kernel_us(calls, device, capture=not op.has_own_fake)
+        return clocks.kernel_us(calls, device, capture=not any(map(_may_read_values, recipe_of(op).members)))
+
+
+def _may_read_values(op: Op) -> bool:
+    """Such a native cannot be captured, and needs a fake of its own. The built-in ops have theirs only for speed."""
+    return op.has_own_fake and not op.native.__module__.startswith(f"{ops.__name__}.")
 
 
 def proposals(workloads: Sequence[Workload], timings: Sequence[Timing]) -> dict[str, tuple[str, ...]]:
