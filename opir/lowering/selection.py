@@ -70,6 +70,10 @@ class PrioritySource:
         if asked:
             _torch.add_guard(unchanged, "opir: the priority of an op changed")
 
+    def bars(self, op: Op) -> bool:
+        """Does a strict list leave the op with no provider that runs here?"""
+        return not any(impl.supported for impl in op.order(self._priorities()).impls)
+
     def _priorities(self) -> Priorities:
         ambient = self._kept if STATE.priorities is UNSET and self._kept else STATE.priorities
         return _lenient(ambient if self._base is UNSET else stack(*self._base.layers, *ambient.layers))

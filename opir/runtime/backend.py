@@ -104,7 +104,7 @@ class Backend:
         passes = {
             "writes": (WriteForwardingPass(), flags.enable_noop),
             "noop": (NoOpEliminationPass(), flags.enable_noop),
-            "lift": (LiftPass(), flags.enable_lifting),
+            "lift": (LiftPass(_source=self._priorities), flags.enable_lifting),
             "fuse": (FusionPass(), flags.enable_fusion),
             "counters": (CounterPass(), flags.enable_fusion),
             "launches": (LaunchFusionPass(_source=self._priorities), flags.enable_fusion),

@@ -113,3 +113,14 @@ def test_a_warm_cache_gives_the_same_report_and_an_edited_op_is_not_stale(tmp_pa
     assert (cold[:2], warm[:2], edited[:2]) == ([200, 0], [200, 1], [300, 0])
     assert warm[2] == cold[2]
     assert "silu_and_mul" in warm[2]
+
+
+def test_a_strict_list_without_rotary_leaves_a_models_own_rotary_alone(op):
+    def model(x, cos, sin):
+        first, second = x.chunk(2, -1)
+        return op(x * cos + torch.cat([-second, first], -1) * sin)
+
+    with ir.set_priority(["a"], strict=True):
+        report = opir.explain(model, randn(2, 16), randn(16), randn(16))
+    assert list(report.selected_impls) == [op.name]
+    assert "no provider of apply_rotary" in str(report)
