@@ -85,27 +85,6 @@ def constant_while_tracing(function: F) -> F:
     return function
 
 
-class ModuleWithFixedDtypes(torch.nn.Module):
-    """`.to(dtype)`, `.half()` and the like leave the parameters in `fixed_dtypes` as they are. A move moves them."""
-
-    fixed_dtypes: tuple[str, ...] = ()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        fixed = {id(getattr(self, name)) for name in self.fixed_dtypes}
-
-        def convert(tensor: Tensor) -> Tensor:
-            if id(tensor) in fixed and (trial := fn(tensor.new_empty(0))).dtype != tensor.dtype:
-                return tensor.to(trial.device)
-            return fn(tensor)
-
-        return super()._apply(convert, recurse)
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(getattr(module, table) for table in tables)
-
-
 def autograd_kernel(op: OpOverload, backward: Callable[..., Any], setup_context: Callable[..., Any]) -> Any:
     """What `torch.library.register_autograd` would register: a function of the dispatch keys and the arguments."""
     from torch._library import autograd
@@ -658,6 +637,27 @@ def keeps_address(tensor: Tensor) -> None:
 
 
 # Modules
+
+
+class ModuleWithFixedDtypes(torch.nn.Module):
+    """`.to(dtype)`, `.half()` and the like leave the parameters in `fixed_dtypes` as they are. A move moves them."""
+
+    fixed_dtypes: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        fixed = {id(getattr(self, name)) for name in self.fixed_dtypes}
+
+        def convert(tensor: Tensor) -> Tensor:
+            if id(tensor) in fixed and (trial := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(trial.device)
+            return fn(tensor)
+
+        return super()._apply(convert, recurse)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, table) for table in tables)
 
 
 def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:

@@ -11,22 +11,13 @@ import opir
 from opir.lowering import FusionPass, LiftPass
 from opir.lowering.nodes import Call
 from opir.tools.demo import relative_error
-from tests.helpers import DEVICE, PassesOnly, assert_identical, run_passes
-
-TINY = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "vocab_size": 100,
-    "pad_token_id": 0,
-}
+from tests.helpers import DEVICE, TINY_SHAPE, PassesOnly, assert_identical, run_passes
 
 
 def tiny_model(family, **settings):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **TINY | settings))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **TINY_SHAPE | settings)
+    )
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)

@@ -19,6 +19,7 @@ from opir.ir.signature import Args, Signature
 from opir.ir.state import STATE, Priorities, layered
 
 F = TypeVar("F", bound=Callable[..., Any])
+Name = TypeVar("Name", str, str | None)
 _RESERVED_PROVIDERS = (NATIVE, "runtime")
 
 
@@ -41,7 +42,7 @@ _TOLERANCES = {
 }
 
 
-def _names(names: str | Iterable[str]) -> tuple[str, ...]:
+def _names(names: str | Iterable[Name]) -> tuple[str | Name, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -323,6 +324,6 @@ def register_op(
     def register(native: Callable[..., Any]) -> Op:
         op_name = getattr(native, "__name__", "") if name is None else name
         registry.check_name(op_name, "an op")
-        return Op(op_name, native, rowwise, (inplace,) if isinstance(inplace, str) else inplace and tuple(inplace))
+        return Op(op_name, native, rowwise, None if inplace is None else _names(inplace))
 
     return register if function is None else register(function)

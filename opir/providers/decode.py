@@ -15,7 +15,7 @@ from opir.ir.composition import recipe_of
 from opir.ir.impl import Runner
 from opir.ir.ops.attention import cached_attention
 from opir.ir.signature import Args
-from opir.providers.rows.flow import FLOATS, Decline, Flow, Given, Memory, Rows, in_memory
+from opir.providers.rows.flow import FLOATS, HALVES, Decline, Flow, Given, Memory, Rows, in_memory
 from opir.providers.rows.forms import BUILT_IN, Stage
 from opir.providers.rows.plan import VECTOR, Binder, Part
 from opir.providers.rows.provider import RowKernels
@@ -127,7 +127,7 @@ def _broadcast(mask: Memory) -> tuple[int, ...]:
 
 
 class DecodeKernels(RowKernels):
-    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+    dtypes: tuple[torch.dtype, ...] = HALVES
 
     def form_of(self, op: Op) -> Callable[..., Any]:
         *before, last = recipe_of(self.op).members

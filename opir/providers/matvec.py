@@ -16,7 +16,7 @@ from opir.ir.impl import Runner
 from opir.ir.ops.linear import has_fp8
 from opir.ir.ops.quant import FP8
 from opir.ir.signature import Args
-from opir.providers.rows.flow import Decline, Flow, Given, Memory, Rows, Step, Value, in_memory
+from opir.providers.rows.flow import HALVES, Decline, Flow, Given, Memory, Rows, Step, Value, in_memory
 from opir.providers.rows.forms import Stage
 from opir.providers.rows.plan import VECTOR, Binder, Part, connected
 from opir.providers.rows.provider import RowKernels
@@ -25,7 +25,6 @@ MAX_ROWS = 16
 MAX_STAGED_ROWS = 4
 MAX_STAGED_SIZE = 8192
 """Every block runs the stages before the product, so for more elements a kernel of their own is quicker."""
-HALVES = (torch.float16, torch.bfloat16)
 
 
 def _product(stage: Stage, taken: tuple[Rows, ...], weight: Memory, dtype: torch.dtype, *operands: Any) -> Value:

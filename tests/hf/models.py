@@ -3,21 +3,13 @@ import torch
 import transformers
 
 import opir
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, TINY_SHAPE
 
 EAGER = opir.CompilationConfig(mode=opir.CompilationMode.NONE)
 """The fast loop and its cache, without the wait for a compiler."""
 usual_providers = pytest.mark.usefixtures("native" if DEVICE == "cpu" else "fresh_state")
 """What a user gets: without a GPU, the tests' own setting would run Triton's interpreter."""
-TINY = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "vocab_size": 100,
-    "pad_token_id": 0,
+TINY = TINY_SHAPE | {
     "bos_token_id": 1,
     "eos_token_id": None,
     # With the usual small weights, a model repeats one token whatever its cache holds.

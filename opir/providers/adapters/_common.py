@@ -12,8 +12,6 @@ from opir.ir.impl import Verdict
 from opir.providers.rows.provider import gpu_availability
 
 DEVICE_TYPE = "cuda"
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (*HALVES, torch.float32)
 
 
 def has_gpu() -> Verdict:

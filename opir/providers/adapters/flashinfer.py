@@ -13,6 +13,7 @@ from torch import Tensor
 from opir.ir import Reject, ops
 from opir.ir.impl import Verdict
 from opir.providers.adapters import _common as needs
+from opir.providers.rows.flow import FLOATS, HALVES
 
 _HEAD_SIZES = (64, 128, 256, 512)
 
@@ -38,7 +39,7 @@ def _takes_norm(
     return (
         needs.whole_row_norm(weight, variance_size)
         and (weight_offset in (0.0, 1.0) or Reject("takes a weight_offset of 0 or 1"))
-        and needs.tensors(needs.HALVES, x=x, weight=weight)
+        and needs.tensors(HALVES, x=x, weight=weight)
         and needs.rounds_once(x, multiply_in_fp32)
         and needs.contiguous(x=x, weight=weight)
         and (x.shape[-1] % 8 == 0 or Reject("needs rows of a multiple of 8 columns"))
@@ -67,8 +68,8 @@ def _takes_rotary(
         and (head_size in _HEAD_SIZES or Reject(f"takes heads of {', '.join(map(str, _HEAD_SIZES))}"))
         # Each half of the turning columns must be whole vectors, of up to 16 elements.
         and (cos_sin_cache.shape[1] % 32 == 0 or Reject("needs a rotary dimension that is a multiple of 32"))
-        and needs.tensors(needs.HALVES, query=query, key=key)
-        and needs.tensors(needs.FLOATS, cos_sin_cache=cos_sin_cache)
+        and needs.tensors(HALVES, query=query, key=key)
+        and needs.tensors(FLOATS, cos_sin_cache=cos_sin_cache)
     )
 
 

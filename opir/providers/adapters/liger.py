@@ -10,6 +10,7 @@ from torch import Tensor
 from opir.ir import Reject, ops
 from opir.ir.impl import Verdict
 from opir.providers.adapters import _common as needs
+from opir.providers.rows.flow import FLOATS
 
 _MAX_WIDTH = 65536
 _MODULES = ("rms_norm", "fused_add_rms_norm", "swiglu", "geglu")
@@ -44,8 +45,8 @@ def _takes_norm(
         return Reject("does not round weight + weight_offset, so with an offset it needs multiply_in_fp32=True")
     return (
         needs.whole_row_norm(weight, variance_size, needs_weight=False)
-        and needs.tensors(needs.FLOATS, x=x)
-        and (weight is None or needs.tensors(needs.FLOATS, weight=weight))
+        and needs.tensors(FLOATS, x=x)
+        and (weight is None or needs.tensors(FLOATS, weight=weight))
         and needs.contiguous(weight=weight)
         and needs.even_rows("x", x)
         and _fits(x)
@@ -95,7 +96,7 @@ def _takes_gated(gate: Tensor, up: Tensor | None, approximate: str = "tanh") -> 
     if approximate != "tanh":
         return Reject("has GELU only with approximate='tanh'")
     # The kernels step through their inputs with the stride of their output.
-    return needs.tensors(needs.FLOATS, gate=gate, up=up) and needs.contiguous(gate=gate, up=up) and _fits(gate)
+    return needs.tensors(FLOATS, gate=gate, up=up) and needs.contiguous(gate=gate, up=up) and _fits(gate)
 
 
 def _gated(name: str, gate: Tensor, up: Any) -> Tensor:

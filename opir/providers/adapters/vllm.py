@@ -12,6 +12,7 @@ from torch import Tensor
 from opir.ir import Reject, ops
 from opir.ir.impl import Verdict
 from opir.providers.adapters import _common as needs
+from opir.providers.rows.flow import FLOATS
 
 _KERNELS = ("rms_norm", "fused_add_rms_norm", "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "rotary_embedding")
 _EXTENSIONS = ("vllm._C_stable_libtorch", "vllm._C")
@@ -44,7 +45,7 @@ def _takes_weight(
         needs.whole_row_norm(weight, variance_size)
         and (not weight_offset or Reject("does not take weight_offset"))
         and needs.rounds_once(x, multiply_in_fp32)
-        and needs.tensors(needs.FLOATS, x=x, weight=weight)
+        and needs.tensors(FLOATS, x=x, weight=weight)
         and needs.contiguous(weight=weight)
     )
 
@@ -95,7 +96,7 @@ def _takes_gated(gate: Tensor, up: Tensor | None, approximate: str = "none") -> 
     if up is not None:
         return Reject("needs gate and up as the halves of one tensor")
     # From sm_100 on it loads 32 bytes at once.
-    return needs.tensors(needs.FLOATS, gate=gate) and needs.contiguous(gate=gate) and needs.aligned(32, gate=gate)
+    return needs.tensors(FLOATS, gate=gate) and needs.contiguous(gate=gate) and needs.aligned(32, gate=gate)
 
 
 def _gated(kernel: Any, both: Tensor) -> Tensor:
@@ -116,8 +117,8 @@ def _takes_rotary(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
 ) -> Verdict:
     return (
-        needs.tensors(needs.FLOATS, query=query, key=key)
-        and needs.tensors(needs.FLOATS, cos_sin_cache=cos_sin_cache)
+        needs.tensors(FLOATS, query=query, key=key)
+        and needs.tensors(FLOATS, cos_sin_cache=cos_sin_cache)
         and (key is None or query.numel() % key.numel() == 0 or Reject("needs the key's heads to divide the query's"))
     )
 

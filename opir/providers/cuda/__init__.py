@@ -1,18 +1,16 @@
 """The `cuda` provider: CUDA C++ stages in a generated kernel, compiled by NVRTC on first use."""
 
-from pathlib import Path
-
 from opir.errors import RegistrationError
 from opir.ir import Op, Reject, ops
 from opir.ir.impl import Verdict
 from opir.ir.ops import backward
 from opir.ir.ops.attention import cached_attention
+from opir.providers.cuda.parts import SOURCES
 from opir.providers.decode import DecodeKernels
 from opir.providers.matvec import MatvecKernels
 from opir.providers.rows.provider import RowProvider, Stage, gpu_availability
 
 __all__ = ["register_stage"]
-_SOURCES = Path(__file__).parent / "csrc"
 
 
 class _Cuda(RowProvider):
@@ -40,19 +38,19 @@ def register_stage(op: Op, source: str) -> None:
     PROVIDER.add_stage(op, Stage(source))
 
 
+_GATED = ops.silu_and_mul, ops.gelu_and_mul, backward.silu_and_mul_backward, backward.gelu_and_mul_backward
+_ROTARY = ops.rotary_embedding, ops.apply_rotary, backward.apply_rotary_backward
 for _stage, _ops in (
-    (Stage(_SOURCES / "norm.cuh"), (ops.rms_norm, ops.fused_add_rms_norm, backward.rms_norm_backward)),
-    (Stage(_SOURCES / "activation.cuh"), (ops.silu_and_mul, ops.gelu_and_mul)),
-    (Stage(_SOURCES / "activation.cuh"), (backward.silu_and_mul_backward, backward.gelu_and_mul_backward)),
-    (Stage(_SOURCES / "rotary.cuh", max_width=256), (backward.apply_rotary_backward,)),
-    (Stage(_SOURCES / "linear.cuh"), (ops.residual_add,)),
-    (Stage(_SOURCES / "quant.cuh"), (ops.static_quant, ops.dynamic_quant)),
-    (Stage(_SOURCES / "rotary.cuh", max_width=256), (ops.rotary_embedding, ops.apply_rotary)),
+    (Stage(SOURCES / "norm.cuh"), (ops.rms_norm, ops.fused_add_rms_norm, backward.rms_norm_backward)),
+    (Stage(SOURCES / "activation.cuh"), _GATED),
+    (Stage(SOURCES / "linear.cuh"), (ops.residual_add,)),
+    (Stage(SOURCES / "quant.cuh"), (ops.static_quant, ops.dynamic_quant)),
+    (Stage(SOURCES / "rotary.cuh", max_width=256), _ROTARY),
 ):
     for _op in _ops:
         PROVIDER.add_stage(_op, _stage)
 for _op in (ops.linear, ops.scaled_linear):
-    PROVIDER.stages[_op] = Stage(_SOURCES / "linear.cuh")
+    PROVIDER.stages[_op] = Stage(SOURCES / "linear.cuh")
     PROVIDER.add_skeleton(_op, MatvecKernels)
 PROVIDER.add_skeleton(ops.attention, DecodeKernels)
 PROVIDER.add_skeleton(cached_attention, DecodeKernels)

@@ -11,7 +11,8 @@ from opir.ir import Op
 from opir.ir.signature import Args, tensors_in
 
 Shape = tuple[int, ...]
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
 
 
 class Decline(Exception):
