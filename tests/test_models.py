@@ -161,8 +161,14 @@ def test_t5(native):
         d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, feed_forward_proj="gated-gelu"
     )
     model = transformers.T5EncoderModel(config).to(DEVICE).eval()
-    report = opir.explain(model, torch.randint(100, (2, 7), device=DEVICE))
-    assert counts(report.selected_impls) == (5, 2)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    tokens = torch.randint(100, (2, 7), device=DEVICE)
+    assert counts(opir.explain(model, tokens).selected_impls) == (5, 2)
+    lifted, _ = run_passes(model, [LiftPass()], tokens)
+    # Its GELU is written out, and rounds in another order than the op's.
+    torch.testing.assert_close(lifted.last_hidden_state, model(tokens).last_hidden_state)
 
 
 @torch.no_grad()
