@@ -1,5 +1,6 @@
 import os
 
+import hypothesis
 import pytest
 import torch
 
@@ -17,6 +18,15 @@ from opir.providers.rows.provider import RowKernels
 from tests.helpers import add_marked, scale_op
 
 PROVIDERS = ops.rms_norm.supported_providers()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=1, help="run each property test with this many seeds")
+
+
+def pytest_generate_tests(metafunc):
+    if "for_all" in metafunc.fixturenames:
+        metafunc.parametrize("for_all", range(metafunc.config.option.seeds), indirect=True, ids="seed{}".format)
 
 
 def pytest_configure(config):
@@ -37,6 +47,19 @@ def fresh_state():
     # Test workers share one GPU.
     if torch.cuda.is_available() and torch.cuda.memory_reserved() > 1 << 31:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def for_all(request):
+    """`for_all(strategy, check, examples=n)` calls `check` on seeded draws. A seed is a test, so workers share them."""
+
+    def run(strategy, check, *, examples):
+        settings = hypothesis.settings(
+            max_examples=examples, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+        )
+        hypothesis.seed(request.param)(settings(hypothesis.given(strategy)(lambda drawn: check(drawn))))()
+
+    return run
 
 
 @pytest.fixture(params=PROVIDERS)
