@@ -2,20 +2,17 @@
 
 import functools
 import math
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
 
-from opir import _torch
 from opir.ir import Op
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import TYPES, Geometry, PartWriter
 from opir.providers.matvec import MatvecPlan, MatvecProgram
+from opir.providers.rows import overlap
 from opir.providers.rows.plan import VECTOR
 from opir.providers.rows.provider import Launch, Stage, architecture
 
@@ -57,7 +54,7 @@ def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device)
             device.index,
             blocks=sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues),
             threads=32 * tiling.warps,
-            pdl=arch >= 90,
+            pdl=overlap.enabled(arch),
             slots=tuple(plan.slots),
             ints=(*plan.ints, settled),
             floats=plan.floats,
@@ -65,21 +62,7 @@ def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device)
         for settled in (False, True)
     ]
     weights = {list(plan.slots)[matrix.pointer] for epilogue in program.epilogues for matrix in epilogue.matrices}
-    return lambda tensors: launches[all([_settled(tensors[slot]) for slot in weights])](tensors)  # noqa: C419
-
-
-_SEEN: dict[int, tuple[Any, ...]] = {}
-
-
-def _settled(weight: Tensor) -> bool:
-    """Is it a parameter that has not changed since an earlier launch, which waited for whatever wrote it?"""
-    if not isinstance(weight, torch.nn.Parameter):
-        return False
-    key, state = id(weight), (weight.data_ptr(), weight.is_inference() or _torch.version(weight))
-    if key not in _SEEN:
-        weakref.finalize(weight, _SEEN.pop, key, None)
-    before, _SEEN[key] = _SEEN.get(key), state
-    return before == state
+    return lambda tensors: launches[all([overlap.settled(tensors[slot]) for slot in weights])](tensors)  # noqa: C419
 
 
 @functools.cache

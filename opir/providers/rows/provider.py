@@ -16,7 +16,7 @@ from opir.ir.composition import ComposedOp, recipe_of
 from opir.ir.impl import Runner, Verdict
 from opir.ir.ops.rotary import check_positions
 from opir.ir.signature import Args, tensors_in, with_tensors
-from opir.providers.rows import forms
+from opir.providers.rows import forms, overlap
 from opir.providers.rows.flow import Decline, Flow, Memory, Step
 from opir.providers.rows.plan import Binder, Plan, contiguous_strides
 
@@ -154,6 +154,7 @@ class RowKernels:
         launch: Launch = (lambda _: None) if idle else self.provider.launcher(self.plan(args, targets), device)
         if device.type == "cpu":
             launch = _with_checked_lookups(launch, flow)
+        written = [n for n in targets or () if n is not None and args[n] is not None]
         empty = _torch.allocator(device)
         layouts = [out and (out.shape, contiguous_strides(out.shape), out.dtype) for out in flow.outputs]
         several = self.op.signature.returns_tuple
@@ -164,6 +165,8 @@ class RowKernels:
                 with torch.cuda.device(index):
                     return run(args)
             if targets:
+                for place in written:
+                    overlap.unsettle(args[place])
                 outputs = [empty(*out) if n is None else args[n] for n, out in zip(targets, layouts, strict=True)]
             else:
                 outputs = [out and empty(*out) for out in layouts]

@@ -15,6 +15,9 @@ INLINE void wait_for_previous_kernel(const auto*... addresses) {
   }
 }
 
+// Into L2, where every write lands: so it is safe before the wait, whatever the kernels before write.
+INLINE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // Accesses are written in PTX, since the compiler splits some wide stores into narrow ones.
 template <int BYTES> INLINE void read(unsigned* words, int byte, const void* from) {
   unsigned* w = words + byte / 4;
@@ -70,10 +73,9 @@ template <class T, class L, int VECTOR, int PERIOD, int REPEAT> struct Place {
     return L::FULL || (L::TILES == 1 && L::step(i) + 8 * (L::THREADS - 1) < L::WIDTH) || first + L::step(i) < L::WIDTH;
   }
 
-  // Safe before the wait even if the kernel before writes the row: L2 is where that write lands.
   INLINE void prefetch() const {
     UNROLL for (int i = 0; i < L::COUNT; i += 8) {
-      if (inside(i)) asm volatile("prefetch.global.L2 [%0];" ::"l"(at + L::step(i)));
+      if (inside(i)) prefetch_line(at + L::step(i));
     }
   }
 

@@ -31,9 +31,6 @@ template <int VECTOR> INLINE Run stream_run(const auto* from, bool wanted) {
   return run;
 }
 
-// Into L2, where every write lands: so it is safe before the wait, whatever the kernels before write.
-INLINE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
 // sums += A B^T over 16 columns. A has rows `a` and, 8 further down, `low`; each is two words, as is B's row.
 // A lane gets the sums of its quad's rows of A with rows 2 * place_in_quad() and the next of B.
 template <class T> INLINE void mma(float (&sums)[4], const unsigned* a, const unsigned* low, const unsigned* b) {
