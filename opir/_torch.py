@@ -655,6 +655,17 @@ class ModuleWithFixedDtypes(torch.nn.Module):
         return super()._apply(convert, recurse)
 
 
+class ModuleThatSeesConversions(torch.nn.Module):
+    def after_conversion(self, before: Mapping[str, Any]) -> None:
+        """Called after `.to(...)`, `.half()`, `.to_empty(...)` and the like, with the buffers that they replaced."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        self.after_conversion(before)
+        return self
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return any(getattr(module, table) for table in tables)

@@ -1,6 +1,7 @@
 """The tables that a `rope_scaling` dictionary asks for.
 
 Each kind is a function whose keyword parameters are the keys that it knows, so that no other key can be ignored.
+The arithmetic is in transformers' order: a frequency's last bit, times a long position, shows in the table.
 """
 
 import inspect
@@ -21,8 +22,12 @@ class Rope:
     max_position: int
     base: float
 
+    def periods(self) -> Tensor:
+        """For each pair of columns, the positions that turn it by one radian."""
+        return self.base ** (torch.arange(0, self.rotary_dim, 2, dtype=torch.float32) / self.rotary_dim)
+
     def frequencies(self) -> Tensor:
-        return 1.0 / self.base ** (torch.arange(0, self.rotary_dim, 2, dtype=torch.float32) / self.rotary_dim)
+        return 1.0 / self.periods()
 
 
 @attrs.frozen
@@ -47,6 +52,13 @@ def _default(rope: Rope) -> list[Table]:
 def _linear(rope: Rope, *, factor: float | Sequence[float]) -> list[Table]:
     factors = factor if isinstance(factor, Sequence) else [factor]
     return [Table(math.ceil(rope.max_position * f), rope.frequencies() / f, factor=f) for f in factors]
+
+
+def _proportional(rope: Rope, *, partial_rotary_factor: float = 1.0, factor: float = 1.0) -> list[Table]:
+    """The frequencies of a whole head, of which only the fastest turn."""
+    frequencies = rope.frequencies() / factor
+    frequencies[int(partial_rotary_factor * rope.rotary_dim // 2) :] = 0
+    return [Table(rope.max_position, frequencies)]
 
 
 def _dynamic(rope: Rope, *, factor: float) -> list[Table]:
@@ -80,6 +92,8 @@ def _yarn(
 ) -> list[Table]:
     if factor is None and original_max_position_embeddings is None:
         raise ArgumentError("rope_scaling of type 'yarn' needs 'factor' or 'original_max_position_embeddings'.")
+    if rope.base == 1:
+        raise ArgumentError("rope_scaling of type 'yarn' divides by the logarithm of base, which is 1. Pass another.")
     original = original_max_position_embeddings or rope.max_position
     stretch = factor or rope.max_position / original
 
@@ -93,11 +107,12 @@ def _yarn(
     if truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rope.rotary_dim - 1)
-    plain = rope.frequencies()
-    slowed = ((torch.arange(len(plain), dtype=torch.float32) - low) / ((high - low) or 0.001)).clamp(0, 1)
+    pairs = torch.arange(rope.rotary_dim // 2, dtype=torch.float32)
+    kept = 1 - ((pairs - low) / ((high - low) or 0.001)).clamp(0, 1)
+    frequencies = 1.0 / (stretch * rope.periods()) * (1 - kept) + rope.frequencies() * kept
     magnitude = attention_factor or (gain(mscale) / gain(mscale_all_dim) if mscale and mscale_all_dim else gain(1))
     rows = max(rope.max_position, math.ceil(original * stretch))
-    return [Table(rows, slowed * plain / stretch + (1 - slowed) * plain, magnitude)]
+    return [Table(rows, frequencies, magnitude)]
 
 
 def _longrope(
@@ -120,13 +135,14 @@ def _longrope(
         )
     divisors, mscale = (long_factor, long_mscale) if rope.max_position > original else (short_factor, short_mscale)
     stretch = max(factor or rope.max_position / original, 1)
-    magnitude = mscale or attention_factor or math.sqrt(1 + math.log(stretch) / math.log(original))
-    return [Table(rope.max_position, rope.frequencies() / torch.tensor(divisors, dtype=torch.float32), magnitude)]
+    magnitude = mscale or attention_factor or math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
+    return [Table(rope.max_position, 1.0 / (torch.tensor(divisors, dtype=torch.float32) * rope.periods()), magnitude)]
 
 
 _KINDS: dict[str, Callable[..., list[Table]]] = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,
@@ -135,7 +151,7 @@ _KINDS: dict[str, Callable[..., list[Table]]] = {
 _OLD_NAMES = {"su": "longrope"}
 # These stand in real files, and change no table of a kind that does not name them.
 _INERT = ("original_max_position_embeddings", "finetuned")
-_MAY_BE_ZERO = ("mscale", "mscale_all_dim", "truncate")
+_MAY_BE_ZERO = ("mscale", "mscale_all_dim", "truncate", "partial_rotary_factor")
 
 Scaling = tuple[str, tuple[tuple[str, Any], ...]]
 """A kind and its settings, equal for dictionaries that say the same."""
@@ -145,21 +161,42 @@ def parse(rope_scaling: Mapping[str, Any] | None, rope: Rope, head_size: int) ->
     if not isinstance(rope_scaling, Mapping | None):
         raise ArgumentError(f"rope_scaling is {rope_scaling!r}. Pass the dictionary from config.json, or None.")
     given = {key: value for key, value in (rope_scaling or {}).items() if value is not None}
-    names = {
-        _OLD_NAMES.get(name, name) for name in (str(given.pop(key)) for key in ("rope_type", "type") if key in given)
-    }
+    kind = _take_kind(given)
+    if kind == "yarn" and "truncate" in (rope_scaling or {}):
+        given.setdefault("truncate", False)  # transformers reads this null as false, and any other as the default
+    _take_repeated_arguments(kind, given, rope, head_size)
+    return kind, _settings(kind, given)
+
+
+def _take_kind(given: dict[str, Any]) -> str:
+    if nested := [key for key, value in given.items() if isinstance(value, Mapping)]:
+        raise ArgumentError(f"rope_scaling has settings for each type of layer. Pass one: rope_scaling[{nested[0]!r}].")
+    spelled = (str(given.pop(key)) for key in ("rope_type", "type") if key in given)
+    names = {_OLD_NAMES.get(name, name) for name in spelled}
     if len(names) > 1:
         raise ArgumentError(f"rope_scaling has the types {sorted(names)}. Give 'rope_type' or 'type' alone.")
     kind = names.pop() if names else "default"
     if kind not in _KINDS:
         raise ArgumentError(f"rope_scaling has the unknown type {kind!r}. {choices(kind, _KINDS)}")
+    return kind
+
+
+def _take_repeated_arguments(kind: str, given: dict[str, Any], rope: Rope, head_size: int) -> None:
+    """Two keys say again what the layer's own arguments say, and must agree with them."""
     if (theta := given.pop("rope_theta", rope.base)) != rope.base:
-        raise ArgumentError(f"rope_scaling has rope_theta={theta}, but base is {rope.base}. Pass that as base.")
-    if (share := given.pop("partial_rotary_factor", None)) is not None and int(head_size * share) != rope.rotary_dim:
-        raise ArgumentError(
-            f"rope_scaling has partial_rotary_factor={share}, but rotary_dim is {rope.rotary_dim}. "
-            f"Pass rotary_dim={int(head_size * share)}."
-        )
+        raise ArgumentError(f"rope_scaling has rope_theta={theta!r}, but base is {rope.base}. Pass that as base.")
+    if kind == "proportional":
+        width, cause = head_size, "the type 'proportional', whose table spans the head"
+    elif (share := given.pop("partial_rotary_factor", None)) is not None:
+        width = int(head_size * _checked("partial_rotary_factor", share, float))
+        cause = f"partial_rotary_factor={share}"
+    else:
+        return
+    if width != rope.rotary_dim:
+        raise ArgumentError(f"rope_scaling has {cause}, but rotary_dim is {rope.rotary_dim}. Pass rotary_dim={width}.")
+
+
+def _settings(kind: str, given: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
     _, *parameters = inspect.signature(_KINDS[kind]).parameters.values()
     known = {parameter.name: parameter for parameter in parameters}
     for parameter in parameters:
@@ -176,7 +213,7 @@ def parse(rope_scaling: Mapping[str, Any] | None, rope: Rope, head_size: int) ->
                 f"{choices(key, ['rope_type', *known])}"
             )
         settings[key] = _checked(key, value, known[key].annotation)
-    return kind, tuple(sorted(settings.items()))
+    return tuple(sorted(settings.items()))
 
 
 def _checked(key: str, value: Any, annotation: Any) -> Any:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir import ops
 from opir.ir.ops._common import FLOATS
@@ -15,8 +16,11 @@ from opir.ir.signature import Args
 from opir.layers import rope_scaling as scalings
 
 
-class RotaryEmbedding(nn.Module):
-    """`ops.rotary_embedding` with its table, whose angles are worked out in fp32 and rounded once to `dtype`."""
+class RotaryEmbedding(_torch.ModuleThatSeesConversions):
+    """`ops.rotary_embedding` with its table, whose angles are worked out in fp32 and rounded once to `dtype`.
+
+    That still holds after a cast, and after `to_empty`: no state dict has the table, so the layer fills it in again.
+    """
 
     cos_sin_cache: Tensor
 
@@ -35,17 +39,21 @@ class RotaryEmbedding(nn.Module):
         self.head_size, self.rotary_dim = head_size, rotary_dim
         self.max_position_embeddings, self.base, self.is_neox_style = max_position_embeddings, base, is_neox_style
         self.dtype = dtype or torch.get_default_dtype()
-        rope = _checked(head_size, rotary_dim, max_position_embeddings, base, self.dtype)
+        self._rope = _checked(head_size, rotary_dim, max_position_embeddings, base, self.dtype)
+        self._scaling = scalings.parse(rope_scaling, self._rope, head_size)
         # A shared layer may be made under inference mode and later be used with gradients.
         with torch.inference_mode(False):
-            tables = scalings.tables(scalings.parse(rope_scaling, rope, head_size), rope)
-            stacked = torch.cat([table.build() for table in tables]).to(self.dtype)
+            stacked = self._in_fp32().to(self.dtype)
+        tables = scalings.tables(self._scaling, self._rope)
         self.register_buffer("cos_sin_cache", stacked, persistent=False)
         self.scaling_factor_to_offset = {
             float(table.factor): sum(earlier.rows for earlier in tables[:number]) for number, table in enumerate(tables)
         }
         """For linear scaling: the first row of each factor's table, to pass in `offsets`."""
         self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self._shared = False
+        self._before_casts: dict[torch.dtype, Tensor] = {}
+        """The tables that a shared layer has had, for the models that hold it and were not cast."""
 
     def forward(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
@@ -65,36 +73,75 @@ class RotaryEmbedding(nn.Module):
     def extra_repr(self) -> str:
         return f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, base={self.base}, neox={self.is_neox_style}"
 
+    def after_conversion(self, before: Mapping[str, Any]) -> None:
+        old, new = before["cos_sin_cache"], self.cos_sin_cache
+        self.dtype = new.dtype
+        if self._shared and not old.is_meta and (new.is_meta or new.dtype != old.dtype):
+            self._before_casts[old.dtype] = old
+        if new is not old and not new.is_meta and not _torch.is_fake(new):
+            new.copy_(old if new.dtype == old.dtype and not old.is_meta else self._unrounded(old))
+
+    def _in_fp32(self) -> Tensor:
+        return torch.cat([table.build() for table in scalings.tables(self._scaling, self._rope)])
+
+    def _unrounded(self, table: Tensor) -> Tensor:
+        """What `table` was rounded from; or itself, if the user has put in values of their own."""
+        # Devices differ in a cosine's last bit, and the table may have been moved since it was built.
+        for device in [torch.device("cpu")] if table.is_meta else dict.fromkeys([table.device, torch.device("cpu")]):
+            with device:
+                exact = self._in_fp32()
+            if table.is_meta or torch.equal(exact.to(table), table):
+                return exact
+        return table
+
     def _arguments(self, positions: Tensor, query: Tensor, key: Tensor | None, offsets: Tensor | None) -> Args:
         if offsets is not None:
-            if offsets.numel() != positions.numel():
+            if not _same_tokens(offsets.shape, positions.shape):
                 raise ArgumentError(
-                    f"RotaryEmbedding: {offsets.numel()} offsets for {positions.numel()} positions. Pass one for each."
+                    f"RotaryEmbedding: {offsets.numel()} offsets for {positions.numel()} positions, of the shapes "
+                    f"{tuple(offsets.shape)} and {tuple(positions.shape)}. Pass one for each, flat or shaped alike."
                 )
             positions = positions + offsets.reshape(positions.shape)
         if query.shape[: positions.dim()] != positions.shape or not 0 < query.dim() - positions.dim() <= 2:
             # Flat positions for batched queries, or the other way round.
             for tokens in (query.shape[:-1], query.shape[:-2]):
-                if math.prod(tokens) == positions.numel() and tokens:
+                if tokens and _same_tokens(tokens, positions.shape):
                     positions = positions.reshape(tokens)
                     break
-        return positions, query, key, self.head_size, self._table_on(query.device), self.is_neox_style
+        return positions, query, key, self.head_size, self._table_for(query), self.is_neox_style
 
-    def _table_on(self, device: torch.device) -> Tensor:
+    def _table_for(self, query: Tensor) -> Tensor:
         """Models on several devices may share this layer, so the buffer stays where it is and the others get a copy."""
-        table = self.cos_sin_cache
+        table, device = self.cos_sin_cache, query.device
+        if table.dtype != query.dtype or table.is_meta:
+            table = self._before_casts.get(query.dtype, table)
         if table.device == device:
             return table
+        if table.is_meta:
+            raise ArgumentError(
+                "RotaryEmbedding: its table is on the meta device, and no state dict holds it. "
+                f"Call to_empty(device={str(device)!r}) on this layer, which fills it in."
+            )
         if (device, table.dtype) not in self._copies:
             self._copies[device, table.dtype] = table.to(device)
         return self._copies[device, table.dtype]
 
 
+def _same_tokens(one: torch.Size, other: torch.Size) -> bool:
+    """One shape is the other, or that flattened. (2, 3) is not (3, 2): a reshape would pair the wrong tokens."""
+    if math.prod(one) != math.prod(other):
+        return False
+    if len(one) <= 1 or len(other) <= 1:
+        return True
+    ours, theirs = [size for size in one if size != 1], [size for size in other if size != 1]
+    return len(ours) <= 1 or len(theirs) <= 1 or ours == theirs
+
+
 def _checked(head_size: int, rotary_dim: int, max_position: int, base: float, dtype: torch.dtype) -> scalings.Rope:
     if not isinstance(rotary_dim, int) or rotary_dim % 2 or not 0 < rotary_dim <= head_size:
         raise ArgumentError(f"rotary_dim is {rotary_dim!r}. Pass an even number from 2 to the head size, {head_size}.")
-    if not (max_position >= 1 and base > 0):
-        raise ArgumentError(f"max_position is {max_position} and base is {base}. Both must be positive.")
+    if max_position is None or base is None or not (max_position >= 1 and 0 < base < math.inf):
+        raise ArgumentError(f"max_position is {max_position} and base is {base}. Both must be positive numbers.")
     if dtype not in FLOATS:
         raise ArgumentError(f"The rotary table's dtype is {dtype}. Pass float16, bfloat16 or float32.")
     return scalings.Rope(rotary_dim, max_position, base)
@@ -123,6 +170,7 @@ def get_rope(
             layer = RotaryEmbedding(
                 head_size, rotary_dim, max_position, base, is_neox_style, dtype, rope_scaling=rope_scaling
             )
+            layer._shared = True
             _SHARED[key] = layer, layer.cos_sin_cache
         return _SHARED[key][0]
 

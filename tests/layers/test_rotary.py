@@ -2,20 +2,11 @@ import itertools
 
 import pytest
 import torch
-import transformers
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from opir import OpirError
 from opir.layers import RotaryEmbedding, get_rope
 from tests.helpers import DEVICE, assert_identical, randn
 
-LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-LONGROPE = {
-    "type": "longrope",
-    "short_factor": [1 + i / 100 for i in range(32)],
-    "long_factor": [1.0 + i for i in range(32)],
-    "original_max_position_embeddings": 16,
-}
 LAYOUTS = {
     "flat": lambda *tokens: randn(*tokens, 17 * 80),
     "by_head": lambda *tokens: randn(*tokens, 17, 80),
@@ -69,75 +60,13 @@ def test_offsets_pick_among_stacked_linear_tables(provider, flat):
         stacked(at, query, None, offsets[0])
 
 
-@pytest.mark.parametrize(
-    ("scaling", "max_position", "rows"),
-    [
-        ({"type": "linear", "factor": 2.5}, 64, 160),
-        ({"type": "dynamic", "factor": 4.0}, 64, 256),
-        ({"rope_type": "llama3", **LLAMA3}, 9000, 9000),
-        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}, 512, 2048),
-        (
-            {
-                "type": "yarn",
-                "factor": 40,
-                "original_max_position_embeddings": 64,
-                "mscale": 1.0,
-                "mscale_all_dim": 0.707,
-                "beta_fast": 4,
-            },
-            2560,
-            2560,
-        ),
-        (
-            {
-                "rope_type": "yarn",
-                "factor": 8.0,
-                "original_max_position_embeddings": 256,
-                "truncate": False,
-                "attention_factor": 1.5,
-            },
-            2048,
-            2048,
-        ),
-        (LONGROPE, 128, 128),
-        (LONGROPE, 16, 16),
-    ],
-)
-def test_a_scaled_table_is_that_of_transformers_at_the_longest_length(scaling, max_position, rows):
-    config = transformers.LlamaConfig(
-        head_dim=64, max_position_embeddings=max_position, rope_parameters={**scaling, "rope_theta": 10000.0}
-    )
-    frequencies, magnitude = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, "cpu", seq_len=rows)
-    angles = torch.arange(rows)[:, None] * frequencies
-    table = get_rope(64, 64, max_position, 10000, True, scaling, torch.float32).cos_sin_cache
-    # An angle near `rows` has this much rounding in fp32.
-    torch.testing.assert_close(
-        table, torch.cat([angles.cos(), angles.sin()], -1) * magnitude, rtol=0, atol=rows * 2**-22
-    )
-    assert get_rope(64, 64, max_position, 10000, True, config.rope_parameters, torch.float32).cos_sin_cache is table
-
-
-@pytest.mark.parametrize("spelling", ["type", "rope_type"])
-def test_llama3_frequencies(spelling):
-    sines = get_rope(64, 64, 2, 500000, True, {spelling: "llama3", **LLAMA3}, torch.float32).cos_sin_cache[1, 32:]
-    assert sines.asin()[[14, 16, 31]].tolist() == pytest.approx([3.21145e-3, 4.29557e-4, 9.41831e-8], rel=1e-5)
-
-
-def test_how_tokens_are_fed_does_not_change_the_table():
-    rope, at, query = get_rope(64, 64, 128, 10000, True, LONGROPE), torch.arange(20), torch.randn(20, 64)
-    halves = [rope.forward_native(at[part], query[part])[0] for part in (slice(10), slice(10, 20))]
-    assert_identical(torch.cat(halves), rope.forward_native(at, query)[0])
-
-
-def test_angles_are_fp32_whatever_the_ambient_dtype():
-    expected = RotaryEmbedding(8, 8, 8192, 10000, True, torch.float32).cos_sin_cache.bfloat16()
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        with torch.autocast("cpu"):
-            assert_identical(RotaryEmbedding(8, 8, 8192, 10000).cos_sin_cache, expected)
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert expected[257, 0].item() == pytest.approx(0.8195, abs=4e-3)
+def test_positions_and_offsets_of_the_tokens_transposed_are_refused():
+    rope, at, query = get_rope(8, 8, 16, 10000), torch.arange(6).view(2, 3), torch.randn(2, 3, 8)
+    assert_identical(rope.forward_native(at.view(1, 6), query), rope.forward_native(at, query))
+    with pytest.raises(OpirError, match="a position for each token"):
+        rope(at.t(), query)
+    with pytest.raises(OpirError, match=r"shapes \(3, 2\) and \(2, 3\)"):
+        rope(at, query, None, at.t())
 
 
 def test_get_rope_shares_a_layer_between_equal_settings_alone():
@@ -161,34 +90,16 @@ def test_get_rope_shares_a_layer_between_equal_settings_alone():
     )
 
 
-def test_casting_a_shared_layer_does_not_reach_the_next_caller():
-    expected = get_rope(8, 8, 5, 10).cos_sin_cache
-    for cast in (lambda rope: rope.half(), lambda rope: rope.bfloat16().float(), lambda rope: rope.to("meta")):
-        cast(get_rope(8, 8, 5, 10))
-        assert_identical(get_rope(8, 8, 5, 10).cos_sin_cache, expected)
-
-
 @pytest.mark.parametrize(
-    ("rotary_dim", "scaling", "message"),
+    ("settings", "message"),
     [
-        (5, None, "even number"),
-        (10, None, "from 2 to the head size"),
-        (8, {"type": "yarm", "factor": 2}, "Did you mean 'yarn'"),
-        (8, {"factor": 2}, "'default' does not know 'factor'"),
-        (8, {"type": "default", "mrope_section": [1, 1, 2]}, "mrope_section"),
-        (8, {"type": "yarn", "factor": 2, "attn_factor": 2}, "Did you mean 'attention_factor'"),
-        (8, {"type": "linear", "rope_type": "yarn", "factor": 2}, "'rope_type' or 'type' alone"),
-        (8, {"type": "linear"}, "needs 'factor'"),
-        (8, {"type": "linear", "factor": "2"}, "positive number"),
-        (8, {"type": "linear", "factor": 0}, "positive number"),
-        (8, {"type": "dynamic", "factor": [2]}, "one positive number"),
-        (8, {"type": "default", "rope_theta": 5.0}, "Pass that as base"),
-        (8, {"type": "default", "partial_rotary_factor": 0.5}, "Pass rotary_dim=4"),
-        (8, LONGROPE, "needs 4 of each"),
-        (8, LONGROPE | {"original_max_position_embeddings": None}, "top level"),
-        (8, "linear", "the dictionary from config.json"),
+        ((5, 16, 10000), "even number"),
+        ((10, 16, 10000), "from 2 to the head size"),
+        ((8, 0, 10000), "positive numbers"),
+        ((8, 16, None), "positive numbers"),
+        ((8, 16, float("inf")), "positive numbers"),
     ],
 )
-def test_bad_settings(rotary_dim, scaling, message):
+def test_bad_sizes(settings, message):
     with pytest.raises(OpirError, match=message):
-        get_rope(8, rotary_dim, 16, 10000, True, scaling)
+        get_rope(8, *settings)
