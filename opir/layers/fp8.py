@@ -1,5 +1,6 @@
 """A linear layer with fp8 weights and activations, and how it is saved and loaded."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Fp8Linear(_torch.ModuleWithFixedDtypes):
         self.register_load_state_dict_pre_hook(_follow_saved_scale)
 
     @classmethod
+    @torch.inference_mode(False)  # inference tensors could not be loaded into, nor pass a gradient
     @torch.no_grad()
     def from_linear(cls, linear: nn.Linear, input_scale: Tensor | float | None = None) -> "Fp8Linear":
         """`input_scale` is the largest magnitude expected of an input, over 448. Larger inputs saturate."""
@@ -96,20 +98,35 @@ def _save_own_scale(layer: Fp8Linear, state: dict[str, Any], prefix: str, _: Any
         state[key] = state[key].clone()
 
 
-def check_saved(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Loading would cast 16-bit weights to fp8 with no scale. Refuse before anything under `module` has changed."""
+def check_saved(
+    module: nn.Module, state: dict[str, Any], prefix: str, *_: Any, replaced: Collection[nn.Module] = ()
+) -> None:
+    """Loading would cast 16-bit weights to fp8 with no scale. Refuse before anything under `module` has changed.
+
+    The layers in `replaced` are about to become `Fp8Linear`s.
+    """
     for name, layer in module.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-        stem = f"{name}." if name else ""
-        saved = state.get(f"{stem}weight")
-        if saved is None or not isinstance(layer, Fp8Linear | nn.Linear):
+        if not isinstance(layer, Fp8Linear | nn.Linear):
             continue
-        if (saved.dtype == FP8) != isinstance(layer, Fp8Linear):
+        stem, in_fp8 = f"{name}." if name else "", isinstance(layer, Fp8Linear) or layer in replaced
+        saved = state.get(f"{stem}weight")
+        if saved is not None and (saved.dtype == FP8) != in_fp8:
             raise ArgumentError(
                 f"{stem}weight is saved in {saved.dtype}, and the layer is {type(layer).__name__}. Load unquantised "
                 "weights before quantize_fp8; load quantised ones after it, with the same skip."
             )
-        if saved.dtype == FP8 and f"{stem}weight_scale" not in state:
+        if not in_fp8:
+            continue
+        if saved is not None and f"{stem}weight_scale" not in state:
             raise ArgumentError(f"{stem}weight is saved without {stem}weight_scale. Load a whole state_dict.")
+        outputs = layer.out_features
+        shapes = {"weight": (outputs, layer.in_features), "weight_scale": (outputs, 1), "input_scale": (1,)}
+        for key, shape in shapes.items():
+            if (found := state.get(stem + key)) is not None and found.shape != shape:
+                raise ArgumentError(
+                    f"{stem}{key} is saved with the shape {tuple(found.shape)}, and the layer needs {shape}. "
+                    "Load a state_dict that quantize_fp8 made for a model of these sizes."
+                )
 
 
 def _follow_saved_scale(layer: Fp8Linear, state: dict[str, Any], prefix: str, *_: Any) -> None:

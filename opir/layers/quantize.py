@@ -1,7 +1,6 @@
 """Converting a model's linear layers to fp8, in place."""
 
-import collections
-import inspect
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,15 +9,13 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from opir import _torch
-from opir.errors import ArgumentError, OpirError, UnknownNameError, choices
+from opir.errors import ArgumentError, OpirError
 from opir.ir import ops
 from opir.ir.ops.linear import has_fp8
+from opir.layers import survey
 from opir.layers.fp8 import Fp8Linear, check_saved
 
 log = logging.getLogger(__name__)
-_USUAL_SKIP = ("lm_head",)
-_SKIPPED = "named in skip"
 
 
 @attrs.frozen
@@ -36,7 +33,7 @@ class Conversion:
 
 def quantize_fp8(
     model: nn.Module,
-    skip: Iterable[str] = _USUAL_SKIP,
+    skip: Iterable[str] = survey.USUAL_SKIP,
     *,
     calibration: Iterable[Any] | Callable[[nn.Module], Any] | None = None,
 ) -> Conversion:
@@ -51,7 +48,7 @@ def quantize_fp8(
             f"quantize_fp8 converts the layers within a module, not a {type(model).__name__}. "
             "For one layer, use opir.layers.Fp8Linear.from_linear."
         )
-    places, skipped = _survey(model, _checked_skip(model, skip))
+    places, skipped = survey.layers(model, skip)
     for names in places:
         _check_weight(names[0], model.get_submodule(names[0]).weight)  # type: ignore[arg-type]
     scales = {} if calibration is None else _calibrate(model, [names[0] for names in places], calibration)
@@ -59,12 +56,13 @@ def quantize_fp8(
         layer = Fp8Linear.from_linear(model.get_submodule(names[0]), scales.get(names[0]))  # type: ignore[arg-type]
         for name in names:
             model.set_submodule(name, layer)
-    if places:
-        _share_equal_scales(model)
-        model.register_load_state_dict_pre_hook(check_saved)
+    _share_equal_scales(model)
+    read = tuple(name for name, why in skipped.items() if why == survey.READ)
+    if places or read:
+        model.register_load_state_dict_pre_hook(functools.partial(_before_loading, read))
         model.register_load_state_dict_post_hook(_share_equal_scales)
     done = Conversion(tuple(name for names in places for name in names), skipped)
-    if set(skipped.values()) - {_SKIPPED} or not places:
+    if set(skipped.values()) - {survey.SKIPPED} or not places:
         log.warning("%s", done)
     return done
 
@@ -78,59 +76,13 @@ def check_device(device: torch.device) -> None:
         )
 
 
-def _covers(pattern: str, name: str) -> bool:
-    return f".{pattern}." in f".{name}."
-
-
-def _checked_skip(model: nn.Module, skip: Iterable[str]) -> tuple[str, ...]:
-    patterns = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (None,)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ArgumentError(f"quantize_fp8: skip is {skip!r}. Pass a list of names, such as ['lm_head', 'layers.0'].")
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    for pattern in set(patterns) - set(_USUAL_SKIP):
-        if not any(_covers(str(pattern), name) for name in names):
-            parts = {part for name in names for part in name.split(".") if part and not part.isdigit()}
-            raise UnknownNameError(f"quantize_fp8: no module matches {pattern!r} in skip. {choices(pattern, parts)}")
-    return patterns  # type: ignore[return-value]
-
-
-def _survey(model: nn.Module, skip: tuple[str, ...]) -> tuple[list[list[str]], dict[str, str]]:
-    """The names of each layer to convert, and why not for the rest. It keeps no layer alive."""
-    names_of = collections.defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear):
-            names_of[module].append(name)
-    owners = collections.Counter(id(own) for module in model.modules() for own in module.parameters(recurse=False))
-    places, skipped = [], dict[str, str]()
-    for layer, names in names_of.items():
-        wanted = not any(_covers(pattern, name) for pattern in skip for name in names)
-        if why := _against(model, layer, names, owners) if wanted else _SKIPPED:
-            skipped |= dict.fromkeys(names, why)
-        else:
-            places.append(names)
-    return places, skipped
-
-
-def _against(model: nn.Module, layer: nn.Linear, names: list[str], owners: Mapping[int, int]) -> str | None:
-    if type(layer) is not nn.Linear:
-        return f"it is a {type(layer).__name__}, which may do more than nn.Linear"
-    if _torch.has_hooks(layer) or "forward" in vars(layer):
-        return "it has hooks, which would be lost"
-    if type(layer.weight) is not nn.Parameter or layer.weight.dtype not in (
-        torch.float16,
-        torch.bfloat16,
-        torch.float32,
-    ):
-        return "its weight is not a plain parameter in float16, bfloat16 or float32"
-    if any(owners[id(own)] > 1 for own in layer.parameters()):
-        return "its weight is tied to another module's"
-    if any(size == 0 or size % 16 for size in layer.weight.shape):
-        return f"fp8 products need multiples of 16, and it is {layer.out_features} by {layer.in_features}"
-    for parent, _, child in (name.rpartition(".") for name in names):
-        code = getattr(inspect.unwrap(type(model.get_submodule(parent)).forward), "__code__", None)
-        if code and {child, "weight"} <= set(code.co_names):
-            return "the module that holds it may read its weight directly"
-    return None
+def _before_loading(read: tuple[str, ...], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A state dict may hold in fp8 a layer that was left here for fear of a read. It is loaded as it was saved."""
+    saved = [name for name in read if f"{prefix}{name}.weight_scale" in state]
+    plain = {name: layer for name in saved if type(layer := model.get_submodule(name)) is nn.Linear}
+    check_saved(model, state, prefix, replaced=list(plain.values()))
+    for name, layer in plain.items():
+        model.set_submodule(name, Fp8Linear.from_linear(layer))
 
 
 def _check_weight(name: str, weight: Tensor) -> None:

@@ -96,6 +96,45 @@ def test_what_cannot_be_converted_stays_and_is_listed(caplog):
         assert re.search(f"{name} stays as it is: .*{reason}", caplog.text)
 
 
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.used, self.experts = nn.Linear(16, 16), nn.Linear(16, 16), nn.ModuleList([nn.Linear(16, 16)])
+        self.inner = nn.ModuleDict({"gate": nn.Linear(16, 16), "used": nn.Linear(16, 16)})
+
+    def route(self, x):
+        return x @ self.gate.weight.float().T @ self.inner.used.weight.float().T
+
+    def reset(self):
+        self.inner.gate.weight.zero_()
+
+    def forward(self, x):
+        return sum(self.route(x) @ self.experts[n].weight.float().T for n in range(1))
+
+
+def test_a_weight_that_is_read_from_a_method_a_list_or_further_up_stays():
+    model, x = Router(), torch.randn(2, 16)
+    expected = model(x)
+    assert opir.quantize_fp8(model).converted == ("used", "inner.gate")
+    assert_identical(model(x), expected)
+
+    # Stored state dicts have such layers in fp8.
+    stored = Fp8Linear.from_linear(nn.Linear(16, 16))
+    copied = copy.deepcopy(model)
+    copied.load_state_dict(model.state_dict() | stored.state_dict(prefix="gate."))
+    assert_identical(copied.gate(x), stored(x))
+    assert type(model.gate) is nn.Linear
+
+
+def test_a_model_converted_in_inference_mode_loads_and_passes_gradients():
+    model, x = mlp(), randn(2, 64, requires_grad=True)
+    with torch.inference_mode():
+        opir.quantize_fp8(model, calibration=[x])
+    model(x).sum().backward()
+    assert x.grad.any()
+    assert not model.load_state_dict(model.state_dict()).missing_keys
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -167,7 +206,7 @@ def test_the_first_stored_format_loads():
     assert layer(torch.full((16,), 1000.0)).tolist() == [448 * 2 * n + 1 for n in range(16)]
 
 
-def test_weights_of_the_other_kind_are_refused_before_any_is_loaded():
+def test_weights_of_another_kind_or_shape_are_refused_before_any_is_loaded():
     plain, model, partly = mlp(), mlp(), mlp()
     opir.quantize_fp8(model)
     opir.quantize_fp8(partly, skip=["2"])
@@ -176,6 +215,12 @@ def test_weights_of_the_other_kind_are_refused_before_any_is_loaded():
         with pytest.raises(OpirError, match="same skip"):
             target.load_state_dict(source.state_dict(), strict=False)
         assert_identical(target.state_dict(), before)
+    before = copy.deepcopy(model.state_dict())
+    for key in ("2.weight", "2.weight_scale", "2.input_scale"):
+        wrong = {"0.bias": before["0.bias"] + 1, key: torch.ones(2).to(before.get(key, torch.ones(1)).dtype)}
+        with pytest.raises(OpirError, match=rf"{key} is saved with the shape \(2,\)"):
+            model.load_state_dict(before | wrong)
+        assert_identical(model.state_dict(), before)
 
 
 @pytest.mark.parametrize("quant", ["dynamic_quant", "static_quant"])
