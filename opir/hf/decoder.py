@@ -11,7 +11,7 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import NoProviderError, UnknownNameError
 from opir.hf import caches
-from opir.hf.library import cache_keyword
+from opir.hf.library import cache_keyword, first_line
 from opir.hf.support import Unsupported
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
@@ -146,7 +146,7 @@ class Decoders:
             self._by_rows = {}
             raise Unsupported("there is no memory for a static cache") from error
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             self._by_rows = {}
             self._failure = cause if isinstance(error, Unsupported) else f"the decode step cannot be compiled ({cause})"
             raise Unsupported(self._failure) from error

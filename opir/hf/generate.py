@@ -80,8 +80,8 @@ class _Generate:
         except Unsupported as refusal:
             why = str(refusal)
         if why and why not in self._said:
-            self._said.add(why)
             warnings.warn(f"opir leaves this call of generate to transformers' own loop: {why}.", stacklevel=2)
+            self._said.add(why)  # not before: where the warning is an error, it must be one at every call
         return self.__wrapped__(*args, **kwargs)
 
     def _fast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

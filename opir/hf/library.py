@@ -1,4 +1,4 @@
-"""Importing transformers, and what differs between its releases."""
+"""Importing transformers, what differs between its releases, and its errors."""
 
 import inspect
 from typing import Any
@@ -19,3 +19,8 @@ def transformers() -> Any:
 def cache_keyword(model: Any) -> str:
     """The name under which the model's `forward` takes its KV cache."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def first_line(error: Exception) -> str:
+    """The errors of transformers and of Dynamo run to pages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

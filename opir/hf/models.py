@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opir.errors import OpirError
-from opir.hf.library import transformers
+from opir.hf.library import first_line, transformers
 
 
 def _shape(family: str, hidden: int, mlp: int, layers: int, heads: tuple[int, int, int], **more: Any) -> dict[str, Any]:
@@ -50,10 +50,16 @@ def _pretrained(name: str, dtype: torch.dtype) -> Any:
     try:
         config = library.AutoConfig.from_pretrained(name)
         loader = library.AutoModelForSeq2SeqLM if config.is_encoder_decoder else library.AutoModelForCausalLM
-        return loader.from_pretrained(name, dtype=dtype)
-    except (OSError, ValueError) as error:
+        model, loading = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    except Exception as error:  # each format of weights has errors of its own
         raise OpirError(
-            f"Cannot load {name!r}: {str(error).splitlines()[0]}\n"
+            f"Cannot load {name!r}: {first_line(error)}\n"
             "Give the name of a language model on huggingface.co, a folder with its config.json and weights, "
             f"or a built-in shape: {', '.join(SHAPES)}."
         ) from error
+    if any(key.endswith(".weight_scale") for key in loading["unexpected_keys"]):
+        raise OpirError(
+            f"Cannot load {name!r}: its weights are quantised, and transformers drops their scales. "
+            "Give the unconverted model, with --fp8."
+        )
+    return model

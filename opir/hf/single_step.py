@@ -15,6 +15,11 @@ from opir.hf.library import cache_keyword, transformers
 _CHUNK = 512
 
 
+def check_has_step(model: Any) -> None:
+    if why := support.against_static_cache(model):
+        raise ArgumentError(f"There is no fixed decode step for this model: {why}. Give one such as llama-1b.")
+
+
 class DecodeStep:
     """Feeds the last column of `tokens` to a model whose `StaticCache` holds the others, with `room` rows to spare.
 
@@ -23,8 +28,7 @@ class DecodeStep:
 
     @torch.no_grad()
     def __init__(self, model: Any, tokens: Tensor, room: int = 512) -> None:
-        if why := support.against_static_cache(model):
-            raise ArgumentError(f"There is no fixed decode step for this model: {why}. Give one such as llama-1b.")
+        check_has_step(model)
         batch, self._context = len(tokens), tokens.shape[1] - 1
         _, history = caches.prefill(model, input_ids=tokens[:, :-1], **support.last_logits_only(model))
         self.device, self.room, self._left = tokens.device, room, room

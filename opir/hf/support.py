@@ -11,6 +11,7 @@ from opir import _torch
 from opir.hf import caches
 from opir.hf.library import CACHE_KEYWORDS, cache_keyword, transformers
 
+_OLDEST_RELEASE = (5, 17)
 _LOOP_METHODS = ("generate", "_sample", "_prefill", "_update_model_kwargs_for_generation")
 _STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "inputs_embeds", *CACHE_KEYWORDS)
 _STOCK_SETTINGS = (
@@ -41,7 +42,9 @@ def last_logits_only(model: Any) -> dict[str, int]:
 
 
 def against_static_cache(model: Any) -> str | None:
-    name = type(model).__name__
+    name, release = type(model).__name__, transformers().__version__
+    if tuple(map(int, release.split(".")[:2])) < _OLDEST_RELEASE:
+        return f"transformers {release} is too old; run pip install --upgrade transformers"
     if model.config.is_encoder_decoder:
         return f"{name} is an encoder-decoder"
     if missing := {"attention_mask", "position_ids", cache_keyword(model)}.difference(

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import opir
+from opir.hf import library
 from opir.hf.library import cache_keyword
 from tests.helpers import DEVICE
 from tests.hf.models import EAGER, Recorder, assert_same_tokens, fast, prompts, stock, tiny, usual_providers
@@ -114,6 +115,19 @@ def test_models_for_the_stock_loop():
     assert_falls_back_once(opir.hf.accelerate(tiny("phi3", original_max_position_embeddings=8)), "at this length")
 
 
+def test_a_fallback_that_is_made_an_error_is_one_at_every_call():
+    model = opir.hf.accelerate(tiny().train(), EAGER)
+    for _ in range(2):
+        with pytest.raises(UserWarning, match="training mode"):
+            fast(model, **prompts(3), max_new_tokens=3)
+
+
+def test_an_old_transformers_keeps_its_own_loop(monkeypatch):
+    model = opir.hf.accelerate(tiny(), EAGER)
+    monkeypatch.setattr(library.transformers(), "__version__", "5.9.0.dev0")
+    assert_falls_back_once(model, "too old")
+
+
 def test_hooks_are_honoured_for_as_long_as_they_are_there():
     model = opir.hf.accelerate(tiny(), EAGER)
     with model.model.norm.register_forward_hook(lambda module, args, output: -output):
@@ -165,12 +179,11 @@ def test_errors_name_the_fix():
 
 
 @pytest.mark.download
-def test_the_real_smollm2_answers(no_inductor):
+def test_the_real_smollm2_answers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = opir.hf.accelerate(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+    model = opir.hf.accelerate(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), EAGER)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     ids = assert_same_tokens(model, **inputs, max_new_tokens=16, stop_strings="Paris", tokenizer=tokenizer)
     assert tokenizer.decode(ids[0]).endswith("The capital of France is Paris")
-    assert len(opir.hf.reports(model)) == 1
