@@ -1,5 +1,6 @@
 """One decode step of a Hugging Face model: eager, under `torch.compile` and under opir."""
 
+import contextlib
 import gc
 import statistics
 import time
@@ -10,8 +11,10 @@ import attrs
 import torch
 from torch import Tensor
 
-from opir import hf, ir
-from opir.errors import ArgumentError, UnknownNameError, choices
+from opir import _torch, hf, ir
+from opir.errors import ArgumentError, OpirError, UnknownNameError, choices
+from opir.hf.library import first_line
+from opir.hf.single_step import check_has_step
 from opir.layers import Fp8Linear
 from opir.layers.quantize import check_device, quantize_fp8
 from opir.runtime.backend import Backend
@@ -86,7 +89,13 @@ def measure(name: str, forward: Callable[..., Any], step: hf.DecodeStep, exact: 
         torch.cuda.reset_peak_memory_stats(step.device)
     step.rewind()
     start = _clock(step.device)
-    step(forward)
+    try:
+        _torch.call_compiled(step, (forward,), contextlib.nullcontext)
+    except Exception as error:
+        if not _torch.is_compile_error(error):
+            raise
+        why = f"{name!r} cannot compile this model's step as one graph ({first_line(error)})"
+        raise OpirError(f"{why}. Leave it out with --only, or give another model.") from error
     first_call = _clock(step.device) - start
     milliseconds = step_ms(step, forward, steps)
     peak = torch.cuda.max_memory_allocated(step.device) / 2**20 if on_gpu else None
@@ -104,6 +113,7 @@ def bench(
     fp8: bool = False,
 ) -> list[Measurement]:
     """With `fp8`, the model is then converted and measured again, against the same fp32 run."""
+    check_has_step(model)
     if fp8:
         check_device(model.device)
     tokens = random_tokens(model, batch, context)

@@ -23,16 +23,19 @@ from opir.tools.providers import offers
 from opir.tools.tune import tune_call
 from opir.tools.tune.ranking import only
 
+log = logging.getLogger(__name__)
+_BATCH, _CONTEXT = 1, 512
 
-def _dtype_and_device(options: argparse.Namespace) -> tuple[torch.dtype, str]:
+
+def _load(loader: Callable[[str, torch.dtype, str], Any], options: argparse.Namespace) -> Any:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise OpirError("PyTorch sees no GPU. Pass --device cpu.")
-    return getattr(torch, options.dtype), options.device
+    torch.manual_seed(0)  # for the weights of a built-in shape
+    return loader(options.model, getattr(torch, options.dtype), options.device)
 
 
 def _decode_step(options: argparse.Namespace) -> Callable[[], Any]:
-    torch.manual_seed(0)  # for the weights of a built-in shape
-    model = hf.load_decoder(options.model, *_dtype_and_device(options))
+    model = _load(hf.load_decoder, options)
     if options.fp8:
         quantize_fp8(model)
     inputs = hf.DecodeStep(model, bench.random_tokens(model, options.batch, options.context)).inputs
@@ -40,7 +43,9 @@ def _decode_step(options: argparse.Namespace) -> Callable[[], Any]:
 
 
 def _prompt(options: argparse.Namespace) -> Callable[[], Any]:
-    model, inputs = hf.load(options.model, *_dtype_and_device(options))
+    if (options.batch, options.context) != (_BATCH, _CONTEXT):
+        log.warning("--batch and --context are ignored for a prompt. Pass --decode to explain such a decode step.")
+    model, inputs = _load(hf.load, options)
     if options.fp8:
         quantize_fp8(model)
     return lambda: model(**inputs)
@@ -71,17 +76,19 @@ def _tune(options: argparse.Namespace) -> None:
     with only({}), terminal.progress() as progress:
         progress("Loading the model", 0, None)
         tuning = tune_call(_decode_step(options), progress)
-    if options.json:
-        print(tuning.to_json())
-    else:
-        views.print_tuning(terminal.output(), tuning)
-    tuning.save(options.output)
+    # Neither a closed pipe nor a full disk may lose both records of the result.
+    try:
+        tuning.save(options.output)
+    finally:
+        if options.json:
+            print(tuning.to_json())
+        else:
+            views.print_tuning(terminal.output(), tuning)
     print(f"Wrote {options.output}. To use it, set OPIR_PRIORITY to its path.", file=sys.stderr)
 
 
 def _bench(options: argparse.Namespace) -> None:
-    torch.manual_seed(0)  # for the weights of a built-in shape
-    model = hf.load_decoder(options.model, *_dtype_and_device(options))
+    model = _load(hf.load_decoder, options)
     results = bench.bench(model, options.batch, options.context, options.steps, options.only, options.fp8)
     device = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     setting = {name: getattr(options, name) for name in ("model", "dtype", "batch", "context")} | {"device": device}
@@ -104,10 +111,12 @@ def _whole(text: str) -> int:
     return int(text)
 
 
-def _add_step_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--batch", type=_positive, default=1, help="sequences in the decode step (default: 1)")
-    command.add_argument("--context", type=_positive, default=512, help="tokens in its cache (default: 512)")
-    command.add_argument("--fp8", action="store_true", help="convert the model to fp8 first")
+def _add_step_options(command: argparse.ArgumentParser, fp8: str = "convert the model to fp8 first") -> None:
+    command.add_argument("--batch", type=_positive, default=_BATCH, help="sequences in the step (default: %(default)s)")
+    command.add_argument(
+        "--context", type=_positive, default=_CONTEXT, help="tokens in its cache (default: %(default)s)"
+    )
+    command.add_argument("--fp8", action="store_true", help=fp8)
 
 
 def _add_model_options(command: argparse.ArgumentParser) -> None:
@@ -121,7 +130,7 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
     )
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="opir", description="An operator IR for PyTorch.")
     parser.set_defaults(logged=0)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -146,23 +155,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     command = commands.add_parser("bench", help="time a model's decode step: eager, torch.compile and opir")
     _add_model_options(command)
-    command.add_argument("--batch", type=_positive, default=1, help="sequences (default: 1)")
-    command.add_argument("--context", type=_positive, default=512, help="tokens in the cache (default: 512)")
+    _add_step_options(command, fp8="then convert the model to fp8, and time that too")
     command.add_argument("--steps", type=_positive, default=30, help="steps in each timed round (default: 30)")
     command.add_argument("--only", nargs="+", choices=bench.CONTENDERS, default=bench.CONTENDERS, help="what to run")
-    command.add_argument("--fp8", action="store_true", help="then convert the model to fp8, and time that too")
     command.set_defaults(run=_bench)
 
     command = commands.add_parser("demo", help="compile a small built-in decoder and check it against eager")
     command.set_defaults(run=lambda _: demo())
 
     check_command.add_command(commands)
+    return parser
 
-    options = parser.parse_args(arguments)
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
     try:
         with terminal.logging_at(max(logging.WARNING - 10 * options.logged, logging.DEBUG)):
             options.run(options)
     except OpirError as error:
         print(f"opir: {error}", file=sys.stderr)
+        return 1
+    except torch.OutOfMemoryError:
+        print("opir: the GPU is out of memory. Give a smaller model, --batch or --context.", file=sys.stderr)
         return 1
     return 0

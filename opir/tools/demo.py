@@ -1,5 +1,6 @@
 """A small decoder in plain PyTorch, compiled through opir and held against eager."""
 
+import contextlib
 import copy
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from opir import _torch
 from opir.errors import OpirError
 from opir.runtime.backend import Backend
 
@@ -69,7 +71,8 @@ def demo() -> None:
     backend = Backend()
     compiled = torch.compile(model, backend=backend, mode=mode, fullgraph=True)
     exact = copy.deepcopy(model).float()(tokens)
-    ours, eager = relative_error(compiled(tokens), exact), relative_error(model(tokens), exact)
+    logits = _torch.call_compiled(compiled, (tokens,), contextlib.nullcontext)
+    ours, eager = relative_error(logits, exact), relative_error(model(tokens), exact)
     print(backend.reports[-1])
     print(f"\nLogit error against fp32: opir {ours:.2e}, eager {eager:.2e}")
     if not ours <= 1.25 * eager:

@@ -1,13 +1,14 @@
 """What opir would do with a model, without the wait for Inductor."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from opir import _torch
+from opir.errors import ArgumentError
 from opir.lowering import Report
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig
@@ -24,14 +25,27 @@ class Explainer(Backend):
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Call `model` once through the passes, and return one report for all of its graphs."""
+    check_callable("explain", model)
     return explain_under(None, lambda: model(*args, **kwargs))
 
 
 def explain_under(config: CompilationConfig | None, call: Callable[[], Any]) -> Report:
     backend = Explainer(config)
-    with _torch.no_recompile_limit():
+    with sparing_recompiles():
         compile_apart(call, backend)()
     return Report.merged(backend.reports)
+
+
+def check_callable(tool: str, model: Any) -> None:
+    if not callable(model):
+        raise ArgumentError(f"opir.{tool} takes a model or a function and then its arguments, not {model!r}.")
+
+
+@contextlib.contextmanager
+def sparing_recompiles() -> Iterator[None]:
+    """After a graph break Dynamo compiles the model's own functions, and a tool would use up their recompiles."""
+    with _torch.no_recompile_limit(), _torch.forgetting_compiles():
+        yield
 
 
 def compile_apart(function: Callable[..., Any], backend: Backend, mode: str | None = None) -> Callable[..., Any]:

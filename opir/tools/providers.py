@@ -1,10 +1,11 @@
-"""Which providers each op has on this machine."""
+"""The ops that there are, and which providers each has on this machine."""
 
+import functools
 from collections.abc import Sequence
 
 import attrs
 
-from opir.ir import Op, Reject, registry
+from opir.ir import Op, Reject, compose, registry
 from opir.ir.composition import ComposedOp
 from opir.ir.impl import Impl, Verdict
 
@@ -22,12 +23,20 @@ class Offer:
 def offers(names: Sequence[str] = ()) -> list[Offer]:
     """For these ops; or for all, except the fused ones that have nothing but what their members give them."""
     registry.load_plugins()
-    ops = list(map(registry.find, names)) or [op for op in registry.all_ops() if not _is_derived(op)]
+    ops = list(map(find_op, names)) or [op for op in registry.all_ops() if not is_derived(op)]
     return [_offer(op) for op in sorted(ops, key=lambda op: op.name)]
 
 
-def _is_derived(op: Op) -> bool:
-    return isinstance(op, ComposedOp) and sum(impl.kernels is None for impl in op.impls.values()) == 1
+def find_op(name: str) -> Op:
+    """A composed op exists only once something has composed it, so a chain is made from its name."""
+    if registry.get(name) is None and "__" in name.strip("_"):
+        functools.reduce(compose, map(registry.find, name.split("__")))
+    return registry.find(name)
+
+
+def is_derived(op: Op) -> bool:
+    """Is it a fused op with no provider but those that its members give it?"""
+    return isinstance(op, ComposedOp) and all(impl.function in (None, op.native) for impl in op.impls.values())
 
 
 def _availability(impl: Impl) -> Verdict:

@@ -100,7 +100,8 @@ class Liger:
 def adapters(monkeypatch):
     """All three, on copies of the tables that they enter."""
     for op in registry.all_ops():
-        monkeypatch.setattr(op, "impls", dict(op.impls))
+        # An earlier test may have loaded the real ones.
+        monkeypatch.setattr(op, "impls", {name: op.impls[name] for name in op.impls if name not in plugins._ADAPTED})
     monkeypatch.setattr(plugins, "_ADAPTED", set())
     monkeypatch.setattr(
         plugins, "_ADAPTERS", {m.__name__.split(".")[-1]: m.register for m in (liger, flashinfer, vllm)}
@@ -111,6 +112,7 @@ def adapters(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", FlashInfer())
     for name in liger._MODULES:
         monkeypatch.setitem(sys.modules, f"liger_kernel.ops.{name}", Liger())
+    registry.forget_orders()
     yield
     liger._forward.cache_clear()
     flashinfer._library.cache_clear()

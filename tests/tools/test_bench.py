@@ -68,3 +68,13 @@ def test_errors_name_the_fix(tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["bench", "tiny", "--batch", "0"])
     assert "not a positive" in capsys.readouterr().err
+
+
+def test_a_model_with_no_fixed_step_is_refused():
+    with pytest.raises(opir.OpirError, match="no fixed decode step"):
+        bench.bench(tiny("mamba"), context=4)
+    model = tiny()
+    model.forward = lambda input_ids, **_: 1 if input_ids.any() else 0
+    step = opir.hf.DecodeStep(tiny(), bench.random_tokens(model, 1, 4))
+    with pytest.raises(opir.OpirError, match=r"'opir' cannot compile .* --only"):
+        bench.measure("opir", bench.contender(model, "opir"), step, torch.ones(1))

@@ -7,17 +7,11 @@ from torch import Tensor
 
 import opir
 from opir import OpirError, ir
-from opir.ir import Impl, ops, registry
+from opir.ir import Impl, ops
 from opir.tools.check import Status
 from opir.tools.check.run import pairs
 from opir.tools.cli import main
 from tests.helpers import DEVICE, scale_op, unique
-
-
-@pytest.fixture(autouse=True)
-def adapters_stay_out(monkeypatch):
-    """Other tests iterate over the providers of the built-in ops."""
-    monkeypatch.setattr(registry, "load_plugins", lambda: None)
 
 
 def norm(x: Tensor, weight: Tensor, gain: float = 1.0) -> Tensor:
@@ -89,6 +83,16 @@ def test_each_kind_of_fault_is_found(name):
     result = opir.check(with_provider(function), "mine")
     assert not result and not result.ok
     assert any(failure.kind == kind and case in failure.case for failure in result.failures), str(result)
+
+
+def test_an_ignored_whole_number_is_found():
+    @ir.register_op(name=unique("rolled"))
+    def op(x: Tensor, by: int = 1) -> Tensor:
+        return x.roll(by, -1)
+
+    op.register_input_generator(lambda *sizes: rows(*sizes)[:1])
+    op.register_impl("mine")(lambda x, by=1: x.roll(1, -1))
+    assert opir.check(op, "mine", case="bfloat16,4x64,by=2").failures[0].kind == "values"
 
 
 def test_a_right_provider_passes_and_nothing_around_it_changes():
@@ -215,6 +219,7 @@ def test_nothing_checked_is_not_a_pass():
         ((norm,), {}, "register_op"),
         (("rms_norm", ["triton"]), {}, "name of a provider"),
         (("rms_norm", "native"), {"device": "gpu"}, "not a device"),
+        (("rms_norm", "native"), {"device": "meta"}, "cannot compute on 'meta'"),
     ],
 )
 def test_wrong_arguments(args, options, message):
@@ -262,3 +267,5 @@ def test_the_command_fails_with_a_line_that_reproduces_it(tmp_path, capsys, monk
     assert "0 passed, 1 failed" in capsys.readouterr().out
     assert main(["check", name, "--provider", "native"]) == 0
     assert main(["check", "--import", str(tmp_path / "absent.py")]) == 1
+    assert main(["check", "--import", "./kernels"]) == 1
+    assert "names no module" in capsys.readouterr().err

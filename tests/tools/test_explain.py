@@ -54,8 +54,24 @@ def test_the_command_stops_at_a_limit_and_does_not_wrap_in_a_pipe(capsys, monkey
     assert main(["explain", "tiny", "--decode", "--context", "4", "--max-rewrites", "3", "-vv"]) == 0
     printed = capsys.readouterr()
     assert "The limit of 3 rewrites was reached. The last was drop_idle_views (simplified)." in printed.out
+    assert "modeling_llama.py:" in printed.out
     assert "Rewrite 3: drop_idle_views" in printed.err
     assert not logging.getLogger("opir").handlers
+
+
+def test_explaining_takes_a_callable_and_uses_up_none_of_its_recompiles(op):
+    def broken(x):
+        x = op(x)
+        torch._dynamo.graph_break()
+        return op(x)
+
+    x, backend = randn(2), Explainer()
+    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
+        assert len(opir.explain(broken, x).selections) == 2
+        torch.compile(broken, backend=backend)(x)
+    assert len(backend.reports) == 2
+    with pytest.raises(opir.OpirError, match="explain takes a model or a function"):
+        opir.explain("llama-1b")
 
 
 def test_providers_says_why_one_is_not_available(op, capsys):
@@ -65,6 +81,8 @@ def test_providers_says_why_one_is_not_available(op, capsys):
     assert json.loads(capsys.readouterr().out) == [{"op": op.name, **offer}]
     assert main(["providers"]) == 0
     assert "needs a TPU" in capsys.readouterr().out
+    assert main(["providers", "gelu_and_mul__dynamic_quant"]) == 0
+    assert "gelu_and_mul + dynamic_quant" in capsys.readouterr().out
     assert main(["providers", "rmsnorm"]) == 1
     assert "Did you mean 'rms_norm'" in capsys.readouterr().err
 

@@ -162,6 +162,23 @@ def test_a_snapshot_rewinds_the_caches_of_transformers(static, mode):
             assert torch.equal(call(), first)
 
 
+def test_a_snapshot_rewinds_attributes_in_slots():
+    class Base:
+        __slots__ = ("held", "late")
+
+    class State(Base):
+        __slots__ = "count"
+
+    state = State()
+    state.held, state.count = torch.zeros(1), 0
+    snapshot = Snapshot(lambda: state)
+    state.held.add_(1)
+    state.count = state.late = 1
+    snapshot.keep_only_changed()
+    snapshot.restore()
+    assert (state.held.item(), state.count, hasattr(state, "late")) == (0, 0, False)
+
+
 def test_a_list_puts_first_a_provider_that_takes_only_some_calls():
     small = Timing("op", (), 10, {"narrow": 1.0, "wide": 2.0, "poor": 9.0, "native": 3.0}, {})
     large = Timing("op", (), 1, {"wide": 50.0, "poor": 900.0, "native": 500.0}, {})

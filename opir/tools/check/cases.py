@@ -28,6 +28,11 @@ def dense(x: Tensor) -> Tensor:
     return x.detach().clone(memory_format=torch.contiguous_format)
 
 
+def memory_of(tensor: Tensor) -> Tensor:
+    """All the bytes of a tensor's storage, also those around and between its elements."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
 def _poisoned(like: Tensor, *shape: int) -> Tensor:
     """Memory to surround a tensor with, so that a read outside it shows in the result."""
     return like.new_full(shape, torch.nan if like.is_floating_point() else 0)
@@ -113,6 +118,8 @@ def option_sets(op: Op, args: Args) -> list[tuple[tuple[str, Any], ...]]:
             found.append({parameter.name: not value})
         elif parameter.annotation in (float, float | None):
             found.append({parameter.name: 0.5 if value == 0.25 else 0.25})
+        elif parameter.annotation in (int, int | None) and value is not None:
+            found.append({parameter.name: value + 1})
         elif parameter.annotation == Tensor | None and value is not None:
             found.append({parameter.name: None})
     found += [options for options in _OPTIONS if set(options) <= set(op.signature.names)]

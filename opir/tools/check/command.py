@@ -32,13 +32,15 @@ def add_command(commands: Any) -> None:
 
 
 def _import(module: str) -> None:
+    is_file, fix = module.endswith(".py"), "Pass a module's name, or a .py file's path."
+    if not is_file and not module.partition(".")[0]:
+        raise OpirError(f"--import {module!r} names no module. {fix}")
     # As `python` would find it; a console script has neither folder on its path.
-    is_file = module.endswith(".py")
     sys.path.insert(0, str(Path(module).absolute().parent if is_file else Path.cwd()))
     try:
         runpy.run_path(module) if is_file else importlib.import_module(module)
     except (ImportError, OSError) as error:
-        raise OpirError(f"--import {module} failed: {error}. Pass a module's name, or a .py file's path.") from error
+        raise OpirError(f"--import {module} failed: {error}. {fix}") from error
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ from opir.ir import Op, Tolerance
 from opir.ir.impl import NATIVE
 from opir.ir.signature import Args, tensors_in, with_tensors
 from opir.tools.check import reference
-from opir.tools.check.cases import Case, dense
+from opir.tools.check.cases import Case, dense, memory_of
 from opir.tools.check.reference import Outputs, is_wide_float
 
 
@@ -46,11 +46,6 @@ class Trial:
             raise Fault(kind, f"{when} {found}".strip())
 
 
-def _memory(tensor: Tensor) -> Tensor:
-    """All the bytes of a tensor's storage, also those around and between its elements."""
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-
-
 def _layout(tensor: Tensor | None, strides: bool) -> str:
     if tensor is None:
         return "None"
@@ -64,10 +59,10 @@ def forward(trial: Trial) -> None:
     op, args = trial.op, trial.args()
     right = trial.references(args)
     named = [(name, t) for name, value in zip(op.signature.names, args, strict=True) for t in tensors_in([value])]
-    before = [(_layout(tensor, True), _memory(tensor).clone()) for _, tensor in named]
+    before = [(_layout(tensor, True), memory_of(tensor).clone()) for _, tensor in named]
     outputs = trial.run(args)
     for (name, tensor), (layout, memory) in zip(named, before, strict=True):
-        if _layout(tensor, True) != layout or not torch.equal(_memory(tensor), memory):
+        if _layout(tensor, True) != layout or not torch.equal(memory_of(tensor), memory):
             raise Fault("inputs", f"It changed {name}, or memory around it. Name what it destroys in `overwrites`.")
     with _torch.fake_mode_of(()):
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for _, t in named]
@@ -125,10 +120,10 @@ def gradients(trial: Trial) -> None:
     except RuntimeError:
         return  # native has no derivative either
     names = [name for name, value in zip(op.signature.names, args, strict=True) for _ in tensors_in([value])]
-    before = [_memory(tensor).clone() for tensor in tensors_in(args)]
+    before = [memory_of(tensor).clone() for tensor in tensors_in(args)]
     found = _gradients(trial.run, args)
     for name, tensor, memory, got, *wanted in zip(names, tensors_in(args), before, found, *right, strict=True):
-        if not torch.equal(_memory(tensor), memory):
+        if not torch.equal(memory_of(tensor), memory):
             raise Fault("gradients", f"The backward changed {name}.")
         if wanted[0] is None or not tensor.numel():
             continue
@@ -176,7 +171,7 @@ def capture(trial: Trial) -> None:
             raise
         _end_capture(graph, pool, trial.device)
     for tensor, values in zip(tensors_in(args), tensors_in(fresh), strict=True):
-        _memory(tensor).copy_(_memory(values))
+        memory_of(tensor).copy_(memory_of(values))
     right = trial.references(args)
     graph.replay()
     when = "A replay is wrong. Launch on the current stream, and read no value on the host."

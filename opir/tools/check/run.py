@@ -1,15 +1,14 @@
 """Choosing what to check."""
 
-import functools
 from collections.abc import Iterable
 
 import torch
 
 from opir.errors import ArgumentError, OpirError
 from opir.ir import Op, compose, ops, plugins, priority, registry
-from opir.ir.composition import ComposedOp
 from opir.tools.check.cell import check_cell, device_works
 from opir.tools.check.result import Cell, CheckResult, Status
+from opir.tools.providers import find_op, is_derived
 
 _FUSED = (
     (ops.fused_add_rms_norm, ops.dynamic_quant),
@@ -41,7 +40,7 @@ def pairs(op: Op | str | None, provider: str | None) -> list[tuple[Op, str]]:
         raise ArgumentError(f"check takes an op or its name, not {op!r}. Declare it with @ir.register_op.")
     if not isinstance(provider, str | None):
         raise ArgumentError(f"check takes the name of a provider, such as 'triton', not {provider!r}.")
-    named = _find(op) if isinstance(op, str) else op
+    named = find_op(op) if isinstance(op, str) else op
     if provider is None:
         registry.load_plugins()
     else:
@@ -70,19 +69,8 @@ def check_pairs(
     return CheckResult(tuple(cells))
 
 
-def _find(name: str) -> Op:
-    """A composed op exists only once something has composed it, so a chain is made from its name."""
-    if registry.get(name) is None and "__" in name.strip("_"):
-        functools.reduce(compose, map(registry.find, name.split("__")))
-    return registry.find(name)
-
-
 def _every_op() -> list[Op]:
-    def is_derived(op: Op) -> bool:
-        own_providers = [impl for impl in op.impls.values() if impl.function not in (None, op.native)]
-        return isinstance(op, ComposedOp) and not op.has_input_generator and not own_providers
-
-    declared = [op for op in registry.all_ops() if not is_derived(op)]
+    declared = [op for op in registry.all_ops() if op.has_input_generator or not is_derived(op)]
     return list(dict.fromkeys([*declared, *(compose(*members) for members in _FUSED)]))
 
 
@@ -92,6 +80,10 @@ def _device(asked: torch.device | str | None) -> torch.device:
     except (RuntimeError, TypeError):
         raise ArgumentError(f"{asked!r} is not a device. Pass 'cuda' or 'cpu'.") from None
     if device.type != "cuda":
+        try:
+            torch.zeros(1, device=device).item()
+        except Exception:  # each absent backend raises an error of its own
+            raise ArgumentError(f"PyTorch cannot compute on {str(device)!r} here. Pass 'cuda' or 'cpu'.") from None
         return device
     if (device.index or 0) >= torch.cuda.device_count():
         raise ArgumentError(f"PyTorch sees no GPU {str(device)!r}. Check on the CPU instead.")

@@ -7,8 +7,6 @@ from typing import Any
 import attrs
 import torch
 
-from opir import _torch
-from opir.errors import ArgumentError
 from opir.ir import registry
 from opir.ir.composition import ComposedOp
 from opir.ir.impl import NATIVE
@@ -16,7 +14,7 @@ from opir.ir.priority_file import device_name
 from opir.lowering import Report
 from opir.runtime.backend import Backend
 from opir.tools import terminal
-from opir.tools.explain import compile_apart
+from opir.tools.explain import check_callable, compile_apart, sparing_recompiles
 from opir.tools.tune import clocks, ranking
 from opir.tools.tune.result import Lists, Timing, Trial, Tuning
 from opir.tools.tune.snapshot import Snapshot
@@ -35,8 +33,7 @@ def tune(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
     The model is called many times, in the grad mode in force. What a call writes to its arguments, buffers and caches
     is undone each time. Progress is shown where standard error is a terminal.
     """
-    if not callable(model):
-        raise ArgumentError(f"opir.tune takes a model or a function and then its arguments, not {model!r}.")
+    check_callable("tune", model)
     with terminal.progress() as progress:
         return tune_call(lambda: model(*args, **kwargs), progress)
 
@@ -44,8 +41,7 @@ def tune(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
 def tune_call(call: Callable[[], Any], progress: Progress) -> Tuning:
     registry.load_plugins()
     snapshot = Snapshot(call)
-    # After a graph break Dynamo compiles the model's own functions, and the trials would use up their recompiles.
-    with _torch.no_recompile_limit(), _torch.forgetting_compiles(), ranking.only({}):
+    with sparing_recompiles(), ranking.only({}):
         try:
             device, timings, changes = _time_ops(call, snapshot, progress)
             tuning = Tuning(device_name(device) if device else None, {}, timings)

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from opir import _torch
 from opir.ir import Impl, Op
 from opir.runtime.backend import Backend
+from opir.tools.check.cases import memory_of
 
 _NOT_STATE = (type, types.ModuleType, logging.Logger, Op, Impl, Backend, nn.Parameter)
 _MUTABLE = (dict, list, set, collections.deque)
+_UNSET = object()
 
 
 class Snapshot:
@@ -27,13 +29,15 @@ class Snapshot:
     def __init__(self, call: Callable[[], Any]) -> None:
         found = list(_reachable(call))
         self._containers = [(held, _entries(held)) for held in found if isinstance(held, _MUTABLE)]
+        self._slots = [(held, slot, _read(held, slot)) for held in found for slot in _slots(held)]
         # Whole storages, since views may overlap or be expanded.
         tensors = {_torch.storage_id(held): held for held in found if _has_memory(held)}.values()
-        self._memory = [(_bytes(tensor), _bytes(tensor).clone(), tensor, _version(tensor)) for tensor in tensors]
+        self._memory = [(memory_of(tensor), memory_of(tensor).clone(), tensor, _version(tensor)) for tensor in tensors]
 
     def keep_only_changed(self) -> None:
         """After one call: the next ones change the same things."""
         self._containers = [(held, saved) for held, saved in self._containers if _differs(held, saved)]
+        self._slots = [(held, slot, saved) for held, slot, saved in self._slots if _read(held, slot) is not saved]
         self._memory = [
             (live, saved, tensor, version)
             for live, saved, tensor, version in self._memory
@@ -50,6 +54,9 @@ class Snapshot:
                     held[key] = value
             else:
                 (held.update if isinstance(held, set) else held.extend)(saved)
+        for held, slot, value in self._slots:
+            if _read(held, slot) is not value:
+                slot.__delete__(held) if value is _UNSET else slot.__set__(held, value)
         for live, copy, *_ in self._memory:
             live.copy_(copy)
 
@@ -77,8 +84,20 @@ def _parts(held: Any) -> list[Any]:
     if isinstance(held, functools.partial):
         return [held.func, held.args, held.keywords]
     entries = _entries(held) if isinstance(held, (*_MUTABLE, tuple)) else []
-    slots = [getattr(held, name, None) for name in getattr(type(held), "__slots__", ()) if not name.startswith("__")]
-    return [*entries, *slots, getattr(held, "__dict__", None)]
+    return [*entries, *(_read(held, slot) for slot in _slots(held)), getattr(held, "__dict__", None)]
+
+
+def _slots(held: Any) -> list[Any]:
+    """The attributes that lie outside `__dict__`, as with `attrs.define` and `dataclass(slots=True)`."""
+    members = (member for owner in type(held).__mro__ if "__slots__" in vars(owner) for member in vars(owner).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _read(held: Any, slot: Any) -> Any:
+    try:
+        return slot.__get__(held)
+    except AttributeError:
+        return _UNSET
 
 
 def _entries(container: Any) -> list[Any]:
@@ -91,10 +110,6 @@ def _differs(container: Any, saved: list[Any]) -> bool:
 
 def _has_memory(held: Any) -> bool:
     return type(held) is Tensor and held.layout == torch.strided and not held.is_meta and held.numel() > 0
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def _version(tensor: Tensor) -> int | None:
