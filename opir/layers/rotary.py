@@ -74,7 +74,8 @@ class RotaryEmbedding(_torch.ModuleThatSeesConversions):
         return f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, base={self.base}, neox={self.is_neox_style}"
 
     def after_conversion(self, before: Mapping[str, Any]) -> None:
-        old, new = before["cos_sin_cache"], self.cos_sin_cache
+        new = self.cos_sin_cache
+        old = before.get("cos_sin_cache", new)  # the user may have made it a parameter
         self.dtype = new.dtype
         if self._shared and not old.is_meta and (new.is_meta or new.dtype != old.dtype):
             self._before_casts[old.dtype] = old

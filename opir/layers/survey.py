@@ -7,6 +7,7 @@ import inspect
 import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -72,7 +73,7 @@ def _weight_is_read(model: nn.Module, name: str) -> bool:
     """Code that goes round the layer's `forward` would take the fp8 values without their scale."""
     parts = name.split(".")
     for depth in range(len(parts)):
-        holder = type(model.get_submodule(".".join(parts[:depth])))
+        holder: Any = type(model.get_submodule(".".join(parts[:depth])))
         code = getattr(inspect.unwrap(holder.forward), "__code__", None)
         # The parent may reach the weight through a variable. Elsewhere only the path as a whole counts.
         if code and depth == len(parts) - 1 and {parts[-1], "weight"} <= set(code.co_names):

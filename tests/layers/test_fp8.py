@@ -19,7 +19,9 @@ from opir import OpirError
 from opir.layers import Fp8Linear, quantize
 from opir.tools.cli import main
 from opir.tools.demo import relative_error
+from opir.tools.explain import Explainer
 from tests.helpers import DEVICE, assert_identical, randn
+from tests.hf.models import usual_providers
 from tests.test_models import tiny_model
 
 FP8 = torch.float8_e4m3fn
@@ -244,7 +246,10 @@ def test_siblings_share_one_quantisation_which_fuses_with_what_is_before_it(quan
 
 
 @pytest.mark.filterwarnings("error:opir leaves this call")
-def test_accelerate_takes_a_converted_model():
+@usual_providers
+def test_accelerate_takes_a_converted_model(monkeypatch):
+    if DEVICE == "cpu":  # the test above takes these layers through Inductor
+        monkeypatch.setattr(opir.Backend, "_compile", Explainer._compile)
     model, ids = tiny_model("llama", num_hidden_layers=1), tokens(1, 5)
     opir.quantize_fp8(model)
     options = {"min_new_tokens": 2, "max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
@@ -254,11 +259,22 @@ def test_accelerate_takes_a_converted_model():
     assert "scaled_linear" in str(opir.hf.reports(model)[0])
 
 
-def test_bench_times_the_converted_model_too(capsys):
+def test_bench_times_the_converted_model_too_in_plain_pytorch(capsys, monkeypatch):
+    real, graphs = torch.compile, []
+
+    def record(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    if DEVICE == "cpu":  # Inductor would take a minute
+        monkeypatch.setattr(torch, "compile", lambda forward, backend, **more: real(forward, backend=record, **more))
     assert main(["bench", "tiny", "--context", "16", "--steps", "2", "--only", "compile", "--fp8"]) == 0
     plain, converted = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
     assert converted[:2] == ["compile", "fp8"]
     assert float(plain[-1]) < float(converted[-1]) < 4 * ONE_PRODUCT
+    if DEVICE == "cpu":
+        assert ["float8" in code for code in graphs] == [False, True]
+        assert "torch.ops.opir" not in graphs[1]
 
 
 @pytest.mark.download
