@@ -26,18 +26,6 @@ def test_variance_size_measures_the_first_columns(provider):
     assert ops.rms_norm(x, None, 0.0, 2).tolist() == [[1, 1, 4, 50]]
 
 
-def test_a_strided_last_dimension(provider):
-    y = ops.rms_norm(torch.arange(1.0, 9, device=DEVICE).view(4, 2).t(), None, 0.0)
-    assert y.is_contiguous()
-    assert y[0].tolist() == pytest.approx([0.2182, 0.6547, 1.0911, 1.5275], abs=1e-4)
-
-
-def test_a_weight_of_another_dtype(provider):
-    ones, weight = torch.ones(2, 8, dtype=torch.bfloat16, device=DEVICE), torch.full((8,), 1.5, device=DEVICE)
-    assert_identical(ops.rms_norm(ones, weight, 0.0), 1.5 * ones)
-    assert_identical(ops.fused_add_rms_norm(ones, ones, weight, 0.0), (1.5 * ones, 2 * ones))
-
-
 def test_one_storage_twice(provider):
     h = torch.ones(2, 8, dtype=torch.float16, device=DEVICE)
     assert_identical((*ops.fused_add_rms_norm(h, h, None, 0.0), h), (h * 0 + 1, h * 0 + 2, h * 0 + 1))

@@ -7,7 +7,7 @@ from opir.ir import ops
 from tests.helpers import DEVICE, DTYPES, assert_identical, randn
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
-INF, NAN = float("inf"), float("nan")
+INF = float("inf")
 
 
 def tensor(*values, dtype=torch.float32):
@@ -47,30 +47,6 @@ def test_scale_ub_caps_the_largest_magnitude(provider, cap):
     assert scale.flatten().tolist() == pytest.approx([2 / 448, 0.5 / 448])
     assert q.float()[0].tolist() == [224] * 7 + [448]
     assert ops.dynamic_quant.dispatch(x, scale_ub=cap()).provider == provider
-
-
-def test_saturation(provider):
-    x = tensor(448, 465, 1000, -1e4, INF, NAN, 2.5, -0.5)
-    assert_identical(ops.static_quant(x, tensor(1.0)).float(), tensor(448, 448, 448, -448, 448, NAN, 2.5, -0.5))
-    assert ops.static_quant(x, tensor(1.0), INT8).tolist() == [127, 127, 127, -128, 127, 0, 2, 0]
-    q, scale = ops.dynamic_quant(tensor([INF, -INF, 1], [NAN, 1, 1]))
-    assert_identical(q.float(), tensor([448, -448, 0], [NAN, NAN, NAN]))
-    assert scale[0].isfinite()
-
-
-@pytest.mark.parametrize("value", [0, 1e-38])
-def test_a_zero_row_group_or_tensor_has_a_positive_scale(provider, value):
-    x = torch.full((2, 128), value, dtype=torch.bfloat16, device=DEVICE)
-    for q, scale in (ops.dynamic_quant(x), ops.dynamic_quant(x, INT8, 64), ops.scaled_fp8_quant(x)):
-        assert (q.float().unique().tolist(), scale.unique().tolist()) == ([0], [2.0**-60])
-
-
-@pytest.mark.parametrize("shape", [(0, 64), (2, 0, 64)])
-def test_no_tokens(provider, shape):
-    x = randn(*shape)
-    q, scale = ops.scaled_fp8_quant(x)
-    assert (q.shape, scale.item()) == (shape, 2.0**-60)
-    assert [out.shape for out in ops.dynamic_quant(x, group_size=32)] == [shape, (*shape[:-1], 2)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-import opir
 from opir import OpirError
 from opir.ir import ops
 from opir.layers import RotaryEmbedding
@@ -14,18 +13,6 @@ def table(rows, size, dtype=torch.float32):
 
 def positions(*shape, rows=64):
     return torch.randint(rows, shape, device=DEVICE)
-
-
-@pytest.mark.parametrize(
-    ("neox", "expected"),
-    [(True, [-1.9841, 1.9599, 2.4624, 4.0198, 5, 6, 7, 8]), (False, [-1.1426, 1.9221, 2.9599, 4.0298, 5, 6, 7, 8])],
-)
-def test_a_partial_rotation_by_hand(provider, neox, expected):
-    query = torch.arange(1.0, 9, device=DEVICE)[None]
-    rotated, key = ops.rotary_embedding(
-        torch.ones(1, dtype=torch.int64, device=DEVICE), query, None, 8, table(4, 4), neox
-    )
-    assert (rotated[0].tolist(), key) == (pytest.approx(expected, abs=1e-4), None)
 
 
 @pytest.mark.parametrize("neox", [True, False], ids=["neox", "gptj"])
@@ -44,29 +31,6 @@ def test_many_tokens_with_int32_positions_and_an_fp32_table(kernel, dtype):
     query, key, _ = randn(700, 16 * 128, dtype=dtype).split([1024, 512, 512], -1)
     args = positions(1400).int()[::2], query, key, 128, table(64, 128), True
     assert_identical(ops.rotary_embedding(*args), ops.rotary_embedding.native(*args))
-
-
-def test_no_tokens(provider):
-    query, key = ops.rotary_embedding(positions(0), randn(0, 128), randn(0, 1, 64), 64, table(4, 64), True)
-    assert (query.shape, key.shape) == ((0, 128), (0, 1, 64))
-
-
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_a_position_outside_the_table(provider, compiled):
-    def rotate(at, query, angles):
-        return ops.rotary_embedding(at, query, None, 8, angles, True)[0]
-
-    run, query, angles = opir.compile(rotate) if compiled else rotate, randn(2, 8), table(16, 8)
-    assert run(torch.tensor([15, 0], device=DEVICE), query, angles).isfinite().all()
-    for outside in (16, -1, 2**32 + 1):
-        at = torch.tensor([outside, 0], device=DEVICE)
-        if DEVICE == "cpu":
-            with pytest.raises(
-                RuntimeError if compiled and provider == "native" else OpirError, match="outside cos_sin_cache"
-            ):
-                run(at, query, angles)
-        else:
-            assert run(at, query, angles).isnan().all(-1).tolist() == [True, False]
 
 
 def rotate_half(x):

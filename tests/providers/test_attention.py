@@ -111,17 +111,6 @@ def test_views_of_larger_misaligned_buffers(kernel):
     assert_identical(check(query, key, value), ops.attention(query.clone(), key.contiguous(), value.contiguous()))
 
 
-@gpu
-def test_caches_past_2_to_the_31_elements(kernel):
-    rows = torch.empty(2**32 + 8, dtype=torch.half, device="cuda").as_strided((1, 1, 3, 8), (0, 0, 2**30, 1), 2**31)
-    rows.copy_(torch.arange(1.0, 4.0)[:, None])
-    assert ops.attention(torch.zeros_like(rows[:, :, :1]), rows, rows).unique().tolist() == [2.0]
-
-
-def test_no_sequences(kernel):
-    assert ops.attention(*heads(0, 4, 2, 16, 5)).shape == (0, 4, 1, 16)
-
-
 @pytest.mark.parametrize("causal", [False, True])
 def test_native_serves_a_prefill(causal):
     query, key, value = randn(2, 4, 9, 16), randn(2, 2, 9, 16), randn(2, 2, 9, 16)

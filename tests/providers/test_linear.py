@@ -67,18 +67,6 @@ def test_a_joined_launch_rounds_as_its_members_do(name):
 
 
 @gpu
-@pytest.mark.parametrize("name", ["bias", "residual", "norm_gated"])
-def test_misaligned_and_strided_arguments(name):
-    def moved(tensor):
-        *leading, width = tensor.shape
-        return torch.full((*leading, width + 8), torch.nan, dtype=tensor.dtype, device="cuda")[..., 1:-7].copy_(tensor)
-
-    op, args, _ = linear_call(name, (2, 2), 256, 40, torch.bfloat16, "cuda")
-    shifted = [moved(arg) if torch.is_tensor(arg) else arg for arg in args]
-    assert_identical(on_cuda(op, *shifted), on_cuda(op, *args))
-
-
-@gpu
 def test_rows_in_any_arrangement():
     x, weight = randn(3, 2, 5, 64)[:, :, ::4].transpose(0, 1), randn(24, 64)
     assert_identical(on_cuda(ops.linear, x, weight), on_cuda(ops.linear, x.contiguous(), weight))
@@ -96,13 +84,6 @@ def test_a_weight_that_the_kernel_before_writes_is_read_afterwards():
 
 
 @gpu
-def test_weights_past_2_to_the_31_elements():
-    weight = torch.empty(2**32 + 64, dtype=torch.half, device="cuda").as_strided((3, 64), (2**30, 1), 2**31)
-    weight.copy_(torch.arange(1.0, 4.0)[:, None])
-    assert on_cuda(ops.linear, torch.ones_like(weight[:1]), weight).tolist() == [[64, 128, 192]]
-
-
-@gpu
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -117,10 +98,6 @@ def test_native_serves_what_the_kernel_declines(make, reason):
     args = make()
     assert reason in ops.linear.impls["cuda"].accepts((*args, None)).reason
     assert_identical(ops.linear(*args), torch.nn.functional.linear(*args))
-
-
-def test_no_rows():
-    assert ops.linear(randn(2, 0, 64), randn(8, 64)).shape == (2, 0, 8)
 
 
 def test_in_place_over_its_own_rows():

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir.op import Op
 
@@ -17,6 +18,13 @@ def widen(x: Tensor) -> Tensor:
 def empty(like: Tensor, dtype: torch.dtype | None = None, width: int | None = None) -> Tensor:
     """For fakes. Running native on symbolic sizes would take a third of Dynamo's time."""
     return like.new_empty((*like.shape[:-1], like.shape[-1] if width is None else width), dtype=dtype)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy if it starts off a 16-byte boundary. Some of PyTorch's CUDA kernels fault on such a tensor."""
+    if x.is_cuda and _torch.certainly(x.storage_offset() * x.itemsize % 16 != 0):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
 
 
 def check_rows(op: str, name: str, x: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir.op import register_op
-from opir.ir.ops._common import allow_for_cancellation, check_one_device, check_rows, empty
+from opir.ir.ops._common import aligned, allow_for_cancellation, check_one_device, check_rows, empty
 
 
 @register_op
@@ -29,6 +29,7 @@ def attention(
 
     A lone token that attends to nothing gives zeros. With more tokens, such a row is what PyTorch makes of it.
     """
+    query, key, value = map(_rows_aligned, (query, key, value))
     group = query.shape[1] // key.shape[1]
     if group > 1 and not _takes_grouped_heads(query, value, mask):
         key, value, group = _repeated(key, group), _repeated(value, group), 1
@@ -38,11 +39,16 @@ def attention(
     # cuDNN faults on a mask that is broadcast along the keys, and ignores one that hides them all.
     if _torch.certainly(mask.shape[-1] == 1):
         mask = mask.expand(*mask.shape[:-1], key.shape[2]).contiguous()
-    attended = F.scaled_dot_product_attention(query, key, value, mask, **options)
+    attended = F.scaled_dot_product_attention(query, key, value, aligned(mask), **options)
     if not _torch.certainly(query.shape[2] == 1):
         return attended
     seen = mask if mask.dtype == torch.bool else mask != -torch.inf
     return torch.where(seen.any(-1, keepdim=True), attended, 0.0)
+
+
+def _rows_aligned(heads: Tensor) -> Tensor:
+    uneven = any(_torch.certainly(step * heads.itemsize % 16 != 0) for step in heads.stride()[:-1])
+    return aligned(heads.contiguous() if heads.is_cuda and uneven else heads)
 
 
 def _takes_grouped_heads(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:

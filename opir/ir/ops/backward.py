@@ -9,7 +9,7 @@ from torch import Tensor
 from opir.ir import registry
 from opir.ir.gradients import Derivative
 from opir.ir.op import Op, Rowwise, register_op
-from opir.ir.ops._common import allow_for_cancellation, check_alike, widen
+from opir.ir.ops._common import allow_for_cancellation, check_alike, check_one_device, widen
 from opir.ir.ops.activation import gelu_and_mul, halves, silu_and_mul
 from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
 from opir.ir.ops.rotary import apply_rotary, partners
@@ -127,6 +127,7 @@ apply_rotary.derivative = Derivative(_apply_rotary)
 @rms_norm_backward.register_check
 def _(x: Tensor, grad: Tensor, weight: Tensor | None, epsilon: float, residual_grad: Tensor | None, *_: Any) -> None:
     rms_norm.check((x, weight, epsilon, None, 0.0, False))
+    check_one_device("rms_norm_backward", x=x, grad=grad, residual_grad=residual_grad)
     for other in (grad, x if residual_grad is None else residual_grad):
         check_alike("rms_norm_backward", x=x, grad=other)
 

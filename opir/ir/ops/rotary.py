@@ -30,7 +30,7 @@ def check_positions(positions: Tensor, rows: int) -> None:
     """Raise unless every position is a row of the table. It reads the values, so it is for the CPU alone."""
     inside = ((positions >= 0) & (positions < rows)).all()
     message = "rotary_embedding: a position is outside cos_sin_cache. Pass a longer table, or smaller positions."
-    if _torch.is_fake(inside) or _torch.observed():
+    if _torch.dynamo_tracing() or _torch.is_fake(inside) or _torch.observed():
         _torch.assert_later(inside, message)
     elif not inside:
         raise ArgumentError(f"{message} It has {rows} rows; they span {positions.min()} to {positions.max()}.")

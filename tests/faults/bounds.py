@@ -1,0 +1,329 @@
+"""Each op in float64, as the interval that its documented roundings allow. Nothing here calls an op's native.
+
+A fixed tolerance cannot follow magnitudes up to a dtype's largest: sums cancel, fp32 overflows, and a quantisation
+magnifies the last bit. An interval does, and is a single number wherever the op's arithmetic is exact.
+"""
+
+import math
+
+import attrs
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tests.helpers import outputs
+
+F32, FP8 = torch.float32, torch.float8_e4m3fn
+SUM = 2.0**-19
+"""The error of an fp32 sum in any order, over the sum of its terms' magnitudes."""
+LIBRARY_SUM = 2.0**-7
+"""What cuBLAS may add by keeping partial sums in fewer bits, over the size of such a sum."""
+FUNCTION = 2.0**-20
+"""The relative error of a few fp32 steps, or of an approximate fp32 function."""
+
+
+@attrs.frozen
+class Bounds:
+    """Where `low` or `high` is NaN, as after infinity times zero, any value is allowed."""
+
+    low: torch.Tensor
+    high: torch.Tensor
+    dtype: torch.dtype = F32
+
+    @classmethod
+    def of(cls, value):
+        if isinstance(value, Bounds):
+            return value
+        if not torch.is_tensor(value):
+            return cls(*[torch.tensor(value, dtype=F32).double()] * 2)
+        return cls(value.double(), value.double(), value.dtype)
+
+    def each(self, function):
+        """For a function that never falls, or only moves elements."""
+        return Bounds(function(self.low), function(self.high), self.dtype)
+
+    def __getitem__(self, index):
+        return self.each(lambda end: end[index])
+
+    def __neg__(self):
+        return Bounds(-self.high, -self.low, self.dtype)
+
+    def __add__(self, other):
+        other = Bounds.of(other)
+        return Bounds(self.low + other.low, self.high + other.high)
+
+    def __sub__(self, other):
+        return self + -Bounds.of(other)
+
+    def __mul__(self, other):
+        return self._corners(Bounds.of(other), torch.mul)
+
+    def __truediv__(self, other):
+        return self._corners(Bounds.of(other), torch.div)
+
+    def _corners(self, other, combine):
+        corners = torch.stack([combine(a, b) for a in (self.low, self.high) for b in (other.low, other.high)])
+        return Bounds(corners.amin(0), corners.amax(0))
+
+    @property
+    def shape(self):
+        return self.low.shape
+
+    @property
+    def size(self):
+        return torch.maximum(self.low.abs(), self.high.abs())
+
+    def to(self, dtype):
+        if dtype == torch.int8:
+            rounded = self.each(lambda end: end.float().round().clamp(-128, 127).double())
+        else:
+            largest = 448 if dtype == FP8 else math.inf
+            rounded = self.each(lambda end: end.float().clamp(-largest, largest).to(dtype).double())
+        return attrs.evolve(rounded, dtype=dtype)
+
+    def give_or_take(self, error):
+        error = torch.where(self.low == self.high, torch.where(self.low.isinf(), 0, error), error)
+        return Bounds(self.low - error, self.high + error)
+
+    def roughly(self):
+        return self.give_or_take(FUNCTION * self.size).to(F32)
+
+    def maybe(self, dtype):
+        """Rounded or not."""
+        rounded = self.to(dtype)
+        return Bounds(torch.minimum(self.low, rounded.low), torch.maximum(self.high, rounded.high))
+
+
+def _cat(parts):
+    return Bounds(*(torch.cat([getattr(part, end) for part in parts], -1) for end in ("low", "high")), parts[0].dtype)
+
+
+def _summed(total, magnitudes):
+    """If the magnitudes overflow fp32, the order decides whether the sum does."""
+    return total.give_or_take(torch.where(magnitudes < 3.4e38, SUM * magnitudes, torch.nan)).to(F32)
+
+
+def _mean(terms):
+    return (
+        _summed(terms.each(lambda end: end.sum(-1, keepdim=True)), terms.size.sum(-1, keepdim=True)) / terms.shape[-1]
+    )
+
+
+def _inverse_rms(x, epsilon):
+    # Squares never cancel, so their sum overflows in any order or in none.
+    squares = (x * x).each(lambda end: end.clamp(min=0).sum(-1, keepdim=True))
+    variance = squares.give_or_take(SUM * squares.size).to(F32) / x.shape[-1] + epsilon
+    return Bounds(variance.high.rsqrt(), variance.low.rsqrt()).roughly()
+
+
+def _factor(weight, offset, in_fp32):
+    return (weight + offset).to(F32 if in_fp32 else weight.dtype)
+
+
+def rms_norm(x, weight, epsilon, variance_size, offset, in_fp32):
+    normed = (x * _inverse_rms(x[..., :variance_size], epsilon)).to(F32)
+    if weight is None:
+        return normed.to(x.dtype)
+    return ((normed if in_fp32 else normed.to(x.dtype)) * _factor(weight, offset, in_fp32)).to(x.dtype)
+
+
+def residual_add(x, residual):
+    return (x + residual).to(x.dtype)
+
+
+def fused_add_rms_norm(x, residual, *rest):
+    return rms_norm(residual_add(x, residual), *rest), residual_add(x, residual)
+
+
+def rms_norm_backward(x, grad, weight, epsilon, residual_grad, terms, offset, in_fp32):
+    scale = _inverse_rms(x, epsilon)
+    normed, by_normed = (x * scale).to(F32), grad if weight is None else (grad * _factor(weight, offset, in_fp32))
+    by_normed = by_normed.to(F32)
+    by_x = ((by_normed - (normed * _mean(by_normed * normed)).roughly()).to(F32) * scale).to(F32)
+    by_x = (by_x if residual_grad is None else by_x + residual_grad).to(x.dtype)
+    if weight is None or not terms:
+        return by_x, None
+    shares = grad * (normed if in_fp32 else normed.to(x.dtype))
+    return by_x, shares.to(F32 if in_fp32 or weight.dtype != x.dtype else x.dtype)
+
+
+def _share(gate, kind):
+    """An activation is `gate * share`. This is the share, and its derivative."""
+    if kind == "silu":
+        share = gate.each(torch.sigmoid)
+        # An exponential magnifies its argument's error, and ends where fp32's normal numbers do.
+        share = share.give_or_take(
+            FUNCTION * share.size * (1 + gate.size.clamp(max=90) / 4) + 2.0**-126 * (gate.size < 200)
+        )
+        return share, share * (-share + 1).give_or_take(FUNCTION * (gate.size < 200))
+    # GELU's share is 1 plus a function near -1, so its error is not relative.
+    error = FUNCTION / 4 * (gate.size < 12)
+    if kind == "none":
+        density = (-(gate * gate)).each(lambda end: (end / 2).exp() / math.sqrt(2 * math.pi))
+        return gate.each(torch.special.ndtr).give_or_take(error), density.roughly().give_or_take(error)
+    near, factor = gate.each(lambda end: end.clamp(-20, 20)), math.sqrt(8 / math.pi)
+    share = near.each(lambda g: torch.sigmoid(factor * (g + 0.044715 * g**3))).give_or_take(error)
+    return share, share * (-share + 1) * (near * near * (3 * 0.044715) + 1) * factor
+
+
+def gelu_and_mul(gate, up, kind):
+    if up is None:
+        gate, up = gate[..., : gate.shape[-1] // 2], gate[..., gate.shape[-1] // 2 :]
+    return ((gate * _share(gate, kind)[0]).roughly().to(gate.dtype) * up).to(gate.dtype)
+
+
+def silu_and_mul(gate, up):
+    return gelu_and_mul(gate, up, "silu")
+
+
+def gelu_and_mul_backward(gate, up, grad, kind):
+    share, slope = _share(gate, kind)
+    by_gate = (grad * up).to(F32) * (share + (gate * slope).roughly()).roughly()
+    return by_gate.to(gate.dtype), (grad * (gate * share).roughly()).to(gate.dtype)
+
+
+def silu_and_mul_backward(*args):
+    return gelu_and_mul_backward(*args, "silu")
+
+
+def static_quant(x, scale, dtype):
+    return (x / scale.each(lambda end: end.reshape(()))).to(dtype)
+
+
+def dynamic_quant(x, dtype, group_size, scale_ub):
+    groups = x.each(lambda end: end.unflatten(-1, (-1, group_size or end.shape[-1])))
+    least = torch.maximum(groups.low, -groups.high).clamp(min=0)
+    cap = torch.finfo(F32).max if scale_ub is None else scale_ub.low.item()
+    largest = Bounds(least, groups.size).each(lambda end: end.amax(-1).clamp(max=cap))
+    scale = (largest / (448 if dtype == FP8 else 127)).to(F32).each(lambda end: end.clamp(min=2.0**-60))
+    return (groups / scale[..., None]).to(dtype).each(lambda end: end.flatten(-2)), scale
+
+
+def _partners(x, is_neox):
+    half = x.shape[-1] // 2
+    column = torch.arange(2 * half, device=x.low.device)
+    partner, first = ((column + half) % (2 * half), column < half) if is_neox else (column ^ 1, column % 2 == 0)
+    return x[..., partner] * (1.0 - 2 * first)
+
+
+def _turned(x, cos, sin, is_neox, products):
+    turning, passing = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    turned = (turning * cos).to(products) + (_partners(turning, is_neox) * sin).to(products)
+    return _cat([turned.to(x.dtype), passing])
+
+
+def apply_rotary(x, cos, sin, is_neox):
+    return _turned(x, cos, sin, is_neox, torch.promote_types(x.dtype, cos.dtype))
+
+
+def apply_rotary_backward(grad, cos, sin, is_neox):
+    products, size = torch.promote_types(grad.dtype, cos.dtype), cos.shape[-1]
+    turning = grad[..., :size]
+    turned = (turning * cos).to(products) - _partners((turning * sin).to(products), is_neox)
+    return _cat([turned.to(grad.dtype), grad[..., size:]])
+
+
+def rotary_embedding(positions, query, key, head_size, table, is_neox):
+    half = table.shape[-1] // 2
+    column = torch.arange(2 * half, device=positions.device)
+    angle, rows = column % half if is_neox else column // 2, table[positions.long()][..., None, :]
+
+    def turn(x):
+        heads = x.each(lambda end: end.reshape(*positions.shape, -1, head_size))
+        return _turned(heads, rows[..., angle], rows[..., half + angle], is_neox, F32).each(
+            lambda end: end.reshape(x.shape)
+        )
+
+    return turn(query), key and turn(key)
+
+
+def _product(a, b, library=False):
+    """`a @ b`, from their centres and radii."""
+    (a_mid, a_radius), (b_mid, b_radius) = (((x.low + x.high) / 2, (x.high - x.low) / 2) for x in (a, b))
+    total = Bounds.of(a_mid @ b_mid).give_or_take(a_radius @ b.size + a.size @ b_radius)
+    if library:
+        total = total.give_or_take(LIBRARY_SUM * (a.size**2 @ b.size**2).sqrt().maximum(total.size))
+    return _summed(total, a.size @ b.size)
+
+
+def _with_bias(sums, bias, dtype, library):
+    sums = sums.maybe(dtype) if library else sums
+    return (sums if bias is None else sums + bias).roughly().to(dtype)
+
+
+def linear(x, weight, bias, library):
+    return _with_bias(_product(x, weight.each(torch.t), library), bias, x.dtype, library)
+
+
+def scaled_linear(x, x_scale, weight, weight_scale, bias, dtype, library):
+    by_row = x_scale if x_scale.low.numel() > 1 else x_scale.each(lambda end: end.reshape(()))
+    sums = (_product(x, weight.each(torch.t), library) * by_row).roughly() * weight_scale.each(torch.flatten)
+    return _with_bias(sums.roughly(), bias, dtype, library)
+
+
+def attention(query, key, value, mask, is_causal, scale, library):
+    group = query.shape[1] // key.shape[1]
+    key, value = (heads.each(lambda end: end.repeat_interleave(group, 1)) for heads in (key, value))
+    scores = _product(query, key.each(lambda end: end.mT)) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.low.device).tril()
+    if torch.is_tensor(mask):
+        mask = Bounds.of(torch.where(mask, 0.0, -torch.inf))
+    scores = (scores.roughly() if mask is None else scores.roughly() + mask).roughly()
+    weights = Bounds(
+        *(
+            (own - other.logsumexp(-1, keepdim=True)).exp()
+            for own, other in ((scores.low, scores.high), (scores.high, scores.low))
+        )
+    ).each(lambda end: torch.where(scores.high == -torch.inf, 0, end.clamp(max=1)))
+    # The weights may be rounded to the dtype, before they are divided by their sum or after.
+    kind = torch.finfo(query.dtype)
+    rounding = (kind.eps + 32 * FUNCTION) * weights.size + max(kind.eps * kind.tiny, 2.0**-126) * (
+        scores.high > -torch.inf
+    )
+    overflows = Bounds.of(torch.where(value.size.sum(-2, keepdim=True) < 3.4e38, 0.0, torch.nan))
+    return (_product(weights.give_or_take(rounding), value) + overflows).roughly().to(query.dtype)
+
+
+def cached_attention(query, key, value, key_cache, value_cache, index, mask, scale, library):
+    def written(cache, rows):
+        ends = (getattr(cache, end).index_copy(2, index.long(), getattr(rows, end)) for end in ("low", "high"))
+        return Bounds(*ends, cache.dtype)
+
+    keys, values = written(key_cache, key), written(value_cache, value)
+    return attention(query, keys, values, mask, False, scale, library), keys, values
+
+
+def bounds_of(op, args, library=False):
+    """The bounds of each output. `library` says that cuBLAS may do the products."""
+
+    def member(part, given):
+        return globals()[part.name](*given, *([] if part.rowwise else [library]))
+
+    given = tree_map_only(
+        torch.Tensor, lambda tensor: Bounds.of(tensor) if tensor.is_floating_point() else tensor, args
+    )
+    return outputs(op.evaluate(given, member))
+
+
+def assert_within(result, allowed):
+    """Returns the share of elements that are held to a sixteenth of their row's largest, or closer."""
+    held = []
+    for number, (output, bounds) in enumerate(zip(outputs(result), allowed, strict=True)):
+        assert (output is None) == (bounds is None)
+        if output is None:
+            continue
+        assert (output.shape, output.dtype) == (bounds.shape, bounds.dtype)
+        got, low, high = output.double(), bounds.low, bounds.high
+        # Between bounds that are both infinite, an overflow may have met another.
+        free = low.isnan() | high.isnan() | ((low == -math.inf) & (high == math.inf))
+        wrong = ~(free | ((low <= got) & (got <= high)))
+        if wrong.any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            raise AssertionError(
+                f"Output {number}: {int(wrong.sum())} of {wrong.numel()} are wrong. "
+                f"At {at} it is {got[at].item()!r}, outside {low[at].item()!r} to {high[at].item()!r}."
+            )
+        if output.numel():
+            narrow = high - low <= torch.minimum(low.abs(), high.abs()).nan_to_num(0.0).amax(-1, keepdim=True) / 16
+            held.append((narrow | (low == high)).double().mean().item())
+    return min(held, default=1.0)

@@ -1,0 +1,138 @@
+"""Every op and every fused form, as calls of any size, and the ways to lay their tensors out."""
+
+import attrs
+import torch
+
+from opir import ir
+from opir.ir import ops
+from opir.ir.composition import recipe_of
+from opir.ir.ops import backward
+from opir.tools.check.cases import Case
+from tests.faults.bounds import assert_within, bounds_of
+from tests.helpers import DEVICE, outputs
+from tests.providers import launches
+
+_INT8, _GEMMA = {"dtype": torch.int8}, {"weight_offset": 1.0, "multiply_in_fp32": True}
+_ROWS = {
+    "norm": (ops.rms_norm, {}),
+    "add_norm": (ops.fused_add_rms_norm, _GEMMA),
+    "add": (ops.residual_add, {}),
+    "silu": (ops.silu_and_mul, {}),
+    "gelu_halves": (ops.gelu_and_mul, {"up": None}),
+    "static": (ops.static_quant, {}),
+    "token": (ops.dynamic_quant, _INT8),
+    "groups": (ops.dynamic_quant, {"group_size": 16}),
+    "rotary": (ops.rotary_embedding, {}),
+    "apply_rotary": (ops.apply_rotary, {"is_neox": False}),
+    "norm_backward": (backward.rms_norm_backward, {}),
+    "silu_backward": (backward.silu_and_mul_backward, {}),
+    "gelu_backward": (backward.gelu_and_mul_backward, {}),
+    "rotary_backward": (backward.apply_rotary_backward, {}),
+    "norm_static": (ir.compose(ops.rms_norm, ops.static_quant), _INT8),
+    "norm_groups": (ir.compose(ops.rms_norm, ops.dynamic_quant), {"group_size": 64}),
+    "add_norm_static": (ir.compose(ops.fused_add_rms_norm, ops.static_quant), {}),
+    "add_norm_token": (ir.compose(ops.fused_add_rms_norm, ops.dynamic_quant), {}),
+    "silu_static": (ir.compose(ops.silu_and_mul, ops.static_quant), {"up": None}),
+    "silu_token": (ir.compose(ops.silu_and_mul, ops.dynamic_quant), {}),
+    "gelu_groups": (
+        ir.compose(ops.gelu_and_mul, ops.dynamic_quant),
+        {"approximate": "tanh", "group_size": 32, **_INT8},
+    ),
+    "norms_rotary": (ir.compose(ops.rms_norm, ops.rotary_embedding, into=("query", "key")), {"is_neox": False}),
+    "norm_apply_rotary": (ir.compose(ops.rms_norm, ops.apply_rotary), {}),
+}
+ROW_FORMS = list(_ROWS)
+PRODUCT_FORMS = [
+    *(f"linear:{name}" for name in launches.DIRECT + launches.STAGED),
+    *(f"fp8:{name}" for name in launches.FP8_DIRECT + launches.FP8_STAGED),
+]
+ATTENTION_FORMS = [f"attention:{name}" for name in launches.ATTENTIONS]
+FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS
+
+
+@attrs.frozen
+class Call:
+    op: ir.Op
+    args: tuple
+
+    def __call__(self):
+        return self.op.signature.call(self.op, self.args)
+
+    def inplace(self):
+        return self.op.signature.call(self.op.inplace, self.args)
+
+    @property
+    def provider(self):
+        return self.op.signature.call(self.op.dispatch, self.args).provider
+
+    @property
+    def tensors(self):
+        return {name: arg for name, arg in zip(self.op.signature.names, self.args, strict=True) if torch.is_tensor(arg)}
+
+    def has(self, *members):
+        return any(member in members for member in recipe_of(self.op).members)
+
+    def replace(self, **changes):
+        return Call(self.op, tuple(map(changes.get, self.op.signature.names, self.args)))
+
+    def map(self, change):
+        return self.replace(**{name: change(tensor) for name, tensor in self.tensors.items()})
+
+    def dense(self):
+        return self.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+
+    def bounds(self):
+        return bounds_of(self.op, self.args, library=self.provider == "native")
+
+    def assert_right(self, close=True):
+        """Returns the result, which lies within float64's bounds. Loose ones would prove little."""
+        result = self()
+        assert assert_within(result, self.bounds()) > 0.5 or not close
+        assert all(output is None or output.is_contiguous() for output in outputs(result))
+        return result
+
+
+def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 2), device=DEVICE):
+    """A call with rows or heads of `width`. `other` is a product's outputs, or attention's keys."""
+    family, _, name = form.partition(":")
+    if family == "linear":
+        op, args, options = launches.linear_call(name, (tokens,), width, other, dtype, device)
+    elif family == "fp8":
+        op, args, options = launches.fp8_call(name, (tokens,), width, other, device)
+    elif family == "attention":
+        op, args, options = launches.attention_call(name, tokens, *heads, width, other, dtype, device)
+    else:
+        op, options = _ROWS[form]
+        case = Case(dtype, tuple(options.items()), tokens=tokens, width=width)
+        return Call(op, case.build(op, torch.device(device)))
+    call = Call(op, op.signature.bind(*args, **options))
+    op.check(call.args)
+    return call
+
+
+def possible_width(form, width):
+    """The first width from `width` on that the form can have."""
+    step = _ROWS.get(form, (None, {}))[1].get("group_size", 1)
+    if form in ("gelu_halves", "silu_static", "attention:normed_cached") or "rotary" in form:
+        step = 2
+    return -(-width // step) * step
+
+
+def bytes_under(tensor):
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def placed(tensor, *, offset=0, gap=0, step=1, order=None):
+    """A copy of `tensor` between guard bands. They and its gaps read as NaN, or as -1.
+
+    It starts `offset` elements past an aligned address, with `gap` elements after each row and `step` from one
+    element to the next. `order` lists the dimensions as they lie in memory.
+    """
+    strides, reach = [0] * tensor.dim(), step
+    for number, dim in enumerate(reversed(order or range(tensor.dim()))):
+        strides[dim] = reach
+        reach = reach * max(tensor.shape[dim], 1) + (0 if number else gap)
+    memory = torch.full(((reach + offset + 128) * tensor.itemsize,), 255, dtype=torch.uint8, device=tensor.device)
+    if tensor.dtype == torch.bool:
+        memory.fill_(1)
+    return memory.view(tensor.dtype).as_strided(tensor.shape, strides, 64 + offset).copy_(tensor)

@@ -1,0 +1,108 @@
+"""Every form on random shapes, strides, offsets, dtypes and magnitudes, against float64."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import note
+from hypothesis import strategies as st
+
+from opir import ir
+from tests.faults.bounds import assert_within
+from tests.faults.forms import ATTENTION_FORMS, PRODUCT_FORMS, ROW_FORMS, bytes_under, make, placed, possible_width
+from tests.helpers import DEVICE, DTYPES, assert_identical
+
+
+def sizes(largest, multiple=1):
+    """Small ones, any, and those around a power of two."""
+    edges = [2**power + shift for power in range(1, largest.bit_length()) for shift in (-1, 0, 1)]
+    either = st.integers(1, min(largest, 40)) | st.integers(1, largest) | st.sampled_from(edges)
+    return either.map(lambda size: min(size, largest) * multiple)
+
+
+@st.composite
+def shapes(draw, form):
+    if form in PRODUCT_FORMS:
+        tokens, run = draw(st.integers(1, 4) | st.integers(1, 16)), 16 if "fp8" in form else 8
+        other = draw(sizes(4200 if DEVICE == "cuda" else 100))
+        return {
+            "tokens": tokens,
+            "width": draw(sizes(4800 // run, run)),
+            "other": other + other % 2 * ("halves" in form),
+        }
+    if form in ATTENTION_FORMS:
+        key_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 9))
+        sized = {"tokens": draw(st.integers(1, 3)), "width": draw(sizes(32, 8))}
+        return sized | {
+            "other": draw(sizes(6000 if DEVICE == "cuda" else 150)),
+            "heads": (key_heads * group, key_heads),
+        }
+    width = possible_width(form, draw(sizes(256 if "rotary" in form else 9000)))
+    return {"tokens": draw(sizes(min(600, (1 << (21 if DEVICE == "cuda" else 16)) // width))), "width": width}
+
+
+@st.composite
+def layouts(draw, tensor, gaps):
+    leading = draw(st.permutations(range(max(tensor.dim() - 1, 0))))
+    order = [*leading, tensor.dim() - 1][: tensor.dim()]
+    return {"offset": draw(st.sampled_from([0, 0, 0, 16, 1, 2, 4])), "gap": draw(st.sampled_from(gaps)), "order": order}
+
+
+@st.composite
+def recipes(draw, forms, device):
+    """Plain data, so that a failure prints the whole of its case."""
+    form = draw(st.sampled_from(forms))
+    options = draw(shapes(form)) | {"dtype": draw(st.sampled_from(DTYPES if form in ROW_FORMS else DTYPES[:2]))}
+    tensors, gaps = make(form, **options, device=device).tensors, [0, 16, 1, 2, 4] if form in ROW_FORMS else [0, 16]
+    # From 1e-4 at 0 to the dtype's largest at 1. None leaves the values as they are.
+    levels = st.none() | st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
+    rounds = st.lists(st.dictionaries(st.sampled_from(list(tensors)), levels, max_size=3), min_size=4, max_size=4)
+    return form, options, {name: draw(layouts(tensor, gaps)) for name, tensor in tensors.items()}, draw(rounds)
+
+
+def scaled(tensor, level):
+    if level is None or not tensor.is_floating_point():
+        return tensor
+    largest = torch.finfo(tensor.dtype).max
+    magnitude, wide = 1e-4 * math.exp(level * math.log(largest / 1e-4)), tensor.double()
+    return (wide / wide.abs().max().clamp(min=1e-9) * magnitude).clamp(-largest, largest).to(tensor.dtype)
+
+
+def try_forms(for_all, forms, provider, device, examples):
+    served, held = [], []
+
+    def check(recipe):
+        form, options, layout, rounds = recipe
+        torch.manual_seed(0)
+        base = make(form, **options, device=device)
+        for levels in rounds:
+            note(f"levels: {levels}")
+            call = base.replace(**{n: placed(scaled(t, levels.get(n)), **layout[n]) for n, t in base.tensors.items()})
+            before = [bytes_under(tensor).clone() for tensor in call.tensors.values()]
+            held.append(assert_within(call(), call.bounds()))
+            assert_identical([bytes_under(tensor) for tensor in call.tensors.values()], before)
+        served.append(call.provider == provider)
+
+    with ir.set_priority([provider]):
+        for_all(recipes(forms, device), check, examples=examples)
+    assert sum(served) > len(served) / 3
+    assert sum(held) > len(held) / 2
+
+
+def test_row_kernels(kernel, for_all):
+    # On a GPU each example compiles a kernel.
+    try_forms(for_all, ROW_FORMS, kernel, DEVICE, examples=24 if DEVICE == "cuda" else 60)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("forms", [PRODUCT_FORMS, ATTENTION_FORMS], ids=["products", "attention"])
+def test_the_kernels_of_a_decode_step(forms, for_all):
+    try_forms(for_all, forms, "cuda", "cuda", examples=8)
+
+
+def test_attention_in_triton(for_all):
+    try_forms(for_all, ["attention:plain"], "triton", DEVICE, examples=4)
+
+
+def test_native_on_the_cpu(for_all):
+    try_forms(for_all, ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS, "native", "cpu", examples=60)

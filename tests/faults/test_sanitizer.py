@@ -1,0 +1,95 @@
+"""Every CUDA kernel under compute-sanitizer. Run as a program, this file launches them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import Tensor
+
+from opir import ir, providers
+from opir.providers.cuda import launch
+from tests.faults.forms import FORMS, PRODUCT_FORMS, ROW_FORMS, make, possible_width
+from tests.helpers import ROOT
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
+SHARES = 4
+
+
+def variants(form):
+    """Ragged sizes that between them take each path of the form's skeleton."""
+    if form in ROW_FORMS:
+        widths = (22, 120, 256) if "rotary" in form else (22, 1032, 9003)
+        return [make(form, 5, possible_width(form, width)) for width in widths]
+    if form in PRODUCT_FORMS:
+        rows = 3 if "norm" in form or form in ("fp8:static", "fp8:quant") else 11
+        return [make(form, 1, 4112, other=2054), make(form, rows, 592, other=46)]
+    # One block, a cluster, and a second launch.
+    return [make(form, 2, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 2503))]
+
+
+def misaligned(tensor):
+    """It ends where its allocation does."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def launch_share(number):
+    for form in FORMS[number::SHARES]:
+        first, *others = (call.dense() for call in variants(form))
+        for call in (first, first.map(misaligned), *others):
+            # A parameter's second launch loads it before the wait.
+            held = call.map(lambda tensor: torch.nn.Parameter(tensor, requires_grad=False))
+            assert call.provider == "cuda"
+            held(), held()
+
+
+def launch_faulty():
+    @ir.register_op(rowwise=ir.Rowwise("x"))
+    def racing(x: Tensor) -> Tensor:
+        return x
+
+    source = """auto racing(auto x) {
+      __shared__ volatile float mine[128];
+      mine[threadIdx.x] = x[0];
+      return x + mine[(threadIdx.x + 32) % 128];
+    }"""
+    providers.cuda.register_stage(racing, source)
+    x = torch.ones(4, 1024, device="cuda")
+    racing(x)
+    racing.impls["cuda"].runner((x,))((x[:1].clone(),))
+
+
+def sanitize(tool, what):
+    command = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=opir_", "--print-limit", "5"]
+    command += ["--report-api-errors", "no", sys.executable, "-m", __name__, str(what)]
+    # Each tensor is an allocation of its own, so that a step outside it is seen.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True, check=False)
+    printed = done.stdout + done.stderr
+    if "Device not supported" in printed:
+        pytest.skip("compute-sanitizer does not run on this machine")
+    return int(re.search(r"SUMMARY: (\d+)", printed)[1]), printed
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_every_cuda_kernel_is_clean(tool, share):
+    faults, printed = sanitize(tool, share)
+    assert faults == 0, printed[:3000]
+    assert "kernels ran" in printed, printed[-3000:]
+    assert int(re.search(r"(\d+) kernels ran", printed)[1]) >= 3 * len(FORMS[share::SHARES])
+
+
+@pytest.mark.parametrize(("tool", "finding"), [("memcheck", "Invalid __global__ read"), ("racecheck", "Race reported")])
+def test_a_planted_fault_is_found(tool, finding):
+    assert finding in sanitize(tool, "faulty")[1]
+
+
+if __name__ == "__main__":
+    with ir.set_priority(["cuda"], strict=True):
+        launch_faulty() if sys.argv[1] == "faulty" else launch_share(int(sys.argv[1]))
+    torch.cuda.synchronize()
+    print(launch.load.cache_info().currsize, "kernels ran")
