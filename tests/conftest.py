@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import hypothesis
@@ -52,12 +53,13 @@ def fresh_state():
 @pytest.fixture
 def for_all(request):
     """`for_all(strategy, check, examples=n)` calls `check` on seeded draws. A seed is a test, so workers share them."""
+    seeds = itertools.count(request.param, 1 << 16)
 
     def run(strategy, check, *, examples):
         settings = hypothesis.settings(
             max_examples=examples, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
         )
-        hypothesis.seed(request.param)(settings(hypothesis.given(strategy)(lambda drawn: check(drawn))))()
+        hypothesis.seed(next(seeds))(settings(hypothesis.given(strategy)(lambda drawn: check(drawn))))()
 
     return run
 

@@ -225,7 +225,8 @@ def apply_rotary_backward(grad, cos, sin, is_neox):
 def rotary_embedding(positions, query, key, head_size, table, is_neox):
     half = table.shape[-1] // 2
     column = torch.arange(2 * half, device=positions.device)
-    angle, rows = column % half if is_neox else column // 2, table[positions.long()][..., None, :]
+    angle, at = column % half if is_neox else column // 2, positions.long().clamp(0, table.shape[0] - 1)
+    rows = (table[at] + torch.where(at == positions, 0.0, torch.nan)[..., None])[..., None, :]
 
     def turn(x):
         heads = x.each(lambda end: end.reshape(*positions.shape, -1, head_size))

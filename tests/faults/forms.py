@@ -104,7 +104,12 @@ def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 
     else:
         op, options = _ROWS[form]
         case = Case(dtype, tuple(options.items()), tokens=tokens, width=width)
-        return Call(op, case.build(op, torch.device(device)))
+        call = Call(op, case.build(op, torch.device(device)))
+        if form != "norms_rotary":
+            return call
+        # A norm before a rotary works on heads.
+        counts = zip(op.rowwise.inputs, (3, 1), strict=True)
+        return call.replace(**{name: torch.randn(tokens, n, width, dtype=dtype, device=device) for name, n in counts})
     call = Call(op, op.signature.bind(*args, **options))
     op.check(call.args)
     return call
@@ -131,7 +136,7 @@ def placed(tensor, *, offset=0, gap=0, step=1, order=None):
     strides, reach = [0] * tensor.dim(), step
     for number, dim in enumerate(reversed(order or range(tensor.dim()))):
         strides[dim] = reach
-        reach = reach * max(tensor.shape[dim], 1) + (0 if number else gap)
+        reach = reach * max(tensor.shape[dim], 1) + (gap if number == 0 and tensor.shape[dim] > 1 else 0)
     memory = torch.full(((reach + offset + 128) * tensor.itemsize,), 255, dtype=torch.uint8, device=tensor.device)
     if tensor.dtype == torch.bool:
         memory.fill_(1)

@@ -56,6 +56,8 @@ def test_the_forms_cover_every_op_that_has_a_kernel():
     built_in = {op for op in registry.all_ops() if op.__module__.startswith("opir.") and not isinstance(op, ComposedOp)}
     assert len(built_in) == 17
     assert built_in <= {make(form).op for form in FORMS}
+    for provider, forms in (("cuda", FORMS), ("triton", [*ROW_FORMS, "attention:plain"])):
+        assert [form for form in FORMS if provider in providers_of(form)] == forms * (provider in PROVIDERS)
 
 
 def test_a_strided_last_dimension(served):
@@ -114,7 +116,9 @@ def test_odd_and_wide_rows(served):
     widths = [1, 7, 46, 576, 769, 3420, 8200, 65537]
     if "attention" in served:
         calls = [make(served, 2, possible_width(served, width), other=5) for width in widths[:5]]
-        calls += [make(served, 1, 16, torch.float16, other=keys) for keys in widths[: 8 if DEVICE == "cuda" else 4]]
+        # The interpreter is slow. A sharp softmax keeps the result of thousands of keys from averaging out.
+        contexts = widths[:4] if DEVICE == "cpu" and calls[0].op.get_priority() == ["triton"] else widths
+        calls += [make(served, 1, 16, torch.float16, other=keys).replace(scale=2.0) for keys in contexts]
     else:
         calls = [make(served, 2, possible_width(served, width), other=24) for width in widths]
         calls += [make(served, 2, 32, other=2 * width) for width in (23, 769, 65537) if served not in ROW_FORMS]

@@ -49,9 +49,8 @@ def layouts(draw, tensor, gaps):
 
 
 @st.composite
-def recipes(draw, forms, device):
+def recipes(draw, form, device):
     """Plain data, so that a failure prints the whole of its case."""
-    form = draw(st.sampled_from(forms))
     options = draw(shapes(form)) | {"dtype": draw(st.sampled_from(DTYPES if form in ROW_FORMS else DTYPES[:2]))}
     tensors, gaps = make(form, **options, device=device).tensors, [0, 16, 1, 2, 4] if form in ROW_FORMS else [0, 16]
     # From 1e-4 at 0 to the dtype's largest at 1. None leaves the values as they are.
@@ -69,6 +68,7 @@ def scaled(tensor, level):
 
 
 def try_forms(for_all, forms, provider, device, examples):
+    """So many examples of each form. The first is always the smallest."""
     served, held = [], []
 
     def check(recipe):
@@ -84,25 +84,26 @@ def try_forms(for_all, forms, provider, device, examples):
         served.append(call.provider == provider)
 
     with ir.set_priority([provider]):
-        for_all(recipes(forms, device), check, examples=examples)
+        for form in forms:
+            for_all(recipes(form, device), check, examples=examples)
     assert sum(served) > len(served) / 3
     assert sum(held) > len(held) / 2
 
 
 def test_row_kernels(kernel, for_all):
     # On a GPU each example compiles a kernel.
-    try_forms(for_all, ROW_FORMS, kernel, DEVICE, examples=24 if DEVICE == "cuda" else 60)
+    try_forms(for_all, ROW_FORMS, kernel, DEVICE, examples=2 if DEVICE == "cuda" else 4)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("forms", [PRODUCT_FORMS, ATTENTION_FORMS], ids=["products", "attention"])
 def test_the_kernels_of_a_decode_step(forms, for_all):
-    try_forms(for_all, forms, "cuda", "cuda", examples=8)
+    try_forms(for_all, forms, "cuda", "cuda", examples=2)
 
 
 def test_attention_in_triton(for_all):
-    try_forms(for_all, ["attention:plain"], "triton", DEVICE, examples=4)
+    try_forms(for_all, ["attention:plain"], "triton", DEVICE, examples=3)
 
 
 def test_native_on_the_cpu(for_all):
-    try_forms(for_all, ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS, "native", "cpu", examples=60)
+    try_forms(for_all, ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS, "native", "cpu", examples=2)

@@ -39,7 +39,7 @@ def test_a_position_outside_the_table(provider, form, way):
                 run(bad)
             assert_identical(bad.tensors, before.tensors)
         else:
-            assert [output.isnan().all(-1).tolist() for output in run(bad)] == [[True, False]] * 2
+            assert [output.isnan().flatten(1).all(-1).tolist() for output in run(bad)] == [[True, False]] * 2
 
 
 @pytest.mark.parametrize("count", [1, 3])

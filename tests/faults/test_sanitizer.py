@@ -64,8 +64,9 @@ def launch_faulty():
 
 def sanitize(tool, what):
     command = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=opir_", "--print-limit", "5"]
+    # Each tensor is an allocation of its own with a gap after it, so that a step outside it is seen.
+    command += ["--padding", "65536"] * (tool == "memcheck")
     command += ["--report-api-errors", "no", sys.executable, "-m", __name__, str(what)]
-    # Each tensor is an allocation of its own, so that a step outside it is seen.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True, check=False)
     printed = done.stdout + done.stderr

@@ -31,6 +31,9 @@ def attention(
     """
     query, key, value = map(_rows_aligned, (query, key, value))
     group = query.shape[1] // key.shape[1]
+    if _torch.certainly(query.numel() == 0) or _torch.certainly(value.numel() == 0):
+        # cuDNN returns None for these.
+        return query @ _repeated(key, group).mT @ _repeated(value, group)
     if group > 1 and not _takes_grouped_heads(query, value, mask):
         key, value, group = _repeated(key, group), _repeated(value, group), 1
     options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": bool(group > 1)}
