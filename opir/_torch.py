@@ -667,3 +667,14 @@ def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:
     for module in root.modules():
         yield from module._forward_pre_hooks.values()
         yield from module._forward_hooks.values()
+
+
+def fake_like(fake: Any) -> Tensor:
+    """A new fake with this one's shape, strides and dtype. It is many times faster than asking the fake mode."""
+    from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+
+    mode = fake.fake_mode
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with in_kernel_invocation_manager(mode), unguarded:
+        memory = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
+    return FakeTensor(mode, memory, fake.device)

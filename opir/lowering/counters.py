@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import library
-from opir.lowering.effects import Effects, function_name, storages, switches_mode
+from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass, Replace, rewrite
@@ -43,18 +43,16 @@ class CounterPass(Pass):
 
 def _last_steps(graph: fx.Graph) -> list[Node]:
     """Each `counter.add_(constant)` that is the only write to an integer input, and that nothing after it sees."""
-    writes = Effects(graph).writes
-    steps = [node for node in writes if _is_step(node)]
+    steps = list(filter(_is_step, graph.nodes))
     if len(steps) < 2:
         return []
+    effects = Effects(graph)
     last_use = {memory: node for node in graph.nodes for memory in storages(node.all_input_nodes)}
-    last_switch = max(filter(switches_mode, graph.nodes), default=None)
-    first_write = {memory: node for node in reversed(writes) for memory in writes[node]}
     return [
         step
         for step in steps
-        if all(last_use[memory] is first_write[memory] is step for memory in writes[step])
-        and (last_switch is None or last_switch < step)
+        if all(effects.writers[memory][0] is last_use[memory] is step for memory in effects.writes[step])
+        and not (effects.switches and step < effects.switches[-1])
     ]
 
 
@@ -64,7 +62,7 @@ def _is_step(node: Node) -> bool:
     counter: Any = node.args[0]
     return (
         type(node.args[1]) is int
-        and counter.op == "placeholder"
+        and getattr(counter, "op", None) == "placeholder"
         and _torch.is_plain_fake(value(counter))
         and value(counter).dtype in (torch.int32, torch.int64)
         and _torch.certainly(value(counter).numel() == 1)

@@ -1,6 +1,8 @@
 """What a node may change. Dynamo's graph is not functional, so a rewrite must not move a read across a write."""
 
+import bisect
 import contextlib
+import functools
 import inspect
 import operator
 import re
@@ -11,19 +13,29 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opir import _torch
-from opir.ir.signature import tensors_in
-from opir.lowering.nodes import value
+from opir.lowering.nodes import needs_gradient, value
 
+RESHAPED = "one of its tensors is reshaped in place"
 _WRITES_FIRST = re.compile(r".*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?")
-_RESHAPES = re.compile(r"(unsqueeze|squeeze|t|transpose|swapaxes|swapdims|as_strided|resize|resize_as|set)_")
+_RESHAPES = {
+    *("unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_"),
+    *("as_strided_", "resize_", "resize_as_", "set_"),
+}
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")
 _STAYS = "opir_stays"
+_TARGETS_KEPT = 1024
+_signature = functools.lru_cache(_TARGETS_KEPT)(inspect.signature)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def storages(nodes: Iterable[Any]) -> set[int]:
-    values = [value(node) for node in _torch.tree_leaves(list(nodes))]
-    return {_torch.storage_id(tensor) for tensor in tensors_in(values)}
+    found = set()
+    for held in map(value, nodes):
+        if isinstance(held, torch.Tensor):
+            found.add(_torch.storage_id(held))
+        elif isinstance(held, list | tuple):
+            found |= storages(held)
+    return found
 
 
 def view_chain(node: Node) -> list[Node]:
@@ -41,11 +53,13 @@ def is_input(node: Node) -> bool:
 
 def function_name(node: Node) -> str | None:
     """The name of the tensor method, operator or PyTorch function that the node calls; None for anything else."""
-    target = node.target
-    if node.op == "call_method":
-        return str(target)
-    if node.op != "call_function":
-        return None
+    if node.op == "call_function":
+        return _name_of(node.target)
+    return str(node.target) if node.op == "call_method" else None
+
+
+@functools.lru_cache(_TARGETS_KEPT)
+def _name_of(target: Any) -> str | None:
     if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
         packet = getattr(target, "overloadpacket", target)
         return packet.__name__ if str(packet).startswith("aten.") else None
@@ -56,29 +70,32 @@ def function_name(node: Node) -> str | None:
 
 def written(node: Node) -> set[int]:
     """The storages that the node may write. A function that we do not know may write all that it is given."""
-    target, name = node.target, function_name(node)
-    if node.op not in ("call_function", "call_method", "call_module") or _torch.converts_dtensor(node):
+    if not node.op.startswith("call_"):
         return set()
+    target, name = node.target, function_name(node)
     if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
         return storages(
             node.args[place] if place < len(node.args) else node.kwargs.get(argument.name)
-            for schema in _torch.schemas_of(target)
-            for place, argument in enumerate(schema.arguments)
-            if argument.alias_info
-            and argument.alias_info.is_write
-            and not (argument.kwarg_only and place < len(node.args))
+            for place, argument in _written_arguments(target)
+            if not (argument.kwarg_only and place < len(node.args))
         )
-    if name is None or name in _KEEPS_STATISTICS or _option(node, "max_norm"):
-        return storages(node.all_input_nodes)
+    if name is None or name in _KEEPS_STATISTICS or _option(node, "max_norm") is not None:
+        return set() if _torch.converts_dtensor(node) else storages(node.all_input_nodes)
     if (_WRITES_FIRST.fullmatch(name) and target not in (operator.and_, operator.or_)) or _option(node, "inplace"):
         return storages(node.args[:1] or node.all_input_nodes)
-    return storages([node.kwargs.get("out")])
+    return storages([node.kwargs["out"]]) if "out" in node.kwargs else set()
 
 
-def _option(node: Node, name: str) -> bool:
-    if not inspect.isfunction(node.target):
-        return False
-    return bool(inspect.signature(node.target).bind_partial(*node.args, **node.kwargs).arguments.get(name))
+@functools.lru_cache(_TARGETS_KEPT)
+def _written_arguments(op: Any) -> list[tuple[int, Any]]:
+    numbered = (pair for schema in _torch.schemas_of(op) for pair in enumerate(schema.arguments))
+    return [(place, argument) for place, argument in numbered if argument.alias_info and argument.alias_info.is_write]
+
+
+def _option(node: Node, name: str) -> Any:
+    if not inspect.isfunction(node.target) or name not in (signature := _signature(node.target)).parameters:
+        return None
+    return signature.bind_partial(*node.args, **node.kwargs).arguments.get(name)
 
 
 def switches_mode(node: Node) -> bool:
@@ -100,20 +117,33 @@ def keeping(module: GraphModule, stays: Callable[[Node], bool]) -> Iterator[None
 
 
 class Effects:
-    """The effects in one graph."""
+    """The effects in one graph, kept by storage, so that the cost of a question does not grow with the graph."""
 
     def __init__(self, graph: Graph) -> None:
-        self.writes = {node: found for node in graph.nodes if (found := written(node))}
-        # The example values of these show their last shape, not the one that an earlier node saw.
-        self.reshaped = set().union(*(s for n, s in self.writes.items() if _RESHAPES.fullmatch(function_name(n) or "")))
+        self.writes: dict[Node, set[int]] = {}
+        self.writers: dict[int, list[Node]] = {}
+        """For each storage that is written, the nodes that do so, in order."""
+        self.follow(graph.nodes, ())
+        self.reshaped = set(reshaped_in_place(graph))
+        self.switches = list(filter(switches_mode, graph.nodes))
         self._stays = graph.owning_module and graph.owning_module.meta.get(_STAYS)
-        self._has_tangents = any("_dual" in str(node.target) for node in graph.nodes if node.op == "call_function")
+        functions = {node.target for node in graph.nodes if node.op == "call_function"}
+        self._has_tangents = any("_dual" in str(function) for function in functions)
 
     def follow(self, created: Iterable[Node], erased: Iterable[Node]) -> None:
-        """Keep up with a rewrite."""
-        self.writes |= {node: found for node in created if (found := written(node))}
+        """Keep up with a rewrite. A node whose operands have changed is both erased and created."""
         for node in erased:
-            self.writes.pop(node, None)
+            for memory in self.writes.pop(node, ()):
+                self.writers[memory].remove(node)
+        for node in created:
+            if found := written(node):
+                self.writes[node] = found
+                for memory in found:
+                    bisect.insort(self.writers.setdefault(memory, []), node)
+
+    def writes_after(self, start: Node, memory: Iterable[int], end: Node | None = None) -> Iterator[Node]:
+        """The nodes that write to any of these storages after `start`, and before `end`."""
+        return (node for storage in memory for node in _between(self.writers.get(storage, []), start, end))
 
     def obstacle(self, covered: list[Node], inputs: list[Node]) -> str | None:
         """Why the `covered` nodes, in graph order, cannot be computed at one point from `inputs`."""
@@ -121,21 +151,28 @@ class Effects:
             return "the graph uses forward-mode AD, for which only plain PyTorch has rules"
         if self._stays and any(map(self._stays, covered)):
             return "one of its nodes is a splitting op"
-        touched = storages([*covered, *inputs])
-        if touched & self.reshaped:
-            return "one of its tensors is reshaped in place"
-        node, changed = covered[0], set().union(*(self.writes.get(own, ()) for own in covered))
-        while node is not covered[-1]:
+        first, last, touched = covered[0], covered[-1], storages([*covered, *inputs])
+        if not touched.isdisjoint(self.reshaped):
+            return RESHAPED
+        if any(node not in covered for node in _between(self.switches, first, last)):
+            return "grad mode, autocast or the stream changes part-way"
+        if writers := [node for node in self.writes_after(first, touched, last) if node not in covered]:
+            return f"{min(writers).name} writes to one of its tensors part-way"
+        node, changed = first, set().union(*(self.writes.get(own, ()) for own in covered))
+        while changed and node is not last:
             node = node.next
-            if node in covered:
-                continue
-            if changed and changed & storages(node.all_input_nodes) and not storages([node]) & changed:
+            if node not in covered and changed & storages(node.all_input_nodes) and not storages([node]) & changed:
                 return f"{node.name} reads a tensor that it writes, part-way"
-            if switches_mode(node):
-                return "grad mode, autocast or the stream changes part-way"
-            if touched & self.writes.get(node, set()):
-                return f"{node.name} writes to one of its tensors part-way"
-        needs_gradient = any(tensor.requires_grad for tensor in tensors_in([value(covered[-1])]))
-        if needs_gradient and storages(inputs) & set().union(*(s for n, s in self.writes.items() if n > covered[-1])):
+        if needs_gradient(last) and any(self.writes_after(last, storages(inputs))):
             return "an input is overwritten later, and the backward would need it"
         return None
+
+
+def _between(nodes: list[Node], start: Node, end: Node | None) -> Iterator[Node]:
+    places = range(bisect.bisect_right(nodes, start), len(nodes) if end is None else bisect.bisect_left(nodes, end))
+    return map(nodes.__getitem__, places)
+
+
+def reshaped_in_place(graph: Graph) -> dict[int, Node]:
+    """Each storage's last such node. The example values show the last shape, not the one that an earlier node saw."""
+    return {memory: node for node in graph.nodes if function_name(node) in _RESHAPES for memory in written(node)}

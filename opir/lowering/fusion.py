@@ -1,6 +1,5 @@
 """Fusion: an epilogue and the ops that produce its rows become one composed op. No op is named in the rule."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,12 +51,8 @@ def _feed(node: Any) -> _Feed | None:
     path = [node]
     while is_view(path[0]):
         path.insert(0, path[0].args[0])
-    start = path[0]
-    picked = isinstance(start, Node) and start.target is operator.getitem and start.args[1] == 0
-    producer = Call.of(start.args[0] if picked else start)
-    if producer is None or producer.op.rowwise is None or producer.op.signature.returns_tuple != picked:
-        return None
-    return _Feed(producer, path)
+    producer = Call.with_first_output(path[0])
+    return _Feed(producer, path) if producer and producer.op.rowwise else None
 
 
 def _others(call: Call) -> list[Any]:

@@ -1,5 +1,6 @@
 """Lowering: each op node is pointed at the provider that will serve it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from opir.ir.composition import op_of, recipe_of
 from opir.ir.impl import NATIVE
 from opir.ir.recipe import Recipe
 from opir.ir.signature import Args, tensors_in
-from opir.lowering.effects import is_input, storages
+from opir.lowering.edit import Editor, Replace
+from opir.lowering.effects import is_input, reshaped_in_place, storages
 from opir.lowering.nodes import Call, source_line, tensor, value
 from opir.lowering.report import RUNTIME, Note, Report, Selection
-from opir.lowering.rewrite import Pass, Replace, apply
+from opir.lowering.rewrite import Pass
 from opir.lowering.selection import PrioritySource, Selector
 from opir.lowering.shards import localise
 
@@ -37,19 +39,34 @@ class LoweringPass(Pass):
         return self.report.selected_impls
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
+        editors = {graph: Editor(graph) for graph in graphs}
+        reshaped = {memory: node for graph in graphs for memory, node in reshaped_in_place(graph).items()}
+
+        def is_stale(call: Call) -> bool:
+            return any(reshaped[memory] > call.node for memory in storages(call.args) & reshaped.keys())
+
         # Each call is read when its turn comes, since lowering one may replace the arguments of the next.
         def calls() -> Iterator[Call]:
             return filter(None, map(Call.of, [node for graph in graphs for node in graph.nodes]))
 
-        for call in calls():
+        for call in itertools.filterfalse(is_stale, calls()):
             localise(call)
         with self._source.selecting() as selector:
-            for call in calls():
-                _divide(call, selector, report)
-            report.select([_lower(call, selector) for call in calls()])
+            for call in itertools.filterfalse(is_stale, calls()):
+                if storages([out for _, out in call.outputs()]).isdisjoint(reshaped):
+                    _divide(call, selector, editors[call.node.graph], report)
+            report.select([_leave(call, report) if is_stale(call) else _lower(call, selector) for call in calls()])
 
 
-def _divide(call: Call, selector: Selector, report: Report) -> None:
+def _leave(call: Call, report: Report) -> Selection:
+    """With its arguments' shapes unknown, the node stays the op itself, which selects as an eager call does."""
+    name, source = call.op.name, source_line(call.node)
+    why = f"An argument of {name} is later reshaped in place, so each call selects under the priority then in force."
+    report.fallbacks.append(Note("lower", why, source))
+    return Selection(name, name, RUNTIME, tuple(call.op.supported_providers()), {}, (), source)
+
+
+def _divide(call: Call, selector: Selector, editor: Editor, report: Report) -> None:
     """Replace a fused op that no kernel takes whole with the largest parts of it that kernels take."""
     op, args = call.op, call.values()
     if not op.order(selector.priorities).divisible or not selector.is_native(op, args):
@@ -70,7 +87,7 @@ def _divide(call: Call, selector: Selector, report: Report) -> None:
         return [made[number] for number, _ in outputs]
 
     source, covers = source_line(call.node), [call.node, *(node for _, node in call.outputs())]
-    done = apply(Replace(covers, [node for _, node in outputs], build, call.args), None, call.node)
+    done = editor.force(Replace(covers, [node for _, node in outputs], build, call.args), call.node)
     if isinstance(done, Reject):
         raise OpirError(f"No provider takes {op.name} whole, and it cannot be divided: {done.reason}.")
     detail = f"{op.name} runs as {done.summary} ({selector.reasons(op, args)})"
@@ -94,7 +111,7 @@ def _kernels_take(recipe: Recipe, groups: Sequence[tuple[int, ...]], args: Args,
 def _lower(call: Call, selector: Selector) -> Selection:
     args = call.values()
     call.node.meta["lowered_from"] = call.op.torch_op
-    choice, call.node.target = selector.choice(call.op, args), selector.target(call.op, args)
+    choice, call.node.target = selector.choice(call.op, args), selector.target(call)
     call.node.args, call.node.kwargs = call.args, {}
     candidates = tuple(impl.provider for impl in choice.candidates)
     if call.op.updates and candidates[0] != NATIVE:
@@ -133,7 +150,7 @@ def _join_copies(call: Call, selector: Selector) -> None:
         if node not in copies and state & storages(node.all_input_nodes):
             return
     fresh = op.inplace_names.index(None)
-    call.node.target = selector.target(op, call.values(), in_place=True)
+    call.node.target = selector.target(call, in_place=True)
     call.node.meta["example_value"] = value(call.node)[fresh]
     if fresh in outputs:
         outputs[fresh].replace_all_uses_with(call.node)

@@ -1,5 +1,6 @@
 """Reading a graph's nodes: their example values, their source lines, and the op calls among them."""
 
+import functools
 import operator
 import re
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.ir import Op, registry
-from opir.ir.signature import Args
+from opir.ir.signature import Args, tensors_in
 
 _LIBRARIES = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch, _torch))
 
@@ -21,6 +22,22 @@ _LIBRARIES = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch
 def value(node: Any) -> Any:
     """The fake value of a node, in a Dynamo graph or an ATen one. Anything else is its own value."""
     return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
+
+
+def value_key(node: Node) -> str:
+    """Where in `meta` the nodes of its graph keep their values."""
+    return "example_value" if "example_value" in node.meta else "val"
+
+
+def described(args: Any) -> str:
+    """Equal for fake arguments that an op and its providers cannot tell apart."""
+
+    def facts(arg: Any) -> Any:
+        if isinstance(arg, Tensor):
+            return arg.shape, arg.stride(), arg.storage_offset(), arg.dtype, arg.device, arg.requires_grad
+        return [facts(item) for item in arg] if isinstance(arg, list | tuple) else arg
+
+    return repr(facts(args))
 
 
 def evaluate(target: Any, args: Any, kwargs: Any) -> Any:
@@ -33,6 +50,10 @@ def evaluate(target: Any, args: Any, kwargs: Any) -> Any:
 def tensor(node: Any) -> Tensor | None:
     found = value(node)
     return found if isinstance(found, Tensor) else None
+
+
+def needs_gradient(node: Node) -> bool:
+    return any(result.requires_grad for result in tensors_in([value(node)]))
 
 
 def number(node: Any) -> float | None:
@@ -50,7 +71,12 @@ def same_shape(a: Any, b: Any) -> bool:
 
 def source_line(node: Node) -> str:
     """`file:line` of the innermost frame that belongs to neither PyTorch nor opir."""
-    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    return _own_line(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(1024)
+def _own_line(stack_trace: str) -> str:
+    frames = re.findall(r'File "([^"]+)", line (\d+)', stack_trace)
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return ":".join(own[-1]) if own else "unknown"
 
@@ -67,6 +93,13 @@ class Call:
     def of(cls, node: Any) -> "Call | None":
         op = registry.op_of(node.target) if isinstance(node, Node) and node.op == "call_function" else None
         return cls(node, op, op.signature.complete(node.args, node.kwargs)) if op else None
+
+    @classmethod
+    def with_first_output(cls, node: Any) -> "Call | None":
+        """The call whose first output `node` is."""
+        picked = isinstance(node, Node) and node.target is operator.getitem and node.args[1] == 0
+        call = cls.of(node.args[0] if picked else node)
+        return call if call and call.op.signature.returns_tuple == picked else None
 
     def __getitem__(self, name: str) -> Any:
         return self.args[self.op.signature.names.index(name)]

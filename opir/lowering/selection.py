@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from opir import _torch
-from opir.ir import Op, library, ops
+from opir.errors import NoProviderError
+from opir.ir import Op, library, ops, sharding
 from opir.ir.dispatch import Choice
 from opir.ir.impl import NATIVE
 from opir.ir.signature import Args
 from opir.ir.state import STATE, UNSET, Layer, Priorities, stack
+from opir.lowering.nodes import Call, described, needs_gradient
 
 
 class Selector:
@@ -19,13 +21,15 @@ class Selector:
 
     def __init__(self, priorities: Priorities) -> None:
         self.priorities = priorities
-        self.choices: dict[tuple[Op, str], Choice] = {}
+        self.asked: set[Op] = set()
+        self._choices: dict[tuple[Op, str], Choice] = {}
         self._targets: dict[Any, Any] = {}
 
     def choice(self, op: Op, args: Args) -> Choice:
-        if (kind := _kind(op, args)) not in self.choices:
-            self.choices[kind] = library.select_while_tracing(op.order(self.priorities), args)
-        return self.choices[kind]
+        if (kind := (op, described(args))) not in self._choices:
+            self.asked.add(op)
+            self._choices[kind] = library.select_while_tracing(op.order(self.priorities), args)
+        return self._choices[kind]
 
     def provider(self, op: Op, args: Args) -> str:
         """The first that may serve the call."""
@@ -34,13 +38,32 @@ class Selector:
     def is_native(self, op: Op, args: Args) -> bool:
         return self.provider(op, args) == NATIVE
 
+    def require_provider(self, call: Call) -> None:
+        """Raise if a strict list leaves the call with none."""
+        op, impls = call.op, call.op.order(self.priorities).impls
+        if any(impl.provider == NATIVE for impl in impls):
+            return
+        self.asked.add(op)
+        if not any(impl.supported for impl in impls):
+            raise NoProviderError(f"the strict priority has no provider of {op.name}")
+        if not sharding.involved(args := call.values()):  # a provider will see only this rank's shards
+            try:
+                self.choice(op, args)
+            except NoProviderError as error:
+                reasons = "; ".join(line.strip() for line in str(error).splitlines()[1:-1])
+                raise NoProviderError(f"no provider in the strict priority takes this {op.name} ({reasons})") from None
+
     def reasons(self, op: Op, args: Args) -> str:
         return "; ".join(f"{provider}: {reason}" for provider, reason in self.choice(op, args).passed_over)
 
-    def target(self, op: Op, args: Args, in_place: bool = False) -> Any:
-        if (kind := (_kind(op, args), in_place)) not in self._targets:
+    def target(self, call: Call, in_place: bool = False) -> Any:
+        """The torch op that runs the call's choice."""
+        op, args, differentiated = call.op, call.values(), needs_gradient(call.node)
+        if (kind := (op, described(args), in_place, differentiated)) not in self._targets:
+            # A weight requires a gradient even under `no_grad`, and native would be traced for a backward.
+            seen = args if differentiated else _torch.tree_map_only(Tensor, Tensor.detach, args)
             define = library.updating_op if in_place else library.lowered_op
-            self._targets[kind] = define(op.order(self.priorities), self.choice(op, args), args)
+            self._targets[kind] = define(op.order(self.priorities), self.choice(op, args), seen)
         return self._targets[kind]
 
 
@@ -61,7 +84,7 @@ class PrioritySource:
             self._kept = STATE.priorities
         selector = Selector(self._priorities())
         yield selector
-        asked = [(op, op.order(selector.priorities)) for op in dict.fromkeys(op for op, _ in selector.choices)]
+        asked = [(op, op.order(selector.priorities)) for op in selector.asked]
 
         def unchanged() -> bool:
             priorities = self._priorities()
@@ -69,10 +92,6 @@ class PrioritySource:
 
         if asked:
             _torch.add_guard(unchanged, "opir: the priority of an op changed")
-
-    def bars(self, op: Op) -> bool:
-        """Does a strict list leave the op with no provider that runs here?"""
-        return not any(impl.supported for impl in op.order(self._priorities()).impls)
 
     def _priorities(self) -> Priorities:
         ambient = self._kept if STATE.priorities is UNSET and self._kept else STATE.priorities
@@ -86,14 +105,3 @@ def _lenient(priorities: Priorities) -> Priorities:
     listings = {op.name: op.listing(priorities) for op in (ops.attention, ops.linear, ops.scaled_linear)}
     lists = tuple((name, (*found.providers, NATIVE)) for name, found in listings.items() if found.strict > found.own)
     return stack(*priorities.layers, Layer(per_op=lists))
-
-
-def _kind(op: Op, args: Args) -> tuple[Op, str]:
-    def facts(arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return [facts(item) for item in arg]
-        if isinstance(arg, Tensor):
-            return arg.shape, arg.stride(), arg.storage_offset(), arg.dtype, arg.device, arg.requires_grad
-        return arg
-
-    return op, repr(facts(args))

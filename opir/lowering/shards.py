@@ -11,9 +11,8 @@ from torch.fx import Node
 from opir import _torch
 from opir.errors import OpirError
 from opir.ir import sharding
-from opir.ir.signature import tensors_in
 from opir.lowering.effects import written
-from opir.lowering.nodes import Call, evaluate, tensor, value
+from opir.lowering.nodes import Call, evaluate, needs_gradient, tensor, value, value_key
 
 
 def is_ordinary(node: Node) -> bool:
@@ -42,15 +41,13 @@ def localise(call: Call) -> None:
     if op in sharding.LEFT_TO_PYTORCH:
         node.target, node.args, node.kwargs = sharding.call_native, (op.name, *call.args), {}
         return
-    key = "example_value" if "example_value" in node.meta else "val"
 
     def emit(target: Any, *args: Any) -> Node:
         made = graph.call_function(target, args)
-        made.meta.update(node.meta, **{key: evaluate(target, args, {})})
+        made.meta.update(node.meta, **{value_key(node): evaluate(target, args, {})})
         return made
 
-    needs_gradient = any(output.requires_grad for output in tensors_in([value(node)]))
-    with graph.inserting_before(node), torch.set_grad_enabled(needs_gradient):
+    with graph.inserting_before(node), torch.set_grad_enabled(needs_gradient(node)):
         shards = emit(sharding.to_shards, op.name, *call.args)
         picked = iter([emit(operator.getitem, shards, number) for number in range(len(value(shards)))])
         local = emit(op.torch_op, *fx.node.map_arg(call.args, lambda a: a if tensor(a) is None else next(picked)))

@@ -1,5 +1,6 @@
 """The many ways to write one operation, reduced to one: method or function, `x * x` or `x.pow(2)`, any cast."""
 
+import functools
 from typing import Any
 
 import torch
@@ -52,10 +53,9 @@ _COMMUTATIVE = ("add", "mul")
 
 def spell(node: Any) -> tuple[Any, ...]:
     """`(kind, *operands)`, or `(None,)` for a node of no known kind."""
-    name = function_name(node) if isinstance(node, Node) and tensor(node) is not None else None
-    if name is None or (name.endswith("_") and not name.endswith("__")):
+    kind = _kind(function_name(node)) if isinstance(node, Node) else None
+    if kind is None or tensor(node) is None:
         return (None,)
-    kind = _SYNONYMS.get(name.strip("_"), name.strip("_"))
     given = {_KEYWORDS.get(key, key): operand for key, operand in node.kwargs.items()}
     first, *rest = node.args or (given.pop("input", None),)
     if kind == "cast":
@@ -63,8 +63,8 @@ def spell(node: Any) -> tuple[Any, ...]:
         return (
             ("cast", first) if source is not None and result is not None and source.device == result.device else (None,)
         )
-    parameters = _PARAMETERS.get(kind)
-    if parameters is None or len(rest) > len(parameters) or not given.keys() <= parameters.keys():
+    parameters = _PARAMETERS[kind]
+    if len(rest) > len(parameters) or not given.keys() <= parameters.keys():
         return (None,)
     rest += [given.get(key, default) for key, default in list(parameters.items())[len(rest) :]]
     if kind == "square" or (kind == "mul" and rest[0] is first):
@@ -80,6 +80,14 @@ def spell(node: Any) -> tuple[Any, ...]:
     if kind == "silu":
         return (None,) if rest[0] else ("silu", first)
     return (kind, first, *rest)
+
+
+@functools.cache
+def _kind(name: str | None) -> str | None:
+    if name is None or (name.endswith("_") and not name.endswith("__")):
+        return None
+    kind = _SYNONYMS.get(name.strip("_"), name.strip("_"))
+    return kind if kind == "cast" or kind in _PARAMETERS else None
 
 
 class Match:

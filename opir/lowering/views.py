@@ -1,5 +1,6 @@
 """Views and sizes: which nodes only regroup a tensor, and which only read its shape."""
 
+import functools
 from typing import Any
 
 import torch
@@ -32,12 +33,13 @@ def _alike(new: torch.Tensor, old: torch.Tensor) -> bool:
 
 def is_reshape(node: Any) -> bool:
     """Does it hold its source's elements, in the same order?"""
-    if (source := _source(node)) is None:
+    name = function_name(node) if isinstance(node, Node) else None
+    is_cast = spell(node)[0] == "cast"
+    if not (is_cast or name in _RESHAPES or name in _PARTS) or (source := _source(node)) is None:
         return False
-    name = function_name(node)
     if name == "getitem" and is_slicing(node) and _torch.certainly(value(node).numel() == value(source).numel()):
         return True
-    return name in _RESHAPES or spell(node)[0] == "cast" or (name in _PARTS and same_view(node, source))
+    return name not in _PARTS or same_view(node, source)
 
 
 def is_slicing(node: Any) -> bool:
@@ -50,8 +52,8 @@ def is_slicing(node: Any) -> bool:
 
 def permutation(node: Any) -> list[int] | None:
     """The source's dimensions in the order that the node has them, if it is a transposition."""
-    name = function_name(node) if _source(node) else None
-    if name not in ("transpose", "permute") or node.kwargs:
+    name = function_name(node) if isinstance(node, Node) else None
+    if name not in ("transpose", "permute") or node.kwargs or _source(node) is None:
         return None
     rank, given = value(node).dim(), _torch.tree_leaves(node.args[1:])
     if rank == 0 or not all(isinstance(dim, int) for dim in given):
@@ -86,11 +88,25 @@ def memory_order(x: torch.Tensor) -> list[int]:
     return [placed.get(dim, dim) for dim in range(x.dim())]
 
 
+def reads_addresses(node: Node) -> bool:
+    """Does the node reach its input's memory by strides or addresses, and so perhaps beyond that input?"""
+    return any(word in str(node.target) for word in ("stride", "storage", "data_ptr"))
+
+
 def reads_layout(node: Node) -> bool:
     """Does the node depend on where its input's elements lie, or hand it to the caller?"""
-    words = ("stride", "storage", "data_ptr", "view_as_complex")
-    retypes = function_name(node) == "view" and _source(node) is None
-    return node.op == "output" or retypes or any(word in str(node.target) for word in words)
+    retypes = "view_as_complex" in str(node.target) or (function_name(node) == "view" and _source(node) is None)
+    return node.op == "output" or retypes or reads_addresses(node)
+
+
+def repeats_elements(x: torch.Tensor) -> bool:
+    """May two of its indices stand for one element, as after `expand` or `unfold`?"""
+    reach = 0
+    for step, size in sorted(zip(map(_torch.hint, x.stride()), map(_torch.hint, x.shape), strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += step * (size - 1)
+    return False
 
 
 def same_view(a: Node, b: Node) -> bool:
@@ -103,32 +119,44 @@ def same_view(a: Node, b: Node) -> bool:
     )
 
 
+class Sizes:
+    """Symbolic sizes as operands, worked out from a graph's inputs."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+
+    @functools.cached_property
+    def _inputs(self) -> list[tuple[torch.SymInt, Node]]:
+        inputs = self._graph.find_nodes(op="placeholder")
+        return [(value(node), node) for node in inputs if isinstance(value(node), torch.SymInt)]
+
+    def operand(self, size: Any) -> Node | int | None:
+        """The size at the graph's insertion point. None if it is no sum or product of the graph's inputs."""
+        if not isinstance(size, torch.SymInt):
+            return size if isinstance(size, int) else None
+        return _torch.rebuild_size(size, self._inputs, self._call)
+
+    def _call(self, function: Any, *operands: Any) -> Node:
+        node = self._graph.call_function(function, operands)
+        node.meta["example_value"] = function(*map(value, operands))
+        return node
+
+
 def read_sizes_from_inputs(graph: fx.Graph) -> None:
     """Work sizes out from the graph's inputs, so that asking a tensor for its shape does not count as reading it."""
+    known = Sizes(graph)
     for node in list(graph.nodes):
         name = node.args[1] if node.target is getattr else function_name(node)
         if name not in ("size", "shape", "numel", "sym_size") or tensor(node.args[0]) is None:
             continue
         sizes = value(node)
         with graph.inserting_before(node):
-            built = [size_node(graph, size) for size in (sizes if isinstance(sizes, tuple) else (sizes,))]
+            built = [known.operand(size) for size in (sizes if isinstance(sizes, tuple) else (sizes,))]
         if all(size is not None for size in built):
-            new = tuple(built) if isinstance(sizes, tuple) else built[0]
-            for reader in list(node.users):
-                swap = lambda used: new if used is node else used  # noqa: B023, E731
-                reader.args, reader.kwargs = map_arg(reader.args, swap), map_arg(reader.kwargs, swap)
-            graph.erase_node(node)
+            _substitute(node, tuple(built) if isinstance(sizes, tuple) else built[0])
 
 
-def size_node(graph: fx.Graph, size: Any) -> Node | int | None:
-    """A size as an operand at the graph's insertion point. None if it is no sum or product of the graph's inputs."""
-    if not isinstance(size, torch.SymInt):
-        return size if isinstance(size, int) else None
-    inputs = (node for node in graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt))
-
-    def call(function: Any, *operands: Any) -> Node:
-        node = graph.call_function(function, operands)
-        node.meta["example_value"] = function(*map(value, operands))
-        return node
-
-    return _torch.rebuild_size(size, [(value(node), node) for node in inputs], call)
+def _substitute(node: Node, operand: Any) -> None:
+    for reader in list(node.users):
+        reader.args, reader.kwargs = map_arg((reader.args, reader.kwargs), lambda n: operand if n is node else n)
+    node.graph.erase_node(node)

@@ -3,6 +3,7 @@
 The copy would cost a kernel, and would keep the op from fusing with the one before it.
 """
 
+import functools
 import operator
 import re
 from collections.abc import Sequence
@@ -13,11 +14,11 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import sharding
-from opir.lowering.effects import Effects, function_name, storages
+from opir.lowering.effects import Effects, function_name, storages, view_chain
 from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass
-from opir.lowering.views import is_view, read_sizes_from_inputs, reads_layout
+from opir.lowering.views import is_view, read_sizes_from_inputs, reads_addresses, reads_layout, repeats_elements
 
 _DIVISIONS = ("split", "split_with_sizes", "chunk", "unbind")
 
@@ -28,60 +29,90 @@ class WriteForwardingPass(Pass):
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
-            _forward_writes(graph, report)
+            copies = [copy for copy in graph.find_nodes(op="call_method", target="copy_") if _source_call(copy)]
+            if not copies:
+                continue
+            forwarder = _Forwarder(graph)
+            # Last first: where every layer writes to one residual, each reader then moves once.
+            for write in reversed(copies):
+                if not report.at_limit:
+                    forwarder.forward(write, report)
 
 
-def _forward_writes(graph: fx.Graph, report: Report) -> None:
-    """After `target.copy_(result)`, let the readers of `target` take the op's result."""
-    copies = list(graph.find_nodes(op="call_method", target="copy_"))
-    writes = Effects(graph).writes if copies else {}
-    for write in copies:
-        if report.at_limit or len(write.args) != 2 or write.kwargs or tensor(write.args[1]) is None:
-            continue
+def _source_call(write: Node) -> Call | None:
+    """The op call whose result `target.copy_(result)` stores as it is."""
+    if len(write.args) != 2 or write.kwargs or tensor(write.args[1]) is None:
+        return None
+    result: Any = write.args[1]
+    old, new = value(write.args[0]), value(result)
+    if (old.dtype, old.device) != (new.dtype, new.device) or not same_shape(old.shape, new.shape):
+        return None
+    # A copy of DTensors may redistribute, and whether one passes gradients on depends on the grad mode.
+    if sharding.involved([old]) or old.requires_grad or new.requires_grad:
+        return None
+    return Call.of(result.args[0] if result.target is operator.getitem else result)
+
+
+class _Forwarder:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.effects = Effects(graph)
+        self.addressed = storages(
+            source for node in filter(reads_addresses, graph.nodes) for source in node.all_input_nodes
+        )
+        # Only views made before the write in hand are asked about, and no later forwarding has moved those.
+        self.views_of = functools.cache(_used_views)
+
+    def forward(self, write: Node, report: Report) -> None:
+        """After `target.copy_(result)`, let the readers of `target` take the op's result."""
         target: Any = write.args[0]
         result: Any = write.args[1]
-        old, new = value(target), value(result)
-        made = Call.of(result.args[0] if result.target is operator.getitem else result)
-        if not made or len(result.users) > 1 or old.dtype != new.dtype or not same_shape(old.shape, new.shape):
-            continue
-        if sharding.involved([old]):  # the copy may redistribute
-            continue
-        # Whether a write passes gradients on depends on the grad mode that it is made in.
-        if old.requires_grad or new.requires_grad or not _seen_through_target_alone(target, write):
-            continue
+        made, memory = _source_call(write), storages([target])
+        if not made or len(result.users) > 1 or memory & self.addressed or memory & self.effects.reshaped:
+            return
+        if not self._seen_through_target_alone(target, write):
+            return
         readers = [*(reader for reader in target.users if reader > write), *write.users]
-        views = _views_among(readers, storages([target]))
-        if not same_shape(old.stride(), new.stride()) and not _strides_are_free(
-            target, [target, write, *views], write, writes
-        ):
-            continue
+        views = _views_among(readers, memory)
+        same_strides = same_shape(value(target).stride(), value(result).stride())
+        if not same_strides and not _strides_are_free(target, [target, write, *views], write, self.effects):
+            return
         for reader in readers:
             reader.replace_input_with(target, result)
             reader.replace_input_with(write, result)
         report.record(Note("forward_write", f"no copy after {made.op.name}", source_line(write)))
-        graph.erase_node(write)
+        write.graph.erase_node(write)
         for view in views:
             view.meta["example_value"] = evaluate(view.target, view.args, view.kwargs)
+        moved = {*readers, *(reader for view in views for reader in view.users)}
+        self.effects.follow(moved, [write, *moved])
 
-
-def _seen_through_target_alone(target: Node, write: Node) -> bool:
-    """Is the memory an intermediate, and is no older view that overlaps `target` read after the write?"""
-    memory = storages([target])
-    apart: set[Node] = set()
-    root: Any = target
-    while root.op.startswith("call_") and root.args and storages(root.args[:1]) & memory:
-        if root.target is operator.getitem and function_name(root.args[0]) in _DIVISIONS:
-            apart |= {part for part in root.args[0].users if part.args[1:] != root.args[1:]}
-        root = root.args[0]
-    if not root.op.startswith("call_") or storages(root.all_input_nodes) & memory:
-        return False
-    pending = [root]
-    while pending:
-        view = pending.pop()
-        if view is not target and any(reader > write for reader in view.users):
+    def _seen_through_target_alone(self, target: Node, write: Node) -> bool:
+        """Is the memory an intermediate, and is no older view that overlaps `target` read after the write?"""
+        *path, root = view_chain(target)
+        if not root.op.startswith("call_") or storages(root.all_input_nodes) & storages([target]):
             return False
-        pending += [r for r in view.users if r < write and r not in apart and storages([r]) & memory]
-    return True
+        apart = {sibling for view in path for sibling in _siblings(view)}
+        pending = [root]
+        while pending:
+            view = pending.pop()
+            if view is not target and any(reader > write for reader in view.users):
+                return False
+            pending += [made for made in self.views_of(view) if made < write and made not in apart]
+        return True
+
+
+def _used_views(node: Node) -> list[Node]:
+    memory = storages([node])
+    return [reader for reader in node.users if reader.users and storages([reader]) & memory]
+
+
+def _siblings(part: Any) -> list[Node]:
+    """The other parts of the split that `part` is one of, if they share no element with it."""
+    division = part.args[0]
+    if part.target is not operator.getitem or function_name(division) not in _DIVISIONS or not division.args:
+        return []
+    others = [other for other in division.users if other.target is operator.getitem and other.args != part.args]
+    return [] if repeats_elements(value(division.args[0])) else others
 
 
 def _views_among(readers: list[Node], memory: set[int]) -> list[Node]:
@@ -96,7 +127,7 @@ def _views_among(readers: list[Node], memory: set[int]) -> list[Node]:
     return sorted(found)
 
 
-def _strides_are_free(target: Node, views: list[Node], write: Node, writes: dict[Node, set[int]]) -> bool:
+def _strides_are_free(target: Node, views: list[Node], write: Node, effects: Effects) -> bool:
     """May the target become contiguous unnoticed? A reader that copied may then alias, so none may be written."""
     strides = [
         _torch.hint(step)
@@ -108,9 +139,10 @@ def _strides_are_free(target: Node, views: list[Node], write: Node, writes: dict
     exposed = storages([*views, *may_alias])
     # A write to a sibling is apart from the target, though the storage is the same.
     touched = {*views, *(reader for _, reader in later)}
-    noticed = any(reads_layout(reader) for _, reader in later) or any(
-        memory & (exposed if touched.intersection(node.all_input_nodes) else exposed - storages([target]))
-        for node, memory in writes.items()
-        if node > write
+    own = storages([target])
+    noticed = (
+        any(reads_layout(reader) for _, reader in later)
+        or any(effects.writes_after(write, exposed - own))
+        or any(touched.intersection(node.all_input_nodes) for node in effects.writes_after(write, own))
     )
     return strides == sorted(strides, reverse=True) and not noticed

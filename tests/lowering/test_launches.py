@@ -13,6 +13,7 @@ from opir import ir
 from opir.ir import ops
 from opir.lowering import CounterPass, FusionPass, LaunchFusionPass, LiftPass, LoweringPass, NoOpEliminationPass
 from opir.tools.demo import relative_error
+from opir.tools.explain import Explainer
 from tests.helpers import DEVICE, assert_identical, randn, run_passes
 from tests.test_models import tiny_model
 
@@ -89,7 +90,27 @@ def test_a_strict_list_bars_cublas_from_a_graph_only_if_it_names_linear():
     with ir.set_priority(["cuda"], strict=True):
         assert set(joined(mlp, *arguments).report.selected_impls["linear"].values()) == {"native"}
     with ops.linear.set_priority(["cuda"], strict=True), pytest.raises(Exception, match="strict=True forbids"):
-        joined(mlp, *arguments)
+        joined(lambda x, weight: ops.linear(x, weight), arguments[0], arguments[2])
+
+
+@pytest.mark.parametrize(("width", "lifted"), [(256, {"apply_rotary": 1}), (512, {})])
+def test_what_a_strict_list_cannot_serve_is_not_lifted(width, lifted):
+    def model(x, cos, sin):
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat([-second, first], -1) * sin
+
+    with ir.set_priority(["cuda"], strict=True):
+        report = joined(model, randn(2, width), randn(width), randn(width)).report
+    assert launches(report) == lifted
+    assert bool(re.search(r"strict priority takes this apply_rotary \(cuda: .*256", str(report))) != bool(lifted)
+
+
+def test_what_a_strict_list_left_alone_is_lifted_under_another():
+    compiled, x = torch.compile(lambda x: F.silu(x) * x, backend=(backend := Explainer())), randn(2, 8)
+    for providers in ([], ["cuda"]):
+        with ir.set_priority(providers, strict=True):
+            compiled(x)
+    assert [launches(report) for report in backend.reports] == [{}, {"silu_and_mul": 1}]
 
 
 def test_a_norm_that_is_also_returned_stays_apart():
@@ -381,3 +402,15 @@ def test_a_compiled_decoder_keeps_its_cache_right_from_step_to_step():
     assert relative_error(actual, exact) <= 1.25 * relative_error(eager, exact)
     (report,) = opir.reports(compiled)
     assert launches(report)[ATTENTION] == 8
+
+
+@pytest.mark.parametrize("op", [lambda x, w: ops.linear(x, w), lambda x, w: ops.rms_norm(x, w[0], 1e-6)])
+def test_an_op_whose_input_is_later_reshaped_in_place_selects_at_each_call(op):
+    def model(x, weight):
+        rows = x * 2
+        result = op(rows, weight)
+        return result, rows.t_() + 1, ops.silu_and_mul(x)
+
+    report = joined(model, randn(2, 64), *weights(8)).report
+    assert [selection.provider for selection in report.selections] == ["runtime", "cuda"]
+    assert "reshaped in place" in report.fallbacks[0].detail

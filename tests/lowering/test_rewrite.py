@@ -35,6 +35,47 @@ def test_rules_that_never_settle_are_named():
         run_passes(lambda x: x.neg(), [with_rule(lambda x: x.neg())], torch.ones(2))
 
 
+def test_rules_that_undo_each_other_are_both_named_and_no_other():
+    def to_product(node):
+        return Replace([], [node], lambda x: x.mul(-1), node.args) if node.target == "neg" else None
+
+    def to_negation(node):
+        return Replace([], [node], lambda x: x.neg(), node.args[:1]) if node.target == "mul" else None
+
+    def settles(node):
+        return Replace([], [node], lambda x: x.abs(), node.args) if node.target == "absolute" else None
+
+    graph_pass = RewritePass()
+    graph_pass.rules = [to_product, to_negation, settles]
+    with pytest.raises(Exception, match=r"still rewrite.*: to_negation, to_product\."):
+        run_passes(lambda x: x.neg().absolute(), [graph_pass], torch.ones(2))
+
+
+@pytest.mark.parametrize("copies", [3, 21])
+def test_a_rule_that_grows_the_graph_is_stopped_while_that_is_small(copies):
+    built = []
+
+    def negate_often(x):
+        built.append(copies)
+        assert sum(built) < 2000
+        for _ in range(copies):
+            x = x.neg()
+        return x
+
+    with pytest.raises(Exception, match=r"still rewrite.*: replace_neg\."):
+        run_passes(lambda x: x.neg(), [with_rule(negate_often)], torch.ones(2))
+
+
+def test_one_large_expansion_is_no_runaway():
+    def spelled_out(x):
+        for _ in range(1201):
+            x = x.negative()
+        return x
+
+    result, _ = run_passes(lambda x: x.neg(), [with_rule(spelled_out)], torch.ones(2))
+    assert_identical(result, -torch.ones(2))
+
+
 def test_the_test_backend_explains_misuse():
     with pytest.raises(OpirError, match=r"such as LiftPass\(\)"):
         TestBackend(RewritePass)

@@ -1,8 +1,9 @@
 import pytest
+import torch
 
 from opir.ir import ops
 from opir.lowering import WriteForwardingPass
-from tests.helpers import assert_identical, randn, run_passes
+from tests.helpers import DEVICE, assert_identical, randn, run_passes
 
 
 def copy_then_write(whole, q, k, early):
@@ -55,3 +56,46 @@ def test_a_write_to_a_view_of_an_input_stays(native):
     x = randn(3, 16)
     copy = x.clone()
     assert_identical((run_passes(model, [WriteForwardingPass()], x)[0], x), (model(copy), copy))
+
+
+def parts_of_an_expanded_tensor(x):
+    first, second = (x * 2).expand(2, -1, -1).unbind()
+    ops.rms_norm.inplace(first, None, 1e-6)
+    return second + 1
+
+
+def addressed_past_its_end(x):
+    first, _ = (x * 2).chunk(2)
+    return ops.rms_norm.inplace(first, None, 1e-6).as_strided((4, 16), (16, 1)) + 1
+
+
+def addressed_from_a_sibling(x):
+    first, second = (x * 2).chunk(2)
+    ops.rms_norm.inplace(first, None, 1e-6)
+    return second.as_strided((2, 16), (16, 1), 0) + 1
+
+
+def reshaped_afterwards(x):
+    y = ops.rms_norm.inplace(x[:, :4] * 2, None, 1e-6)
+    before = y + 1
+    return before, y.t_() + 1
+
+
+@pytest.mark.parametrize(
+    "model", [parts_of_an_expanded_tensor, addressed_past_its_end, addressed_from_a_sibling, reshaped_afterwards]
+)
+def test_a_write_stays_where_its_memory_is_reached_in_another_way(native, model):
+    x = randn(4, 16)
+    result, backend = run_passes(model, [WriteForwardingPass()], x)
+    assert_identical(result, model(x))
+    assert "copy_" in str(backend.graph_post_pass)
+
+
+def test_a_copy_to_another_device_stays(native):
+    def model(x):
+        elsewhere = torch.empty_like(x, device="meta" if DEVICE == "cpu" else "cpu")
+        elsewhere.copy_(ops.rms_norm(x, None, 1e-6))
+        return elsewhere
+
+    x = randn(4, 16)
+    assert run_passes(model, [WriteForwardingPass()], x)[0].device == model(x).device != x.device

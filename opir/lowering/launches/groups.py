@@ -1,6 +1,5 @@
 """Any connected set of op calls as one call of a composed op."""
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,9 +16,8 @@ from opir.lowering.selection import Selector
 
 def rowwise_producer(node: Any, readers: Iterable[Call]) -> Call | None:
     """The rowwise call whose first output is `node`, if nothing but `readers` reads that."""
-    picked = isinstance(node, Node) and node.target is operator.getitem and node.args[1] == 0
-    call = Call.of(node.args[0] if picked else node)
-    if call is None or call.op.rowwise is None or call.op.signature.returns_tuple != picked:
+    call = Call.with_first_output(node)
+    if call is None or call.op.rowwise is None:
         return None
     allowed = {reader.node for reader in readers}
     firsts = [output for number, output in call.outputs() if number == 0]

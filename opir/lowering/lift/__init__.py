@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from opir.ir import Reject, ops
 from opir.lowering.lift.attention import attention_rules, drop_repeated_heads
 from opir.lowering.lift.gated import lift_gated_activation
 from opir.lowering.lift.linear import lift_linear
@@ -15,10 +14,6 @@ from opir.lowering.report import Report
 from opir.lowering.rewrite import RewritePass, rewrite
 from opir.lowering.selection import PrioritySource
 from opir.lowering.views import read_sizes_from_inputs
-
-
-def _leave_rotary(node: fx.Node) -> Reject | None:
-    return None if lift_rotary(node) is None else Reject("the strict priority has no provider of apply_rotary")
 
 
 class LiftPass(RewritePass):
@@ -41,10 +36,9 @@ class LiftPass(RewritePass):
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         rules = [*self.rules, *attention_rules(graphs)]
-        # A strict list of providers for norms and activations must not fail on a model's own rotary code.
-        if self._source and self._source.bars(ops.apply_rotary):
-            rules[rules.index(lift_rotary)] = _leave_rotary
-        for graph in graphs:
-            read_sizes_from_inputs(graph)
-            rewrite(graph, rules, report)
-            share_tables(graph, report)
+        # A strict list is about the ops that a model calls, and must not fail on its plain PyTorch.
+        with (self._source or PrioritySource()).selecting() as selector:
+            for graph in graphs:
+                read_sizes_from_inputs(graph)
+                rewrite(graph, rules, report, selector.require_provider)
+                share_tables(graph, report)

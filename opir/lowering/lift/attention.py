@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.ir import Reject, ops
-from opir.lowering.effects import function_name
+from opir.lowering.effects import Effects, function_name
 from opir.lowering.lift import masks
 from opir.lowering.lift.linear import product_obstacle
 from opir.lowering.nodes import Call, number, same_shape, tensor, value
@@ -37,7 +37,8 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
             return None
         return Reject("sdpa_kernel picks the kernel") if picked else _lifted(node, *operands[:-1])
 
-    is_causal = functools.cache(masks.is_causal)
+    effects = functools.cache(Effects)
+    is_causal = functools.cache(lambda mask: masks.is_causal(mask, effects(mask.graph)))
 
     def drop_causal_mask(node: Node) -> Replace | None:
         """It needs no op, so it also serves where a gradient is needed."""

@@ -23,10 +23,10 @@ _DETERMINISTIC = {
 }
 
 
-def is_causal(mask: Node) -> bool:
+def is_causal(mask: Node, effects: Effects) -> bool:
     """Is the mask certain to let each token see itself and those before it, and no other?"""
     nodes = _constant_nodes(mask)
-    if nodes is None or storages(nodes) & set().union(*Effects(mask.graph).writes.values()):
+    if nodes is None or any(map(effects.writers.get, storages(nodes))):
         return False
     found: dict[Node, Any] = {}
     for node in nodes:

@@ -26,7 +26,7 @@ def share_tables(graph: fx.Graph, report: Report) -> None:
         return
     tables = _computation([call[name] for call in calls if call for name in ("cos", "sin")])
     returned = storages(graph.find_nodes(op="output")[0].all_input_nodes)
-    last_write = {memory: node for node, written in Effects(graph).writes.items() for memory in written}
+    effects = Effects(graph)
     first: dict[str, Node] = {}
     dropped = []
     for node in list(graph.nodes):
@@ -36,7 +36,7 @@ def share_tables(graph: fx.Graph, report: Report) -> None:
             continue
         own, read = storages([node]), storages(node.all_input_nodes)
         # A later write could make equal computations differ, and the caller could tell that two results became one.
-        if (own - read) & returned or any(last_write[memory] >= node for memory in (own | read) & last_write.keys()):
+        if (own - read) & returned or any(effects.writes_after(node.prev, own | read)):
             continue
         earlier = first.setdefault(_identity(node), node)
         if earlier is not node:

@@ -1,0 +1,191 @@
+"""Making one change to a graph: safely, whole or not at all, and with fake values on the new nodes."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from opir import _torch
+from opir.errors import OpirError
+from opir.ir import Reject, registry, sharding
+from opir.ir.signature import tensors_in
+from opir.lowering import shards
+from opir.lowering.effects import Effects, written
+from opir.lowering.nodes import Call, described, evaluate, needs_gradient, same_shape, value, value_key
+from opir.lowering.views import Sizes
+
+_KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+Vet = Callable[[Call], None]
+"""Raises an `OpirError` that says why an op call had better not be made."""
+
+
+@attrs.frozen
+class Replace:
+    """`build(*args)` computes the values of `results`, which makes `covers` needless.
+
+    `build` is plain PyTorch and ops; each node in `args` reaches it as a stand-in for that node's value. It returns
+    one value, or a sequence with one for each of several results.
+    """
+
+    covers: Sequence[Node]
+    results: Sequence[Node]
+    build: Callable[..., Any]
+    args: tuple[Any, ...]
+    keep_strides: bool = True
+    """False only where the rule has made sure that nothing relies on the results' strides."""
+
+    @property
+    def covered(self) -> list[Node]:
+        """`covers` and `results`, in graph order."""
+        return sorted({*self.covers, *self.results})
+
+    @property
+    def inputs(self) -> list[Node]:
+        found: list[Node] = []
+        map_arg(self.args, found.append)
+        return found
+
+
+@attrs.frozen
+class Applied:
+    created: list[Node]
+    erased: list[Node]
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(call.op.name for call in map(Call.of, self.created) if call) or "simplified"
+
+
+class Editor:
+    """Changes one graph. What it knows of the graph stays true only while nothing else changes that."""
+
+    def __init__(self, graph: fx.Graph, vet: Vet | None = None) -> None:
+        self.graph = graph
+        self.sizes = Sizes(graph)
+        self._vet = vet
+        self._outputs: dict[tuple[Any, str], Any] = {}
+
+    @functools.cached_property
+    def effects(self) -> Effects:
+        return Effects(self.graph)
+
+    def apply(self, change: Replace, source_of: Node) -> Applied | Reject:
+        """Make the change, or leave the graph as it was and say why."""
+        covered, inputs = change.covered, change.inputs
+        if not all(map(shards.is_ordinary, inputs)):
+            return Reject("an input is a tensor subclass or is not strided")
+        if obstacle := self.effects.obstacle(covered, inputs):
+            return Reject(obstacle)
+        outcome = self.force(change, source_of)
+        if isinstance(outcome, Applied):
+            self.effects.follow(outcome.created, outcome.erased)
+        return outcome
+
+    def force(self, change: Replace, source_of: Node) -> Applied | Reject:
+        """`apply` with no regard for effects, for a change that moves no read or write."""
+        graph, covered, inputs = self.graph, change.covered, change.inputs
+        readers = [reader for result in change.results for reader in result.users if reader not in covered]
+        place = min([covered[-1].next, *readers])
+        if any(node >= place for node in inputs):
+            return Reject("one result is read before all inputs are ready")
+
+        emitter = _Emitter(self, source_of)
+        distributed = sharding.involved([value(node) for node in inputs])
+        refusals = (OpirError, RuntimeError) if distributed else (OpirError,)  # DTensor refuses some views
+        try:
+            with graph.inserting_before(place), torch.set_grad_enabled(any(map(needs_gradient, change.results))):
+                built = change.build(*_torch.tree_map_only(Node, emitter.proxy, change.args))
+                built = list(built) if isinstance(built, tuple | list) else [built]
+                pairs = zip(built, change.results, strict=True)
+                fresh = [_like(new, value(old), change.keep_strides).node for new, old in pairs]
+            if distributed:
+                shards.check_rewrite(emitter.created, fresh, change.results)
+            if self._vet:
+                for call in filter(None, map(Call.of, emitter.created)):
+                    self._vet(call)
+        except refusals as error:
+            for node in reversed(emitter.created):
+                graph.erase_node(node)
+            return Reject(str(error))
+
+        for new, old in zip(fresh, change.results, strict=True):
+            old.replace_all_uses_with(new, lambda reader: reader not in emitter.created)
+            if new in emitter.created and change.keep_strides:
+                new.meta[emitter.key] = value(old)  # later views of it share this storage
+        erased = []
+        for node in sorted({*covered, *emitter.created}, reverse=True):
+            if not node.users and not (node in emitter.created and written(node)):
+                graph.erase_node(node)
+                erased.append(node)
+        return Applied([node for node in emitter.created if node not in erased], erased)
+
+    def evaluate(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """An op's fake runs once for each kind of call, since layers repeat and its outputs are always new tensors."""
+        if target is operator.getitem and isinstance(outputs := value(args[0]), tuple) and isinstance(args[1], int):
+            return outputs[args[1]]
+        if kwargs or torch.is_grad_enabled() or registry.op_of(target) is None:
+            return evaluate(target, args, kwargs)
+        values = map_arg(args, value)
+        if not all(map(_torch.is_plain_fake, tensors_in(values))):
+            return evaluate(target, args, kwargs)
+        kind = target, described(values)
+        if kind not in self._outputs:
+            outputs = evaluate(target, args, kwargs)
+            if not _torch.has_value([*tensors_in([outputs])]):  # a size that depends on data is new in each call
+                return outputs
+            self._outputs[kind] = outputs
+        return map_aggregate(self._outputs[kind], lambda out: _torch.fake_like(out) if isinstance(out, Tensor) else out)
+
+
+def _like(new: Any, old: Any, keep_strides: bool) -> Any:
+    """`new`, checked against `old` and given its strides, which later views may rely on."""
+    made = value(new.node)
+    if not isinstance(old, Tensor):
+        return new
+    if made.dtype != old.dtype or not same_shape(made.shape, old.shape):
+        raise OpirError(f"it would give {made.dtype}{list(made.shape)} in place of {old.dtype}{list(old.shape)}")
+    if keep_strides and not _same_strides(made, old):
+        order = sorted(range(old.dim()), key=lambda dim: -_torch.hint(old.stride(dim)))
+        new = new.permute(order).contiguous().permute([order.index(dim) for dim in range(old.dim())])
+        if not _same_strides(value(new.node), old):
+            raise OpirError("it could not keep the result's strides")
+    return new
+
+
+def _same_strides(a: Tensor, b: Tensor) -> bool:
+    return any(_torch.hint(size) == 0 for size in a.shape) or all(
+        _torch.certainly(size == 1) or _torch.hint(a.stride(dim)) == _torch.hint(b.stride(dim))
+        for dim, size in enumerate(a.shape)
+    )
+
+
+class _Emitter(fx.proxy.GraphAppendingTracer):
+    """Turns Python into nodes that carry fake values, as the nodes around them do."""
+
+    def __init__(self, editor: Editor, like: Node) -> None:
+        super().__init__(editor.graph)
+        self.editor = editor
+        self.created: list[Node] = []
+        self.key = value_key(like)
+        self.meta = {key: like.meta[key] for key in _KEPT_META if key in like.meta}
+
+    def create_arg(self, a: Any) -> Any:
+        if not isinstance(a, torch.SymInt):
+            return super().create_arg(a)
+        if (size := self.editor.sizes.operand(a)) is None:
+            raise OpirError(f"the size {a} cannot be worked out from the graph's inputs")
+        return size
+
+    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Node:
+        result = self.editor.evaluate(target, args, kwargs)
+        node = self.graph.create_node(kind, target, args, kwargs)
+        node.meta.update(self.meta, **{self.key: result})
+        self.created.append(node)
+        return node
