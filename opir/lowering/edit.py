@@ -105,6 +105,9 @@ class Editor:
                 built = list(built) if isinstance(built, tuple | list) else [built]
                 pairs = zip(built, change.results, strict=True)
                 fresh = [_like(new, value(old), change.keep_strides).node for new, old in pairs]
+            for new, old in zip(fresh, change.results, strict=True):
+                if needs_gradient(new) and not needs_gradient(old) and any(user in readers for user in old.users):
+                    raise OpirError("a result that needs no gradient would come to require one")
             if distributed:
                 shards.check_rewrite(emitter.created, fresh, change.results)
             if self._vet:

@@ -128,7 +128,8 @@ class Effects:
         self.switches = list(filter(switches_mode, graph.nodes))
         self._stays = graph.owning_module and graph.owning_module.meta.get(_STAYS)
         functions = {node.target for node in graph.nodes if node.op == "call_function"}
-        self._has_tangents = any("_dual" in str(function) for function in functions)
+        # After a graph break, the tangents come in with the inputs.
+        self._has_tangents = _torch.transformed() or any("_dual" in str(function) for function in functions)
 
     def follow(self, created: Iterable[Node], erased: Iterable[Node]) -> None:
         """Keep up with a rewrite. A node whose operands have changed is both erased and created."""
@@ -148,7 +149,7 @@ class Effects:
     def obstacle(self, covered: list[Node], inputs: list[Node]) -> str | None:
         """Why the `covered` nodes, in graph order, cannot be computed at one point from `inputs`."""
         if self._has_tangents:
-            return "the graph uses forward-mode AD, for which only plain PyTorch has rules"
+            return "the graph runs under forward-mode AD or a transform, for which only plain PyTorch has rules"
         if self._stays and any(map(self._stays, covered)):
             return "one of its nodes is a splitting op"
         first, last, touched = covered[0], covered[-1], storages([*covered, *inputs])

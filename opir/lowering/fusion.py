@@ -11,7 +11,7 @@ from opir import _torch
 from opir.ir import Op, Reject, ops
 from opir.ir.composition import op_of, recipe_of
 from opir.ir.recipe import Port, Recipe, Slot
-from opir.lowering.nodes import Call, same_shape, tensor, value
+from opir.lowering.nodes import Call, needs_gradient, same_shape, tensor, value
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass, rewrite
 from opir.lowering.views import is_view, permutation
@@ -92,6 +92,8 @@ def share_quantisation(node: Node) -> Replace | None:
     """Layers that each quantise one input alike take the first one's result. The producer then has one reader."""
     call = Call.of(node)
     if call is None or call.op not in (ops.static_quant, ops.dynamic_quant):
+        return None
+    if needs_gradient(node):  # autograd would have to add two gradients in fp8
         return None
     earlier = map(Call.of, sorted(user for user in call["x"].users if user < node))
     first = next((other for other in earlier if other and (other.op, other.args) == (call.op, call.args)), None)

@@ -43,7 +43,7 @@ class Report:
     rewrites: list[Note] = attrs.Factory(list)
     near_misses: list[Note] = attrs.Factory(list)
     fallbacks: list[Note] = attrs.Factory(list)
-    """What the runtime was asked for and could not do, and a limit on rewrites that was reached."""
+    """What lowering or the runtime was asked for and could not do, and a limit on rewrites that was reached."""
     tag: str = ""
     seconds: dict[str, float] = attrs.field(factory=dict, eq=False)
     """The time spent in each phase of the compile."""

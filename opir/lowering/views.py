@@ -26,9 +26,15 @@ def _source(node: Any) -> Node | None:
 
 
 def _alike(new: torch.Tensor, old: torch.Tensor) -> bool:
-    # A view made under `no_grad` says that it requires a gradient, and passes none on.
-    cuts_gradient = new is not old and new.requires_grad and new.is_leaf
-    return (new.dtype, new.device) == (old.dtype, old.device) and not cuts_gradient
+    return (new.dtype, new.device) == (old.dtype, old.device) and (new is old or not _cuts_gradient(new))
+
+
+def _cuts_gradient(view: torch.Tensor) -> bool:
+    """A view made under `no_grad` says that it requires a gradient, and passes none on."""
+    try:
+        return view.requires_grad and view.is_leaf
+    except (RuntimeError, ValueError):  # autograd cannot make the view again after a later write to its base
+        return True
 
 
 def is_reshape(node: Any) -> bool:

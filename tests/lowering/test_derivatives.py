@@ -7,7 +7,9 @@ from torch.autograd import forward_ad
 
 import opir
 from opir.ir import ops
-from tests.helpers import randn
+from opir.lowering import FusionPass, LiftPass, NoOpEliminationPass
+from opir.tools.explain import Explainer
+from tests.helpers import assert_identical, randn, run_passes
 from tests.lowering.test_lift import normalise
 
 
@@ -54,3 +56,46 @@ def test_transforms_inside_a_compiled_function(transform):
 
     x = randn(2, 8, dtype=torch.float32)
     torch.testing.assert_close(opir.compile(model, fullgraph=True)(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_tangents_that_enter_a_graph_with_its_inputs_survive():
+    x, compiled = randn(2, 8, dtype=torch.float32), torch.compile(lambda x: normalise(x), backend=Explainer())
+    assert_identical(tangent(compiled, x), tangent(normalise, x))
+
+
+def test_a_sum_that_needs_no_gradient_gets_none_from_the_norm_after_it():
+    def model(x, weight):
+        total = x + x.cos()
+        return ops.rms_norm(total, weight, 1e-6), total
+
+    results, backend = run_passes(model, [LiftPass()], randn(2, 8), randn(8, requires_grad=True))
+    assert [result.requires_grad for result in results] == [True, False]
+    assert "would come to require one" in str(backend.report)
+
+
+def test_equal_quantisations_each_get_their_own_gradient():
+    def model(x, weight, scale):
+        return sum(ops.scaled_linear(*ops.dynamic_quant(x), weight, scale) for _ in range(2))
+
+    x, weight = randn(2, 64, requires_grad=True), ops.dynamic_quant(randn(16, 64))
+    actual, _ = run_passes(model, [FusionPass()], x, *weight)
+    assert_identical(*(torch.autograd.grad(y.sum(), x) for y in (actual, model(x, *weight))))
+
+
+def base_written_after_a_view_without_grad(x):
+    h = x * 2
+    with torch.no_grad():
+        h.unsqueeze(0).reshape(2, 8).mul_(2)
+    return h
+
+
+def base_transposed_after_a_view(x):
+    h = x * 2
+    h.view(-1).mul_(2)
+    return h.t_() * 1
+
+
+@pytest.mark.parametrize("model", [base_written_after_a_view_without_grad, base_transposed_after_a_view])
+def test_a_view_that_autograd_could_not_make_again_compiles(model):
+    x = randn(2, 8, requires_grad=True)
+    assert_identical(run_passes(model, [NoOpEliminationPass()], x)[0], model(x))
