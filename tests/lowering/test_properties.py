@@ -1,0 +1,156 @@
+"""A compiled program does what eager does, whatever lies between the lines that a rule matches."""
+
+import collections
+import warnings
+
+import hypothesis
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import opir
+from opir import _torch
+from opir.tools.explain import Explainer
+from tests.helpers import DEVICE, assert_identical
+from tests.lowering.programs import BLOCKS, DECODE, PREFILL, SPLITS, programs
+
+pytestmark = pytest.mark.usefixtures("cuda_or_stand_in")
+
+
+def with_tangents(function):
+    def run(x, *others):
+        with forward_ad.dual_level():
+            results = map(forward_ad.unpack_dual, function(forward_ad.make_dual(x * 1, x.cos()), *others))
+            return [part * 1 for result in results for part in result if part is not None]
+
+    return run
+
+
+def batched(function):
+    def run(x, y, *others):
+        return torch.vmap(lambda x, y: function(x, y, *others))(torch.stack([x, y]), torch.stack([y, -x]))
+
+    return run
+
+
+def observe(program, backend=None, dtype=None, **options):
+    """The results, the inputs after the call, and the gradients."""
+    setting = program.setting
+    function = {"forward AD": with_tangents, "vmap": batched}.get(setting.mode, lambda same: same)(program.function())
+    inputs = setting.inputs(dtype)
+    weights = [tensor for tensor in inputs if tensor.requires_grad]
+    if backend:
+        torch.compiler.reset()
+        function = torch.compile(function, backend=backend, dynamic=False, **options)
+        if setting.dynamic:
+            torch._dynamo.maybe_mark_dynamic(inputs[0], 0)
+            torch._dynamo.maybe_mark_dynamic(inputs[1], 0)
+    with setting.active(), warnings.catch_warnings(action="ignore"):
+        results = function(*inputs)
+    gradients = [torch.zeros_like(weight) for weight in weights]
+    if weights and (losses := [result for result in results if result.requires_grad]):
+        loss = sum((t.float() * torch.linspace(-1, 2, t.shape[-1], device=DEVICE)).sum() for t in losses)
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return list(results), inputs, list(gradients)
+
+
+def assert_as_close_as_eager(actual, eager, exact, slack):
+    """A misplaced read or write is wrong by about the size of the values, and another order of rounding is not."""
+    assert [(t.dtype, t.shape) for t in actual] == [(t.dtype, t.shape) for t in eager]
+    for tensors in zip(actual, eager, exact, strict=True):
+        got, theirs, wanted = (t.detach().double() for t in tensors)
+        if theirs.isfinite().all() and wanted.isfinite().all():
+            assert (got - wanted).norm() <= 4 * (theirs - wanted).norm() + slack * (wanted.norm() + 1)
+
+
+def layout(tensor):
+    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def sharing(results, inputs):
+    """For each element, the last result that covers it."""
+    tensors = [t.data for t in (*inputs, *results)]
+    for tensor in tensors:
+        tensor.fill_(0)
+    for number, result in enumerate(tensors[len(inputs) :], 1):
+        result.fill_(number)
+    return [t.float() for t in tensors]
+
+
+def assert_like_eager(program, backend, exactly, **options):
+    eager_results, eager_inputs, eager_gradients = observe(program)
+    exact_results, exact_inputs, exact_gradients = observe(program, dtype=torch.float32)
+    results, inputs, gradients = observe(program, backend, **options)
+    # Another rounding can tip a value over a step of fp8, which is an eighth, and a product can double that.
+    slack = 2**-2 if "quant" in program.source else 2**-6
+    if exactly:
+        assert_identical((results, inputs), (eager_results, eager_inputs))
+    assert_as_close_as_eager(
+        results + inputs + gradients,
+        eager_results + eager_inputs + eager_gradients,
+        exact_results + exact_inputs + exact_gradients,
+        slack,
+    )
+    assert list(map(layout, results + inputs)) == list(map(layout, eager_results + eager_inputs))
+    # In eager all of an op's results require a gradient if one does, so fewer may here.
+    assert all(ours.requires_grad <= theirs.requires_grad for ours, theirs in zip(results, eager_results, strict=True))
+    assert_identical(sharing(results, inputs), sharing(eager_results, eager_inputs))
+
+
+def like_eager(backend, stock, exactly=False, **options):
+    """The property. A program that goes wrong without opir's passes too, under the backend `stock`, is passed over."""
+    found = {}
+
+    def error_under(chosen, program):
+        try:
+            assert_like_eager(program, chosen, exactly, **options)
+        except Exception as error:
+            return error
+        return None
+
+    def fails(program):
+        return error_under(backend(), program) and not error_under(stock, program)
+
+    def check(program):
+        # After a failure Hypothesis tries smaller seeds, which takes minutes and gives no smaller programs.
+        if not found and error_under(backend(), program):
+            hypothesis.assume(not error_under(stock, program))
+            found[program] = program.shortened(fails)
+        if program in found:
+            hypothesis.note(found[program].source)
+            raise error_under(backend(), found[program]) or AssertionError("It failed once, and then passed.")
+
+    return check
+
+
+@pytest.fixture
+def rewrites(monkeypatch):
+    """How often each rule rewrote. That includes those after AOTAutograd, which are in no backend's report."""
+    counts, record = collections.Counter(), opir.Report.record
+    monkeypatch.setattr(opir.Report, "record", lambda self, note: (counts.update([note.rule]), record(self, note)))
+    return counts
+
+
+def test_the_passes_change_nothing_that_a_caller_can_see(for_all, rewrites):
+    # On a GPU, kernels take the place of PyTorch's sums.
+    check = like_eager(Explainer, "eager", exactly=DEVICE == "cpu")
+    for block in BLOCKS:
+        for_all(programs(block, ["inference"] * 8 + ["training"] * 3 + ["forward AD", "vmap"]), check, examples=8)
+    assert len(rewrites) >= 19
+    assert rewrites.keys() >= {"forward_write", "drop_idle_views", "lift_written_norm", "lift_rotary", "fuse_epilogue"}
+    assert rewrites.keys() >= {"advance_counters", "join_linears", "join_cache_writes"}
+
+
+def test_nor_do_the_passes_after_functionalisation(for_all, rewrites):
+    # Inductor runs all of its graph passes and then calls ATen's kernels, which spares the wait for a compiler.
+    check = like_eager(opir.Backend, "inductor", options={"fallback_by_default": True})
+    with _torch.no_graph_caches():
+        for block in (*SPLITS, PREFILL, DECODE):
+            for_all(programs(block, ["inference"] * 3 + ["training"]), check, examples=4)
+    assert rewrites.keys() >= {"merge_equal_splits", "forward_written_region", "lift_attention"}
+
+
+def test_nor_does_the_whole_backend(for_all, rewrites):
+    with _torch.no_graph_caches():
+        for_all(programs(SPLITS[2], ["inference"]), like_eager(opir.Backend, "inductor"), examples=4)
+    assert rewrites.keys() >= {"merge_equal_splits", "lift_gated_activation"}
