@@ -141,22 +141,22 @@ class Setting:
     provider: str = "cuda"
     dynamic: bool = False
 
-    def inputs(self, dtype=None):
+    def inputs(self, dtype=None, device=DEVICE):
         """The same values at each call, in `dtype` if one is given."""
         generator, tokens = torch.Generator().manual_seed(0), self.tokens
 
         def normal(*shape, scale=1.0):
             drawn = torch.randn(shape, generator=generator) * scale
-            return drawn.to(self.dtype).to(DEVICE, dtype or self.dtype)
+            return drawn.to(self.dtype).to(device, dtype or self.dtype)
 
         x, y = LAYOUTS[self.layout](normal(tokens, 128))
         weights = [normal(64), *(normal(rows, 64, scale=1 / 8) for rows in (64, 64, 128))]
         for weight in weights:
             weight.requires_grad_(self.mode == "training")
-        quantised = normal(64, 64).to(torch.float8_e4m3fn), torch.tensor([0.05], device=DEVICE)
-        tables = normal(tokens, 1, 1, 16), normal(tokens, 1, 1, 16), normal(4, 16), torch.arange(tokens, device=DEVICE)
+        quantised = normal(64, 64).to(torch.float8_e4m3fn), torch.tensor([0.05], device=device)
+        tables = normal(tokens, 1, 1, 16), normal(tokens, 1, 1, 16), normal(4, 16), torch.arange(tokens, device=device)
         caches = normal(tokens, 2, 8, 16), normal(tokens, 2, 8, 16)
-        integers = (torch.tensor(number, device=DEVICE) for number in ([2], 0, 1))
+        integers = (torch.tensor(number, device=device) for number in ([2], 0, 1))
         return [x, y, *weights, *quantised, *tables, *caches, *integers]
 
     @contextlib.contextmanager
@@ -192,14 +192,11 @@ class Program:
 
 
 class _Writer:
-    """Runs each line as it is written, and so leaves out what PyTorch refuses."""
+    """Runs each line on the CPU as it is written, and so leaves out what PyTorch refuses, such as a bad index."""
 
     def __init__(self, setting, random):
-        self.scope = {
-            **SCOPE,
-            "dtype": setting.dtype,
-            **dict(zip(ARGUMENTS.split(", "), setting.inputs(), strict=True)),
-        }
+        inputs = dict(zip(ARGUMENTS.split(", "), setting.inputs(device="cpu"), strict=True))
+        self.scope = {**SCOPE, **inputs, "dtype": setting.dtype, "DEVICE": "cpu"}
         self.hazards, self.random = random.choice([0.05, 0.15, 0.3]), random
         self.lines, self.rows, self.returned, self.count = [], ["x", "y"], [], 0
 

@@ -1,5 +1,6 @@
 """The passes' work grows linearly with a model's depth. It is counted in Python calls, which no load can change."""
 
+import gc
 import sys
 
 import pytest
@@ -42,12 +43,14 @@ def work(layer, depth, dynamic):
 
     def backend(graph, example_inputs):
         outer = sys.getprofile()
+        gc.disable()  # a collection calls finalisers
         sys.setprofile(lambda frame, event, _: calls.append(event))
         try:
             for graph_pass in all_passes():
                 graph_pass(graph, report)
         finally:
             sys.setprofile(outer)
+            gc.enable()
         return lambda *_: [None]
 
     def model(x, layers):
