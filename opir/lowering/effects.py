@@ -15,11 +15,12 @@ from torch.fx import Graph, GraphModule, Node
 from opir import _torch
 from opir.lowering.nodes import needs_gradient, value
 
-RESHAPED = "one of its tensors is reshaped in place"
+RESHAPED = "one of its tensors is reshaped in place, or detached"
 _WRITES_FIRST = re.compile(r".*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?")
 _RESHAPES = {
     *("unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_"),
     *("as_strided_", "resize_", "resize_as_", "set_"),
+    "detach_",  # it changes the example value too, and refuses a view where a rewrite leaves one
 }
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")
 _STAYS = "opir_stays"

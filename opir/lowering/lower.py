@@ -61,7 +61,7 @@ class LoweringPass(Pass):
 def _leave(call: Call, report: Report) -> Selection:
     """With its arguments' shapes unknown, the node stays the op itself, which selects as an eager call does."""
     name, source = call.op.name, source_line(call.node)
-    why = f"An argument of {name} is later reshaped in place, so each call selects under the priority then in force."
+    why = f"An argument of {name} is later reshaped in place, or detached, so each call selects as in eager."
     report.fallbacks.append(Note("lower", why, source))
     return Selection(name, name, RUNTIME, tuple(call.op.supported_providers()), {}, (), source)
 

@@ -99,3 +99,11 @@ def base_transposed_after_a_view(x):
 def test_a_view_that_autograd_could_not_make_again_compiles(model):
     x = randn(2, 8, requires_grad=True)
     assert_identical(run_passes(model, [NoOpEliminationPass()], x)[0], model(x))
+
+
+def test_a_result_that_is_detached_in_place_does_not_become_a_view():
+    def model(x):
+        return (F.silu(x) * x).detach_()
+
+    x = randn(8, 2).t()
+    assert_identical(run_passes(model, [LiftPass()], x)[0], model(x))

@@ -113,12 +113,14 @@ def like_eager(backend, stock, exactly=False, **options):
 
     def check(program):
         # After a failure Hypothesis tries smaller seeds, which takes minutes and gives no smaller programs.
-        if not found and error_under(backend(), program):
+        if not found and (error := error_under(backend(), program)):
             hypothesis.assume(not error_under(stock, program))
-            found[program] = program.shortened(fails)
+            short = program.shortened(fails)
+            found[program] = short.source, error_under(backend(), short) or error
         if program in found:
-            hypothesis.note(found[program].source)
-            raise error_under(backend(), found[program]) or AssertionError("It failed once, and then passed.")
+            source, error = found[program]
+            hypothesis.note(source)
+            raise AssertionError("The compiled program differs from eager.") from error
 
     return check
 
