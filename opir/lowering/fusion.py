@@ -1,6 +1,5 @@
 """Fusion: an epilogue and the ops that produce its rows become one composed op. No op is named in the rule."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from opir import _torch
 from opir.ir import Op, Reject, ops
 from opir.ir.composition import op_of, recipe_of
 from opir.ir.recipe import Port, Recipe, Slot
-from opir.lowering.nodes import Call, same_shape, tensor, value
+from opir.lowering.nodes import Call, needs_gradient, same_shape, tensor, value
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass, rewrite
 from opir.lowering.views import is_view, permutation
@@ -52,12 +51,8 @@ def _feed(node: Any) -> _Feed | None:
     path = [node]
     while is_view(path[0]):
         path.insert(0, path[0].args[0])
-    start = path[0]
-    picked = isinstance(start, Node) and start.target is operator.getitem and start.args[1] == 0
-    producer = Call.of(start.args[0] if picked else start)
-    if producer is None or producer.op.rowwise is None or producer.op.signature.returns_tuple != picked:
-        return None
-    return _Feed(producer, path)
+    producer = Call.with_first_output(path[0])
+    return _Feed(producer, path) if producer and producer.op.rowwise else None
 
 
 def _others(call: Call) -> list[Any]:
@@ -97,6 +92,8 @@ def share_quantisation(node: Node) -> Replace | None:
     """Layers that each quantise one input alike take the first one's result. The producer then has one reader."""
     call = Call.of(node)
     if call is None or call.op not in (ops.static_quant, ops.dynamic_quant):
+        return None
+    if needs_gradient(node):  # autograd would have to add two gradients in fp8
         return None
     earlier = map(Call.of, sorted(user for user in call["x"].users if user < node))
     first = next((other for other in earlier if other and (other.op, other.args) == (call.op, call.args)), None)
