@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir.dispatch import Route
+from opir.ir.overlap import is_expanded, may_overlap, share_an_element
 from opir.ir.signature import Args
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def run(op: "Op", route: Route, args: Args) -> Any:
     targets = [None if place is None else args[place] for place in places]  # type: ignore[index]
     written = [(place, target) for place, target in zip(places, targets, strict=True) if target is not None]
     tensors = [(place, value) for place, value in enumerate(args) if isinstance(value, Tensor)]
-    clashes = any(i != j and _may_overlap(target, other) for i, target in written for j, other in tensors)
+    clashes = any(i != j and may_overlap(target, other) for i, target in written for j, other in tensors)
     if (kernels := route.impl.kernels) is not None and not clashes and route.run_inplace is None:
         _check_targets(op, targets, kernels.outputs(args))
         route.run_inplace = kernels.prepare(args, places)  # type: ignore[arg-type]
@@ -68,46 +68,8 @@ def _check_targets(op: "Op", targets: Sequence[Tensor | None], outputs: Sequence
                 f"{op.name}.inplace cannot write a {output.dtype} result of shape {tuple(output.shape)} over {name}, "
                 f"which differs in shape or dtype. {advice}"
             )
-        expanded = any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True))
-        if expanded or any(target is other or _share_an_element(target, other) for other in seen):
+        if is_expanded(target) or any(target is other or share_an_element(target, other) for other in seen):
             raise ArgumentError(
                 f"{op.name}.inplace would write some elements of {name} twice. Clone it first. {advice}"
             )
         seen.append(target)
-
-
-def _share_an_element(a: Tensor, b: Tensor) -> bool:
-    """The exact answer, which is slow, so it is sought only where the quick one is in doubt."""
-    if torch.compiler.is_compiling() or _torch.is_fake(a) or not _may_overlap(a, b):
-        return False
-
-    def addresses(tensor: Tensor) -> Tensor:
-        found = torch.tensor(tensor.data_ptr(), device="cpu")
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-            found = found[..., None] + torch.arange(size, device="cpu") * stride * tensor.itemsize
-        return found
-
-    return bool(torch.isin(addresses(a), addresses(b)).any())
-
-
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    """False if the two certainly share no byte: they lie apart, or are different columns of one matrix."""
-    if not _torch.shares_storage(a, b) or a.numel() == 0 or b.numel() == 0:
-        return False
-    if a.data_ptr() > b.data_ptr():
-        a, b = b, a
-    gap = b.data_ptr() - a.data_ptr()
-    steps_a, steps_b = (
-        [(stride * t.itemsize, size) for size, stride in zip(t.shape, t.stride(), strict=True) if size > 1]
-        for t in (a, b)
-    )
-    if gap >= a.itemsize + sum(step * (size - 1) for step, size in steps_a):
-        return False
-
-    def reach(tensor: Tensor, steps: list[tuple[int, int]], period: int) -> int:
-        return tensor.itemsize + sum(step * (size - 1) for step, size in steps if step % period)
-
-    return not any(
-        period and reach(a, steps_a, period) <= gap % period <= period - reach(b, steps_b, period)
-        for period, _ in steps_a
-    )

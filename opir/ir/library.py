@@ -11,7 +11,7 @@ import torch
 
 from opir import _torch
 from opir.errors import RegistrationError
-from opir.ir import gradients, inplace, registry, sharding
+from opir.ir import gradients, inplace, registry
 from opir.ir.dispatch import Choice, Order
 from opir.ir.impl import NATIVE, Impl, Verdict
 from opir.ir.signature import Args, tensors_in, with_tensors
@@ -82,7 +82,7 @@ def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Im
 
 def _run_on(provider: str, op: "Op", *args: Any) -> Any:
     # Not by priority: a backward runs outside the caller's blocks, and often on another thread.
-    return _fixed_op(f"{op.name}__{provider}_or_native", op, [op.impls[provider], op.impls[NATIVE]], None)(*args)
+    return fixed_op(f"{op.name}__{provider}_or_native", op, [op.impls[provider], op.impls[NATIVE]], None)(*args)
 
 
 def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
@@ -151,7 +151,7 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
         return define_once(
             name, lambda: define(name, op.signature.schema, lambda *a: run(op.signature.complete(a)), None)
         )
-    return _fixed_op(name, op, rest, first if certain else None)
+    return fixed_op(name, op, rest, first if certain else None)
 
 
 def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
@@ -172,7 +172,7 @@ def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     return define_once(name, lambda: define(name, f"({schema}) -> Tensor", kernel, fake))
 
 
-def _fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None) -> _torch.OpOverload:
+def fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None) -> _torch.OpOverload:
     order = Order(op, impls)
     return define_once(name, lambda: _define_opaque(name, op, lambda: order, expected))
 
@@ -191,67 +191,3 @@ def _native_code(op: "Op", args: Args) -> str | None:
         return None
     constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
     return graph.code + repr([_torch.values_of(constant) for constant in tensors_in(constants)])
-
-
-# The ways into these ops
-
-
-def must_wrap(key: Any, requires_grad: bool) -> bool:
-    """Must a call described so go through `call_wrapped`?"""
-    return (
-        key is None
-        or STATE.always_wrap
-        or (requires_grad and torch.is_grad_enabled())
-        or _torch.observed()
-        or _torch.tracing_before_dispatch()
-    )
-
-
-def call_wrapped(op: "Op", args: Args) -> Any:
-    """Call `op` so that autograd, tracers and tensor subclasses all see it."""
-    if any(isinstance(value, torch.fx.Proxy) for value in args):
-        return op.torch_op(*args)
-    args = op.signature.numbers_as_tensors(args)
-    if _torch.transformed():
-        op.check(args)
-        return op.signature.call(op.native, args)
-    op.signature.check_types(args)
-    sharding.teach_dtensor(op.name)
-    return _call_provider(op.name, "", *args) if STATE.never_wrap else op.torch_op(*args)
-
-
-def call_under_dynamo(op: "Op", args: Args) -> Any:
-    args = op.signature.numbers_as_tensors(args)
-    if _traced_under_transform():
-        return op.signature.call(op.native, args)
-    if STATE.never_wrap and _allow_call_provider():
-        return _call_provider(op.name, STATE.priorities.text, *args)
-    sharding.teach_dtensor(op.name)
-    return op.torch_op(*args)
-
-
-def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
-    """Select now, and show a tracer the provider in place of the op. `_priorities` is there for Dynamo to guard."""
-    op = registry.find(op_name)
-    if sharding.involved(args):
-        return sharding.call(op, args, lambda *shards: _call_provider(op_name, "", *shards))
-    order = op.order(STATE.priorities)
-    choice = select_while_tracing(order, args)
-    first = choice.candidates[0]
-    if first.provider == NATIVE:
-        return first.runner(args)(args)
-    if any(map(_torch.is_fake, tensors_in(args))):
-        return lowered_op(order, choice, args)(*args)
-    return _fixed_op(f"{op.name}__{first.provider}_direct", op, [first], first)(*args)
-
-
-@_torch.constant_while_tracing
-def _traced_under_transform() -> bool:
-    return _torch.transformed()
-
-
-@_torch.constant_while_tracing
-def _allow_call_provider() -> bool:
-    # Done on first need, since it imports Dynamo.
-    torch.compiler.allow_in_graph(_call_provider)
-    return True

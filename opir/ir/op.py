@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError, OpirError, RegistrationError, choices
-from opir.ir import inplace, library, plugins, priority, registry
+from opir.ir import inplace, library, plugins, priority, registry, wrapping
 from opir.ir.dispatch import Order
 from opir.ir.gradients import Derivative
 from opir.ir.impl import NATIVE, Impl, Support, Verdict
@@ -105,11 +105,11 @@ class Op:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _torch.dynamo_tracing():
-            return library.call_under_dynamo(self, self._bind(*args, **kwargs))
+            return wrapping.call_under_dynamo(self, self._bind(*args, **kwargs))
         if not _torch.function_mode_active():
             bound, key, requires_grad = self._describe(*args, **kwargs)
             if key is None or STATE.always_wrap or (requires_grad and torch.is_grad_enabled()) or _torch.observed():
-                return library.call_wrapped(self, bound)
+                return wrapping.call_wrapped(self, bound)
             try:
                 known = self._orders[STATE.priorities].routes[key]
             except KeyError:
@@ -118,17 +118,17 @@ class Op:
         # A function mode, such as `torch.set_default_device`, would be asked about every size and stride.
         with _torch.no_function_modes():
             bound, key, requires_grad = self._describe(*args, **kwargs)
-            route = None if library.must_wrap(key, requires_grad) else self.order(STATE.priorities).route(bound, key)
+            route = None if wrapping.must_wrap(key, requires_grad) else self.order(STATE.priorities).route(bound, key)
             if route is not None and route.impl.kernels is not None:
                 return route.run(bound)
-        return library.call_wrapped(self, bound) if route is None else route.run(bound)
+        return wrapping.call_wrapped(self, bound) if route is None else route.run(bound)
 
     def inplace(self, /, *args: Any, **kwargs: Any) -> Any:
         """Write the results over the arguments named in `inplace_names`, and return those arguments."""
         if _torch.dynamo_tracing():
             return inplace.compute_and_copy(self, self._bind(*args, **kwargs))
         bound, key, requires_grad = self._describe(*args, **kwargs)
-        if library.must_wrap(key, requires_grad):
+        if wrapping.must_wrap(key, requires_grad):
             return inplace.compute_and_copy(self, bound)
         return inplace.run(self, self.order(STATE.priorities).route(bound, key), bound)
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from opir.ir import registry
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
     from opir.ir.impl import Impl
+    from opir.ir.op import Op
 
 log = logging.getLogger(__name__)
 GROUP = "opir.providers"
@@ -37,9 +38,24 @@ def make_room(name: str) -> None:
         _remove(lambda impl: impl.provider == name)
 
 
-def unfinished() -> dict[str, str]:
-    """The plugins that failed or are still loading, each with the reason. A priority list may name them."""
-    return dict(_UNFINISHED)
+def provider_names(ops: Sequence["Op"] | None, wanted: Sequence[str]) -> set[str]:
+    """The names that a priority list for `ops`, or for all ops, may hold. Plugins load if `wanted` needs them.
+
+    The list may also name a plugin that failed or is still loading.
+    """
+
+    def registered() -> set[str]:
+        return {provider for op in ops or registry.all_ops() for provider in op.impls}
+
+    missing = set(wanted) - registered()
+    if not missing:
+        return registered()
+    for name in sorted(missing):
+        load(name)
+    if not missing <= registered() | set(_UNFINISHED):
+        # A plugin need not be named after its providers.
+        load_installed()
+    return registered() | (set(_UNFINISHED) & missing)
 
 
 def why_missing(provider: str) -> str:

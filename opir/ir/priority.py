@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import attrs
 
 from opir.errors import ArgumentError, OpirError, PriorityFileError, UnknownNameError, choices
-from opir.ir import priority_file, registry
+from opir.ir import plugins, priority_file, registry
 from opir.ir.impl import NATIVE
 from opir.ir.priority_file import PriorityFile
 from opir.ir.state import STATE, Layer, Priorities, layered
@@ -33,9 +33,13 @@ def provider_list(providers: Iterable[str], op_name: str | None = None) -> tuple
     """Check a user's list against the providers of one op, or of all ops."""
     if isinstance(providers, str) or not isinstance(providers, Iterable):
         raise ArgumentError(f"A priority is a list of provider names, such as ['triton', 'native'], not {providers!r}.")
-    names = tuple(dict.fromkeys(providers))
+    names = tuple(providers)
+    for name in names:
+        if not isinstance(name, str):
+            raise UnknownNameError(f"The priority list holds {name!r}. Give each provider's name, such as 'triton'.")
+    names = tuple(dict.fromkeys(names))
     ops = None if op_name is None or _yet_to_be_composed(op_name) else [registry.find(op_name)]
-    known = registry.provider_names(ops, names)
+    known = plugins.provider_names(ops, names)
     for name in names:
         if name not in known:
             owner = f"{op_name} has no" if op_name else "No op has a"

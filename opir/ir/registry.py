@@ -2,7 +2,6 @@
 
 import re
 import threading
-from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opir.errors import RegistrationError, UnknownNameError, choices
@@ -69,24 +68,6 @@ def all_ops() -> list["Op"]:
 def load_plugins() -> None:
     """Register the providers of every installed plugin, and the adapters. No adapter's library is imported yet."""
     _plugins().load()
-
-
-def provider_names(ops: Sequence["Op"] | None, wanted: Iterable[str]) -> set[str]:
-    """The names that a priority list for `ops`, or for all ops, may hold. Plugins load if `wanted` needs them."""
-
-    def registered() -> set[str]:
-        return {provider for op in ops or all_ops() for provider in op.impls}
-
-    missing = [name for name in wanted if name not in registered()]
-    if not missing:
-        return registered()
-    plugins = _plugins()
-    for name in missing:
-        plugins.load(str(name))
-    if not set(missing) <= registered() | set(plugins.unfinished()):
-        # A plugin need not be named after its providers.
-        plugins.load_installed()
-    return registered() | (set(plugins.unfinished()) & set(missing))
 
 
 def _plugins() -> Any:

@@ -35,7 +35,8 @@ from opir.runtime.config import (
     tuned_on,
 )
 from opir.runtime.context import CONTEXT
-from opir.runtime.executable import build, dump
+from opir.runtime.dump import dump
+from opir.runtime.executable import build
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import itertools
-import re
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -108,15 +106,3 @@ def _warn_once(config: CompilationConfig, report: Report, why: str) -> None:
 def _passes_digest() -> str:
     sources = [*sorted(Path(lowering.__file__).parent.rglob("*.py")), Path(_torch.__file__)]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
-def dump(folder: Path, code: str, report: Report) -> None:
-    """Write `<tag>_<n>.py` and `<tag>_<n>.json`, with the first number that is free."""
-    stem = re.sub(r"[^\w-]", "_", report.tag, flags=re.ASCII)[:100] or "graph"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path = next(path for number in itertools.count() if not (path := folder / f"{stem}_{number}.py").exists())
-        path.write_text(code)
-        path.with_suffix(".json").write_text(report.to_json())
-    except OSError as error:
-        warnings.warn(f"Cannot write to dump_dir {folder} ({error.strerror}). Choose a writable folder.", stacklevel=2)

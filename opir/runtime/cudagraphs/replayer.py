@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opir import _torch
+from opir.ir.overlap import is_expanded
 from opir.runtime.config import CUDAGraphMode
 from opir.runtime.context import CONTEXT
 from opir.runtime.cudagraphs.facts import facts
@@ -145,8 +146,7 @@ class Replayer:
 
     def _large(self, args: Sequence[Any], rows: int) -> list[int]:
         def stays(slot: int, arg: Tensor) -> bool:
-            expanded = any(step == 0 and size > 1 for size, step in zip(arg.shape, arg.stride(), strict=True))
-            return expanded or (
+            return is_expanded(arg) or (
                 arg.nbytes > _LARGE_BYTES and (slot in (self._layout.written or ()) or rows not in arg.shape)
             )
 
@@ -158,7 +158,7 @@ class Replayer:
             # A large argument that has moved will move again: copy it from now on, unless it is a cache.
             before = next(iter(kind.entries))[0]
             moved = [slot for slot, was in zip(kind.large, before, strict=True) if was != _data_ptr(args[slot])]
-            if copied := {slot for slot in moved if slot not in (known or ()) and 0 not in args[slot].stride()}:
+            if copied := {slot for slot in moved if slot not in (known or ()) and not is_expanded(args[slot])}:
                 kind.large, kind.entries = [slot for slot in kind.large if slot not in copied], {}
         recording = Recording(self._pool, self._buffers, rows, max(self._settings.sizes, default=0))
         in_place = [args[slot] for slot in (*self._layout.fixed, *kind.large)]
@@ -202,7 +202,7 @@ class Replayer:
                 real(padded[slot], dims).copy_(args[slot])
         results = self._replay(padded, size, piecewise)
         for slot, dims in padding.inputs.items():
-            if dims and (self._layout.written is None or slot in self._layout.written) and 0 not in args[slot].stride():
+            if dims and (self._layout.written is None or slot in self._layout.written) and not is_expanded(args[slot]):
                 args[slot].copy_(real(padded[slot], dims))
         outputs = padding.outputs or [(0,) if _on_gpu(out) and out.shape[:1] == (size,) else () for out in results]
         return [real(out, dims) for out, dims in zip(results, outputs, strict=True)]
