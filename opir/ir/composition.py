@@ -83,6 +83,14 @@ def _name(recipe: Recipe) -> str:
     return "__".join([*(member.name for member in members), *unusual])
 
 
+def _free_name(recipe: Recipe) -> str:
+    """A user's op may have the name, or be a member whose own name has `__` in it."""
+    name = _name(recipe)
+    while registry.get(name) or hasattr(torch.ops.opir, name):
+        name += "_other"
+    return name
+
+
 def _updated(recipe: Recipe) -> list[str | None] | None:
     """For each output, the state that it updates, if any member updates state."""
     members, given = [(n, recipe.members[n], out) for n, out in recipe.ports], recipe.parameter_names
@@ -100,7 +108,9 @@ class ComposedOp(Op):
         rowwise = Rowwise([names[slot] for slot in rows]) if all(m.rowwise for m in recipe.members) else None
         native = self._function(lambda member, args: member.signature.call(member.native, args))
         native.__doc__ = f"{', '.join(member.name for member in recipe.members)} in one op, rounding as each does."
-        super().__init__(_name(recipe), native, rowwise, _updated(recipe))
+        super().__init__(_free_name(recipe), native, rowwise, _updated(recipe))
+
+    def _complete(self) -> None:
         self._fake = lambda args: self.evaluate(args, Op.fake)
         self.adopt_kernels()
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.errors import RegistrationError
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _LIBRARY = torch.library.Library("opir", "FRAGMENT")
-_DERIVED: dict[str, _torch.OpOverload] = {}
+_DERIVED: dict[tuple[str, Any], _torch.OpOverload] = {}
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
@@ -35,11 +36,15 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
     return getattr(torch.ops.opir, name).default
 
 
-def define_once(name: str, make: Callable[[], _torch.OpOverload]) -> _torch.OpOverload:
+def _define_once(name: str, meaning: Any, make: Callable[[str], _torch.OpOverload]) -> _torch.OpOverload:
+    """The torch op that stands for `meaning`. Names are joined from users' names, so another may have this one."""
     with registry.LOCK:
-        if name not in _DERIVED:
-            _DERIVED[name] = make()
-        return _DERIVED[name]
+        if (name, meaning) not in _DERIVED:
+            free = name
+            while hasattr(torch.ops.opir, free):
+                free += "_other"
+            _DERIVED[name, meaning] = make(free)
+        return _DERIVED[name, meaning]
 
 
 def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Impl | None) -> _torch.OpOverload:
@@ -97,12 +102,12 @@ def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
         return [tensor.new_empty(tensor.shape) for tensor in tensors_in(given)]
 
     schema = f"(Tensor?[] output_grads, {signature.parameter_schema}) -> Tensor[]"
-    return define_once(name, lambda: define(name, schema, kernel, fake))
+    return _define_once(name, impl, lambda name: define(name, schema, kernel, fake))
 
 
 def define_op(op: "Op") -> _torch.OpOverload:
     """The op's own torch op, which selects a provider at each call."""
-    name = f"{op.name}_own" if registry.get(f"builtin_{op.name}") else op.name
+    name = f"{op.name}_own" if registry.get(op.name) or registry.is_keyword(op.name) else op.name
     if hasattr(torch.ops.opir, name):
         raise RegistrationError(f"torch.ops.opir.{name} is taken. Choose another name with register_op(name=...).")
     return _define_opaque(name, op, lambda: op.order(STATE.priorities), None)
@@ -148,8 +153,8 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     name = f"{op.name}__{first.provider}_{digest}"
     if visible:
         run = op.impls[NATIVE].runner(args)
-        return define_once(
-            name, lambda: define(name, op.signature.schema, lambda *a: run(op.signature.complete(a)), None)
+        return _define_once(
+            name, op, lambda name: define(name, op.signature.schema, lambda *a: run(op.signature.complete(a)), None)
         )
     return fixed_op(name, op, rest, first if certain else None)
 
@@ -169,12 +174,14 @@ def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     def fake(*given: Any) -> Any:
         return op.fake(op.signature.complete(given))[fresh]
 
-    return define_once(name, lambda: define(name, f"({schema}) -> Tensor", kernel, fake))
+    return _define_once(name, op, lambda name: define(name, f"({schema}) -> Tensor", kernel, fake))
 
 
 def fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None) -> _torch.OpOverload:
     order = Order(op, impls)
-    return define_once(name, lambda: _define_opaque(name, op, lambda: order, expected))
+    # A composed op's native is made anew for each order, and the name covers what it does.
+    meaning = op, *(impl for impl in impls if impl.provider != NATIVE)
+    return _define_once(name, meaning, lambda name: _define_opaque(name, op, lambda: order, expected))
 
 
 def _native_code(op: "Op", args: Args) -> str | None:
@@ -190,4 +197,11 @@ def _native_code(op: "Op", args: Args) -> str | None:
             raise
         return None
     constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
-    return graph.code + repr([_torch.values_of(constant) for constant in tensors_in(constants)])
+    # An op that native calls stays one node here, and yet its fake and its backward are compiled in.
+    nested = [
+        _native_code(inner, inner.signature.complete(map_arg(node.args, lambda given: given.meta["val"])))
+        for node in graph.graph.nodes
+        if (inner := registry.op_of(node.target)) and inner is not op
+    ]
+    code = [module.code for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    return repr((code, [_torch.values_of(constant) for constant in tensors_in(constants)], nested))

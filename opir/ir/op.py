@@ -88,12 +88,13 @@ class Op:
         self._default: tuple[str, ...] | None = None
         self._orders: dict[Priorities, Order] = {}
         with registry.LOCK:
-            if not registry.free(name):
-                raise RegistrationError(
-                    f"An op named {name!r} is already registered. Choose another name with register_op(name=...)."
-                )
+            registry.check_free(name)
             self.torch_op = library.define_op(self)
+            self._complete()
             registry.add(self)
+
+    def _complete(self) -> None:
+        """What a subclass must do before other threads can find the op."""
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -208,7 +209,7 @@ class Op:
 
     def supported_providers(self) -> list[str]:
         """The providers that can run on this machine."""
-        return [name for name, impl in self.impls.items() if impl.supported]
+        return [name for name, impl in self.impls.copy().items() if impl.supported]
 
     def get_priority(self) -> list[str]:
         """The providers that a call tries here, in order. Native follows them, unless the priority is strict."""
@@ -238,8 +239,9 @@ class Op:
     def _make_order(self, priorities: Priorities) -> Order:
         listing = self.listing(priorities)
         names = dict.fromkeys(listing.providers if listing.strict else (*listing.providers, NATIVE))
-        lacking = [(name, plugins.why_missing(name)) for name in names if name not in self.impls]
-        return Order(self, [self.impls[name] for name in names if name in self.impls], lacking)
+        impls = self.impls.copy()  # another thread may be changing them
+        lacking = [(name, plugins.why_missing(name)) for name in names if name not in impls]
+        return Order(self, [impls[name] for name in names if name in impls], lacking)
 
     # What else an op can declare
 

@@ -80,6 +80,8 @@ def read(path: str | os.PathLike[str]) -> PriorityFile:
         why = f"it is damaged, or is not JSON ({place}). {_AGAIN}"
     except UnicodeDecodeError:
         why = "it is damaged, or is not text in UTF-8. Save it as UTF-8, or write a new one with `opir tune`."
+    except (ValueError, RecursionError) as error:
+        why = f"{error}. Give a file from `opir tune`, or a list of provider names."
     else:
         return found
     raise PriorityFileError(f"The priority file {path} cannot be used: {why}")

@@ -61,7 +61,13 @@ class Recipe:
             ordinal = self.members[:number].count(self.members[number])
             return f"{self.members[number].name}_" + (f"{ordinal}_" if ordinal else "")
 
-        return {(number, name): name if uses[name] == 1 else prefix(number) + name for number, name in self.slots}
+        names = {slot: slot[1] for slot in self.slots}
+        for number, name in (slot for slot in self.slots if uses[slot[1]] > 1):
+            unique = prefix(number) + name
+            while unique in names.values():
+                unique += "_"
+            names[number, name] = unique
+        return names
 
     def signature(self) -> inspect.Signature:
         parameters = [

@@ -1,5 +1,6 @@
 """The table of all ops."""
 
+import keyword
 import re
 import threading
 from typing import TYPE_CHECKING, Any
@@ -20,10 +21,23 @@ _GIVING_WAY: set["Op"] = set()
 def check_name(name: object, what: str) -> None:
     """Names end up in schemas, generated source and paths, so they are held to plain identifiers."""
     if not isinstance(name, str) or not re.fullmatch(r"_?[A-Za-z]\w*", name, re.ASCII):
-        raise RegistrationError(f"{name!r} cannot name {what}. Start with a letter; use letters, digits and '_' alone.")
+        raise RegistrationError(
+            f"{name!r} cannot name {what}. Start with a letter; use ASCII letters, digits and '_' alone."
+        )
+
+
+def is_keyword(name: str) -> bool:
+    """Does Python or the parser of torch schemas reserve it?"""
+    return keyword.iskeyword(name) or name in ("NoneType", "Ellipsis", "__debug__")
 
 
 def add(op: "Op") -> None:
+    """An op that gives way to this one becomes `builtin_<name>`."""
+    if holder := _BY_NAME.get(op.name):
+        _GIVING_WAY.remove(holder)
+        _BY_NAME[f"builtin_{op.name}"] = holder
+        holder.name = f"builtin_{op.name}"
+        forget_orders()
     _BY_NAME[op.name] = op
     _BY_TORCH_OP[op.torch_op] = _BY_TORCH_OP[op.torch_op.overloadpacket] = op
 
@@ -33,15 +47,11 @@ def may_give_way(*ops: "Op") -> None:
     _GIVING_WAY.update(ops)
 
 
-def free(name: str) -> bool:
-    """Is the name free for a new op? One that gives way becomes `builtin_<name>`."""
-    holder = _BY_NAME.get(name)
-    if holder in _GIVING_WAY:
-        _GIVING_WAY.remove(holder)
-        holder.name = f"builtin_{name}"
-        _BY_NAME[holder.name] = _BY_NAME.pop(name)
-        forget_orders()
-    return name not in _BY_NAME
+def check_free(name: str) -> None:
+    if name in _BY_NAME and (_BY_NAME[name] not in _GIVING_WAY or f"builtin_{name}" in _BY_NAME):
+        raise RegistrationError(
+            f"An op named {name!r} is already registered. Choose another name with register_op(name=...)."
+        )
 
 
 def get(name: str) -> "Op | None":
@@ -52,7 +62,7 @@ def find(name: str) -> "Op":
     if name not in _BY_NAME:
         _plugins().load_installed()
     if name not in _BY_NAME:
-        raise UnknownNameError(f"There is no op {name!r}. {choices(name, _BY_NAME)}")
+        raise UnknownNameError(f"There is no op {name!r}. {choices(name, list(_BY_NAME))}")
     return _BY_NAME[name]
 
 

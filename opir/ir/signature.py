@@ -1,7 +1,9 @@
 """An op's parameters and outputs, read once from its function's annotations."""
 
 import inspect
+import math
 import numbers
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opir.errors import ArgumentError, RegistrationError
+from opir.ir import registry
 
 Args = tuple[Any, ...]
 """The value of every parameter, in order, keyword-only ones and defaults included."""
@@ -49,6 +52,15 @@ def _options(annotation: Any) -> tuple[Any, ...]:
     return typing.get_args(annotation) if is_union else (annotation,)
 
 
+def _fits_schema(default: Any) -> bool:
+    """Can a schema spell this default? One that it cannot is left out of it, and `bind` fills it in."""
+    if isinstance(default, str):
+        return default.isascii() and default.isprintable() and not {'"', "\\"} & set(default)
+    if isinstance(default, int | float):
+        return abs(default) < 2**63 if isinstance(default, int) else math.isfinite(default)
+    return default is not Parameter.empty
+
+
 def _typed_signature(function: Callable[..., Any], owner: str) -> inspect.Signature:
     try:
         return inspect.signature(function, eval_str=True)
@@ -68,6 +80,11 @@ class Signature:
         self.parameters = tuple(self.python.parameters.values())
         self.names = tuple(self.python.parameters)
         for parameter in self.parameters:
+            if not parameter.name.isascii() or registry.is_keyword(parameter.name):
+                raise RegistrationError(
+                    f"{parameter.name!r} cannot name a parameter of {name}: a torch schema does not take it. "
+                    "Rename it, in ASCII letters, digits and '_'."
+                )
             if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
                 raise RegistrationError(f"{name} takes {parameter}. An op needs a fixed list of named parameters.")
             if parameter.annotation is Parameter.empty:
@@ -87,7 +104,7 @@ class Signature:
                 f"{name} must be annotated to return `Tensor`, `Tensor | None`, or a tuple of two or more of them."
             )
         self.parameter_schema = self._parameter_schema()
-        if "Tensor" not in self.parameter_schema:
+        if not re.search(r"(^|, )Tensor", self.parameter_schema):
             raise RegistrationError(f"{name} has no Tensor parameter. An op needs one, to know its device.")
         results = ", ".join("Tensor" if output is Tensor else "Tensor?" for output in self.outputs)
         self.schema = f"({self.parameter_schema}) -> " + (f"({results})" if self.returns_tuple else results)
@@ -179,7 +196,7 @@ class Signature:
 
     def _parameter_schema(self) -> str:
         # Every parameter is positional in the schema, since autograd cannot see keyword-only tensors.
-        last_required = max((i for i, p in enumerate(self.parameters) if p.default is Parameter.empty), default=-1)
+        last_required = max((i for i, p in enumerate(self.parameters) if not _fits_schema(p.default)), default=-1)
         parameters = [
             Parameter(
                 p.name,
@@ -207,11 +224,12 @@ class Signature:
         tensor is an ordinary one.
         """
         plain, key, grad = [], [], []
+        own = "_" * max(map(len, self.names))  # so that no parameter can hide the globals
         for parameter in self.parameters:
             name, options = parameter.name, _options(parameter.annotation)
             if Tensor in options:
                 absent = f"{name} is None or " if types.NoneType in options else ""
-                plain.append(f"({absent}_type({name}) in _plain)")
+                plain.append(f"({absent}{own}type({name}) in {own}plain)")
                 key += [f"{absent}{name}.{fact}" for fact in ("shape", "stride()", "dtype", "device")]
                 grad.append(f"{name} is not None and {name}.requires_grad")
             elif all(option in _SCALAR_TYPES for option in options):
@@ -228,7 +246,7 @@ class Signature:
             f"    if {' and '.join(plain)}: return {args}, ({', '.join(key) or 0},), {' or '.join(grad) or False}\n"
             f"    return {args}, None, False\n"
         )
-        scope: dict[str, Any] = {"__name__": __name__, "_type": type, "_plain": _PLAIN}
+        scope: dict[str, Any] = {"__name__": __name__, f"{own}type": type, f"{own}plain": _PLAIN}
         exec(source, scope)
         defaults = [p for p in self.parameters if p.default is not Parameter.empty]
         for binder in (scope["bind"], scope["describe"]):

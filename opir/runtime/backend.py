@@ -30,6 +30,7 @@ from opir.runtime.config import (
     CompilationConfig,
     CompilationMode,
     checked_config,
+    checked_type,
     priorities_of,
     rewrite_limit,
     tuned_on,
@@ -49,6 +50,7 @@ class Backend:
 
     def __init__(self, config: CompilationConfig | None = None, *, tag: str | None = None) -> None:
         self.config = checked_config(config)
+        checked_type("Backend", "tag", "" if tag is None else tag, str)
         self.tag = tag or CONTEXT.tag or ""
         self.reports: list[Report] = []
         self._splitting_ops = splitting.op_names(self.config.splitting_ops)

@@ -98,7 +98,7 @@ def checked_sizes(given: Iterable[int]) -> tuple[int, ...]:
 
 
 def _folder(given: str | os.PathLike[str] | None) -> Path | None:
-    if not isinstance(given, str | os.PathLike | None):
+    if not isinstance(given, str | os.PathLike | None) or "\0" in str(given):
         raise ArgumentError(f"{given!r} is not a folder. Pass a path, or None.")
     return Path(given).expanduser().absolute() if given else None
 

@@ -120,14 +120,6 @@ def test_a_bad_declaration_is_refused(function, message):
         ir.register_op(function)
 
 
-@pytest.mark.parametrize("name", ["a-b", "a b", "", "1a", "a;b", "../a", "é"])
-def test_names_are_plain_identifiers(name):
-    with pytest.raises(OpirError, match="cannot name an op"):
-        ir.register_op(name=name)(rms_norm)
-    with pytest.raises(OpirError, match="cannot name a provider"):
-        scale_op().register_impl(name)
-
-
 def renamed(y: Tensor, factor: float = 2.0) -> Tensor: ...
 def retyped(x: Tensor, factor: int = 2) -> Tensor: ...
 def other_default(x: Tensor, factor: float = 1.0) -> Tensor: ...

@@ -1,3 +1,4 @@
+# ruff: noqa: F811
 import logging
 import os
 import shutil
@@ -9,8 +10,9 @@ import torch
 
 import opir
 from opir import OpirError, ir
-from opir.ir import plugins, registry
+from opir.ir import registry
 from tests.helpers import ROOT, run_python, scale_op, unique
+from tests.ir.fixtures import install  # noqa: F401
 
 X = torch.ones(2)
 
@@ -38,29 +40,6 @@ def test_the_example_installs_and_serves_with_no_import(tmp_path):
     """
     path = os.pathsep.join([str(ROOT), str(tmp_path / "site")])
     assert run_python(code, PYTHONPATH=path, OPIR_PRIORITY="vllm,example") == "example\n"
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Installs a plugin whose module has an `op` to register on, and gives its name."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(plugins, "_ADAPTERS", {})
-    monkeypatch.setattr(plugins, "_UNFINISHED", {})
-
-    def install(op, body, target=""):
-        name = unique("plugin")
-        head = f"from opir.ir import registry\nop = registry.find({op.name!r})\n"
-        head += "def add(name=__name__): op.register_impl(name)(lambda x, factor=2.0: x + 7)\n"
-        (tmp_path / f"{name}.py").write_text(head + body)
-        (info := tmp_path / f"{name}-1.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
-        (info / "entry_points.txt").write_text(f"[opir.providers]\n{name} = {name}{target}\n")
-        monkeypatch.syspath_prepend(tmp_path)  # this drops the importers' caches
-        plugins._entry_points.cache_clear()
-        return name
-
-    yield install
-    plugins._entry_points.cache_clear()
 
 
 @pytest.mark.parametrize(

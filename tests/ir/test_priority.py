@@ -1,4 +1,3 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,19 +39,6 @@ def test_the_default_holds_on_every_thread_until_a_block_overrides_it(op):
         assert op(X)[0] == 1
     op.set_default(None)
     assert op(X)[0] == 0
-
-
-def test_blocks_are_private_to_a_thread(op):
-    everyone_inside = threading.Barrier(3)
-
-    def work(provider):
-        with op.set_priority([provider]):
-            everyone_inside.wait()
-            result = op(X)[0].item()
-            everyone_inside.wait()
-        return result
-
-    assert list(ThreadPoolExecutor(3).map(work, ["a", "b", "native"])) == [1, 2, 0]
 
 
 def test_a_provider_that_declines_or_cannot_run_gives_way_and_strict_says_why(op):

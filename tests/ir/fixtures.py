@@ -1,0 +1,40 @@
+"""Fixtures for tests that register things."""
+
+import pytest
+
+from opir.ir import plugins, registry
+from opir.ir.composition import recipe_of
+from tests.helpers import unique
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a plugin whose module has an `op` to register on, and gives its name."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(plugins, "_ADAPTERS", {})
+    monkeypatch.setattr(plugins, "_UNFINISHED", {})
+
+    def install(op, body, target=""):
+        name = unique("plugin")
+        head = f"from opir.ir import registry\nop = registry.find({op.name!r})\n"
+        head += "def add(name=__name__): op.register_impl(name)(lambda x, factor=2.0: x + 7)\n"
+        (tmp_path / f"{name}.py").write_text(head + body)
+        (info := tmp_path / f"{name}-1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[opir.providers]\n{name} = {name}{target}\n")
+        monkeypatch.syspath_prepend(tmp_path)  # this drops the importers' caches
+        plugins._entry_points.cache_clear()
+        return name
+
+    yield install
+    plugins._entry_points.cache_clear()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_new_ops():
+    """Keeps a module's odd ops out of later tests that go over all ops."""
+    before = set(registry.all_ops())
+    yield
+    for op in registry.all_ops():
+        if not before.issuperset(recipe_of(op).members):
+            del registry._BY_NAME[op.name]
