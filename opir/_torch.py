@@ -68,6 +68,18 @@ def observed() -> bool:
     return _dispatch_modes() > 0 or _jit_tracing() or _functorch_active() or forward_ad._current_level >= 0
 
 
+def compiler_tracing() -> bool:
+    """Is this thread traced by Dynamo or by `torch.export`? `is_compiling` also holds while another one compiles."""
+    return dynamo_tracing() or (torch.compiler.is_compiling() and observed())
+
+
+def autocast_state() -> Any:
+    """False, or the dtype that autocast casts to on each kind of device."""
+    return autocast_active() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
+    )
+
+
 def unobserved() -> contextlib.AbstractContextManager[Any]:
     """Hide the block from tracers and fake modes."""
     from torch.utils._python_dispatch import _disable_current_modes
@@ -413,8 +425,9 @@ def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Ca
     """Call it, and if that makes Dynamo compile, have it do so within `setting()`. Other calls pay nothing for it."""
     callbacks = torch._dynamo.callback_handler
     if _on_compile_start not in callbacks.start_callbacks:  # `torch.compiler.reset` drops them
-        callbacks.register_start_callback(_on_compile_start)
+        # The end first, so that no thread starts what would not be undone.
         callbacks.register_end_callback(lambda _: _UNDO.close())
+        callbacks.register_start_callback(_on_compile_start)
     outer, _COMPILING.setting = _COMPILING.setting, setting
     try:
         return compiled(*args)

@@ -1,10 +1,12 @@
 """Providers that are registered when first named: installed plugins, and the adapters that ship with opir."""
 
+import contextlib
 import functools
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from opir.ir import registry
@@ -20,6 +22,7 @@ GROUP = "opir.providers"
 
 # Not `registry.LOCK`: another thread may be importing the same plugin, and need that one to finish.
 _LOCK = threading.RLock()
+_LOADING: list[str] = []
 _TRIED: set["EntryPoint"] = set()
 _UNFINISHED: dict[str, str] = {}
 _ADAPTERS: dict[str, Callable[[], None]] = {}
@@ -45,8 +48,12 @@ def provider_names(ops: Sequence["Op"] | None, wanted: Sequence[str]) -> set[str
     """
 
     def registered() -> set[str]:
-        return {provider for op in ops or registry.all_ops() for provider in op.impls}
+        return {provider for op in ops or registry.all_ops() for provider in list(op.impls)}
 
+    # Another thread may have registered a plugin's provider for some ops, and not yet for the rest.
+    if _LOADING and not _importing(tuple(_LOADING)):
+        with _LOCK:
+            pass
     missing = set(wanted) - registered()
     if not missing:
         return registered()
@@ -56,6 +63,21 @@ def provider_names(ops: Sequence["Op"] | None, wanted: Sequence[str]) -> set[str
         # A plugin need not be named after its providers.
         load_installed()
     return registered() | (set(_UNFINISHED) & missing)
+
+
+def _importing(packages: Sequence[str]) -> bool:
+    """Is this thread in the import of one of the packages? Whoever loads its plugin then waits for this thread."""
+    bodies = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "<module>")
+    return any(_package(frame.f_globals.get("__name__", "")) in packages for frame in bodies)
+
+
+@contextlib.contextmanager
+def _loading(package: str) -> Iterator[None]:
+    _LOADING.append(package)
+    try:
+        yield
+    finally:
+        _LOADING.pop()
 
 
 def why_missing(provider: str) -> str:
@@ -69,7 +91,8 @@ def load(provider: str | None = None) -> None:
         for name in [name for name in _ADAPTERS if provider in (None, name)]:
             register = _ADAPTERS.pop(name)
             if name not in _UNFINISHED and not any(name in op.impls for op in registry.all_ops()):
-                register()
+                with _loading(name):
+                    register()
                 _ADAPTED.add(name)
 
 
@@ -78,7 +101,8 @@ def load_installed(name: str | None = None) -> None:
         for entry in _entry_points():
             if name in (None, entry.name) and entry not in _TRIED:
                 _TRIED.add(entry)
-                _load(entry)
+                with _loading(_package(entry.value)):
+                    _load(entry)
 
 
 @functools.cache
@@ -93,7 +117,7 @@ def _entry_points() -> list["EntryPoint"]:
 
 
 def _load(entry: "EntryPoint") -> None:
-    before = {impl for op in registry.all_ops() for impl in op.impls.values()}
+    before = {impl for op in registry.all_ops() for impl in list(op.impls.values())}
     _UNFINISHED[entry.name] = "its plugin is still loading"
     try:
         target = entry.load()

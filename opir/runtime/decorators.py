@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 
 from opir import _torch
 from opir.errors import ArgumentError, choices
-from opir.ir.state import STATE
+from opir.ir.state import STATE, Priorities
 from opir.lowering.report import Note
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
 from opir.runtime.context import CONTEXT
-from opir.runtime.cudagraphs.facts import PLAIN
+from opir.runtime.cudagraphs.facts import PLAIN, leaves
 
 M = TypeVar("M", bound=type[nn.Module])
 Dims = Mapping[str, int | Sequence[int]]
@@ -98,6 +99,8 @@ class CompiledForward:
         self._source = _torch.with_own_code(_forward)
         self._compiled = torch.compile(self._source, backend=self.backend, fullgraph=True)
         self._direct: dict[Any, Callable[..., Any]] = {}
+        self._served: set[Priorities] = set()
+        self._first_call = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module compiles for itself."""
@@ -112,23 +115,25 @@ class CompiledForward:
         return types.MethodType(type(self.module).forward, self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if _torch.compiler_tracing():
             return _forward(self.module, args, kwargs)
         if self.backend.config.check_guards:
-            return self._call_guarded(args, kwargs)
+            if STATE.priorities in self._served:
+                return self._call_guarded(args, kwargs)
+            # Threads that miss together would each compile the same graph, and use up Dynamo's limit.
+            with self._first_call:
+                result = self._call_guarded(args, kwargs)
+                self._served.add(STATE.priorities)
+            return result
         # Dynamo sees each new kind of call once. After that, its rewritten bytecode runs with no guard.
-        key = (
-            STATE.priorities,
-            torch.is_grad_enabled(),
-            _torch.autocast_active(),
-            *kwargs,
-            *map(_kind, (*args, *kwargs.values())),
-        )
+        key = _kind_of_call(args, kwargs)
         if direct := self._direct.get(key):
             return direct(self.module, args, kwargs)
-        result = self._call_guarded(args, kwargs)
-        if len(self._direct) < _MOST_SIGNATURES and (direct := _torch.last_compiled(self._source)):
-            self._direct[key] = direct
+        # Another thread's call would make its own graph the last one.
+        with self._first_call:
+            result = self._call_guarded(args, kwargs)
+            if len(self._direct) < _MOST_SIGNATURES and (direct := _torch.last_compiled(self._source)):
+                self._direct[key] = direct
         return result
 
     def _call_guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -161,9 +166,29 @@ class CompiledForward:
         return _torch.varying(varying, oblivious)
 
 
-def _kind(arg: Any) -> Any:
+def _kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """All that a graph may have assumed of the arguments and of the modes in force."""
+    seen: dict[int, int] = {}
+    return (
+        STATE.priorities,
+        torch.is_grad_enabled(),
+        _torch.autocast_state(),
+        *kwargs,
+        *[_kind(arg, seen) for arg in (*args, *kwargs.values())],
+    )
+
+
+def _kind(arg: Any, seen: dict[int, int]) -> Any:
     if isinstance(arg, Tensor):
-        return arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad
+        # A graph that was given one tensor twice reads only the first.
+        return arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, seen.setdefault(id(arg), len(seen))
+    if isinstance(arg, PLAIN):
+        return type(arg), arg
     if isinstance(arg, list | tuple | dict):
-        return type(arg), *map(_kind, arg.items() if isinstance(arg, dict) else arg)
-    return type(arg), arg if isinstance(arg, PLAIN) else None
+        return type(arg), *[_kind(item, seen) for item in (arg.items() if isinstance(arg, dict) else arg)]
+    if inspect.isroutine(arg):
+        return getattr(arg, "__code__", arg)
+    if hasattr(type(arg), "__array_interface__"):
+        array = arg.__array_interface__
+        return array["shape"], array.get("strides"), array["typestr"], array["shape"] or arg.item()
+    return arg if isinstance(arg, type) else (type(arg), *[_kind(leaf, seen) for leaf in leaves(arg)])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from opir.runtime.cudagraphs import layout, recording
 from opir.runtime.cudagraphs.replayer import Replayer, Settings
 
 _WARNED: dict[int, set[str]] = {}
+_WARNED_LOCK = threading.Lock()
 
 
 def build(
@@ -93,13 +95,15 @@ def _tidy_post_grad(graph: fx.Graph) -> None:
 
 def _warn_once(config: CompilationConfig, report: Report, why: str) -> None:
     """In each report, and as one warning for all the models that share a config."""
-    if (note := Note("cudagraphs", why, "")) not in report.fallbacks:
-        report.fallbacks.append(note)
-    if id(config) not in _WARNED:
-        weakref.finalize(config, _WARNED.pop, id(config))
-    if why not in _WARNED.setdefault(id(config), set()):
+    with _WARNED_LOCK:
+        if (note := Note("cudagraphs", why, "")) not in report.fallbacks:
+            report.fallbacks.append(note)
+        if id(config) not in _WARNED:
+            weakref.finalize(config, _WARNED.pop, id(config))
+        if why in _WARNED.setdefault(id(config), set()):
+            return
         _WARNED[id(config)].add(why)
-        warnings.warn(f"Running without CUDA graphs: {why}.", stacklevel=2)
+    warnings.warn(f"Running without CUDA graphs: {why}.", stacklevel=2)
 
 
 @functools.cache

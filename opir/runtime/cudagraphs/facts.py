@@ -17,7 +17,7 @@ PLAIN = (bool, int, float, str, types.NoneType, enum.Enum, torch.dtype, torch.de
 def facts(root: Any, *, values: bool = True) -> tuple[Any, ...]:
     """Equal for two objects only if a graph captured over one suits the other. Without `values`, of tensors alone."""
     found: list[Any] = []
-    for leaf in _leaves(root):
+    for leaf in leaves(root):
         if isinstance(leaf, Tensor) and (leaf.is_cuda or not values):
             found.append((leaf.data_ptr(), leaf.shape, leaf.stride(), leaf.dtype))
         elif values:
@@ -26,10 +26,11 @@ def facts(root: Any, *, values: bool = True) -> tuple[Any, ...]:
 
 
 def needs_gradient(root: Any) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in _leaves(root))
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(root))
 
 
-def _leaves(root: Any) -> Iterator[Any]:
+def leaves(root: Any) -> Iterator[Any]:
+    """The tensors, arrays and plain values that an object holds, at any depth."""
     seen, pending = set(), [root]
     while pending:
         item = pending.pop()

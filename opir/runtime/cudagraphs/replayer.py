@@ -116,8 +116,11 @@ class Replayer:
             return self._run(args, None)
         with self._pool.lock:
             self._pool.follow_last_call()
+            if entry is None:  # another thread may have recorded it meanwhile
+                kind = self._kinds.setdefault(shape, kind)
+                entry = kind.entries.get(self._key(args, kind, piecewise))
             if entry is None:
-                entry, results = self._record(args, self._kinds.setdefault(shape, kind), rows, piecewise)
+                entry, results = self._record(args, kind, rows, piecewise)
             else:
                 entry.recording.rewind()
                 results = self._run(_staged(args, entry.slots, entry.buffers), entry.recording, not piecewise)

@@ -53,16 +53,16 @@ class CUDAGraphRunner:
         if key not in self._replayers:
             flat = functools.partial(_call_flat, self.function, structure)
             state = functools.partial(_state, self.function)
-            self._replayers[key] = Replayer(
+            made = Replayer(
                 flat, found, self._settings, arity=len(leaves), has_pieces=False, warn=self._warn, state=state
             )
+            self._replayers.setdefault(key, made)  # another thread may have been first
         *results, shape = self._replayers[key](*leaves)
         return _torch.tree_unflatten(results, shape)
 
 
 def _state(function: Callable[..., Any]) -> Any:
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return facts(function, values=False), STATE.priorities, autocast
+    return facts(function, values=False), STATE.priorities, _torch.autocast_state()
 
 
 def _call_flat(function: Callable[..., Any], structure: Any, *leaves: Any) -> list[Any]:

@@ -1,0 +1,284 @@
+"""Eight threads, each under its own priority, make their first calls at once."""
+
+# ruff: noqa: F811
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import opir
+from opir import OpirError, ir
+from opir.ir import ops, plugins, registry
+from tests.helpers import DEVICE, add_marked, assert_agrees, randn, run_python, scale_op, unique
+from tests.ir.fixtures import forget_new_ops, install  # noqa: F401
+from tests.runtime.models import Lambda, make
+
+THREADS = range(8)
+PATIENCE = 60
+"""Seconds after which a wait counts as a deadlock."""
+
+
+def together(work):
+    """`work(n)` on each thread, with the interpreter switching between them as often as it can."""
+    start, interval = threading.Barrier(len(THREADS), timeout=PATIENCE), sys.getswitchinterval()
+
+    def run(n):
+        start.wait()
+        with torch.no_grad():
+            return work(n)
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(len(THREADS)) as pool:
+            return list(pool.map(run, THREADS))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fake_mode_on_the_main_thread():
+    """With no GPU, a CUDA build of PyTorch 2.11 crashes once the first thread to enter a fake mode has ended."""
+    with torch._subclasses.FakeTensorMode():
+        pass
+
+
+def marked_op():
+    """Its provider `p<n>` adds `n + 1`."""
+    op = scale_op()
+    for n in THREADS:
+        add_marked(op, f"p{n}", n + 1)
+    return op
+
+
+def zeros(count=2):
+    return torch.zeros(count, device=DEVICE)
+
+
+def test_first_calls_of_ops_and_composed_ops():
+    fresh, x = [marked_op() for _ in range(20)], zeros()
+
+    def work(n):
+        seen = set()
+        for op in fresh:
+            with ir.set_priority([f"p{n}"], strict=True), ir.enable_torch_wrap(n % 2):
+                seen.add((op(x)[0].item(), ir.compose(op, op)(x)[0].item(), op.inplace(zeros())[0].item()))
+        return seen
+
+    assert together(work) == [{(n + 1, 3 * (n + 1), n + 1)} for n in THREADS]
+
+
+def test_providers_are_registered_while_others_dispatch():
+    op, x = scale_op(), zeros()
+
+    def work(n):
+        seen = set()
+        for _ in range(20):
+            name = add_marked(op, unique(f"late{n}"), n).provider
+            with ir.set_priority([name], strict=True):
+                seen.add((op(x)[0].item(), name in op.supported_providers()))
+        return seen
+
+    assert together(work) == [{(n, True)} for n in THREADS]
+
+
+def test_a_composed_op_is_never_seen_without_its_kernels(monkeypatch):
+    seen, add = [], registry.add
+    monkeypatch.setattr(registry, "add", lambda op: (seen.append(list(op.impls)), add(op)))
+    ir.compose(ir.compose(ops.gelu_and_mul, ops.gelu_and_mul), ir.compose(ops.residual_add, ops.gelu_and_mul))
+    assert seen[-1] == ["native", "cuda", "triton"]
+
+
+def test_first_launches_of_the_built_in_kernels(cuda_or_stand_in):
+    # Triton's interpreter is not made for threads.
+    names = ["cuda", "native", *["triton"] * (DEVICE == "cuda")]
+    fused = ir.compose(ops.rms_norm, ops.residual_add)
+    calls = [
+        (op, op.generate_inputs(3, 88, torch.float32, DEVICE))
+        for op in (ops.rms_norm, ops.gelu_and_mul, ops.rotary_embedding)
+    ]
+    calls.append((fused, (*calls[0][1], randn(3, 88, dtype=torch.float32))))
+    compiled = opir.compile(lambda x, weight, eps: ops.rms_norm(x, weight, eps), fullgraph=True)
+
+    def work(n):
+        with ir.set_priority([names[n % len(names)]], strict=True):
+            served = {op.dispatch(*args).provider for op, args in calls}
+            return served, [op(*args) for op, args in calls], compiled(*calls[0][1])
+
+    for n, (served, results, lowered) in enumerate(together(work)):
+        assert served == {names[n % len(names)]}
+        for (op, args), result in zip([*calls, calls[0]], [*results, lowered], strict=True):
+            assert_agrees(op, result, op.native(*args))
+    assert {report.selections[0].provider for report in opir.reports(compiled)} == set(names)
+
+
+def _shared(compile):
+    def prepare(op):
+        compiled = compile(lambda x: op(x))
+        return lambda n: compiled
+
+    return prepare
+
+
+WAYS = {
+    "stock": _shared(lambda f: torch.compile(f, fullgraph=True)),
+    "shared_backend": _shared(lambda f: torch.compile(f, backend="opir", fullgraph=True)),
+    "one_backend": _shared(lambda f: opir.compile(f, fullgraph=True)),
+    "own_backends": lambda op: lambda n: opir.compile(lambda x: op(x), fullgraph=True),
+    "decorated": _shared(lambda f: make(Lambda, f)),
+    "unguarded": _shared(lambda f: make(Lambda, f, check_guards=False)),
+}
+OP = marked_op()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_first_calls_of_compiled_functions(way):
+    compiled_for, x = WAYS[way](OP), zeros()
+
+    def work(n):
+        with OP.set_priority([f"p{n}"], strict=True):
+            compiled = compiled_for(n)
+            return {compiled(x)[0].item() for _ in range(200)}
+
+    with opir.compilation_counter.expect(num_graphs_seen=0 if way == "stock" else len(THREADS)):
+        assert together(work) == [{n + 1} for n in THREADS]
+
+
+@pytest.mark.parametrize("check_guards", [True, False])
+def test_threads_that_need_the_same_graph_compile_it_once(check_guards):
+    model, x = make(Lambda, lambda x: OP(x), check_guards=check_guards), zeros()
+
+    def work(n):
+        with OP.set_priority([f"p{n % 2}"]):
+            return model(x)[0].item()
+
+    with opir.compilation_counter.expect(num_graphs_seen=2):
+        assert together(work) == [n % 2 + 1 for n in THREADS]
+
+
+@torch.no_grad()
+def test_a_compile_on_one_thread_changes_nothing_on_another():
+    served, x, h = make(Lambda, lambda x: OP(x), priority=["p4"]), zeros(), randn(4, 16)
+    served(x)
+    op, seen = scale_op(), []
+
+    @torch.no_grad()
+    def other_thread():
+        with pytest.raises(OpirError, match="twice"):
+            ops.fused_add_rms_norm.inplace(h[:, :8], h[:, 4:12], None, 1e-6)
+        return served(x)[0].item()
+
+    def while_compiling(x, factor):
+        seen.append(ThreadPoolExecutor(1).submit(other_thread).result(PATIENCE))
+        return True
+
+    add_marked(op, "asked", 1, supports_args=while_compiling)
+    make(Lambda, lambda x: op(x), priority=["asked"])(x)
+    assert set(seen) == {5}
+
+
+def test_a_plugin_loads_once(install):
+    op, x = scale_op(), zeros()
+    names = [install(op, "def register(): add()", ":register") for _ in range(4)]
+
+    def work(n):
+        with ir.set_priority([names[n % 4]], strict=True):
+            return op.dispatch(x).provider, op(x)[0].item()
+
+    assert together(work) == [(names[n % 4], 7) for n in THREADS]
+
+
+class WatchedLock:
+    """Says when a second thread has come for it."""
+
+    def __init__(self):
+        self.lock, self.wanted = threading.RLock(), threading.Event()
+
+    def __enter__(self):
+        if not self.lock.acquire(blocking=False):
+            self.wanted.set()
+            self.lock.acquire()
+
+    def __exit__(self, *_):
+        self.lock.release()
+
+
+@pytest.fixture
+def lock(monkeypatch):
+    monkeypatch.setattr(plugins, "_LOCK", WatchedLock())
+    return plugins._LOCK
+
+
+def test_a_plugin_is_never_seen_half_loaded(install, lock):
+    first, second, pool, others = scale_op(), scale_op(), ThreadPoolExecutor(1), []
+
+    def call():
+        with ir.set_priority([name]):
+            return second(zeros())[0].item()
+
+    def halfway():
+        others.append(pool.submit(call))
+        others[0].add_done_callback(lambda _: lock.wanted.set())
+        lock.wanted.wait(PATIENCE)
+
+    first.halfway = halfway
+    name = install(first, f"add()\nop.halfway()\nop = registry.find({second.name!r})\nadd()")
+    assert (call(), others[0].result(PATIENCE)) == (7, 7)
+
+
+def test_a_plugin_may_be_imported_on_one_thread_while_another_asks_for_it(install, lock):
+    op, importing, asked = scale_op(), threading.Event(), threading.Event()
+    op.halfway = lambda: (importing.set(), asked.wait(PATIENCE))
+    name = install(op, "op.halfway()\nadd()\nop.set_default([__name__])")
+
+    def ask():
+        importing.wait(PATIENCE)
+        with lock:
+            asked.set()
+            plugins.load(name)
+
+    # Daemons, so that a deadlock fails this test and does not hang the rest.
+    threads = [threading.Thread(target=job, daemon=True) for job in (lambda: __import__(name), ask)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(PATIENCE)
+    assert op(zeros())[0] == 7
+    assert not any(thread.is_alive() for thread in threads)
+
+
+def test_the_first_use_of_opir_in_a_process():
+    """Here the threads also race to import Dynamo, the compiler and the adapters, and to read the environment."""
+    code = """
+        import sys, threading, torch, opir
+        from concurrent.futures import ThreadPoolExecutor
+
+        @opir.ir.register_op
+        def mark(x: torch.Tensor) -> torch.Tensor:
+            return x + 100
+
+        for n in range(8):
+            mark.register_impl(f"p{n}")((lambda n: lambda x: x + n)(n))
+        start, x = threading.Barrier(8), torch.zeros(2, 8)
+
+        def work(n):
+            start.wait()
+            with opir.ir.set_priority(["liger", "vllm"][: n % 3], mark=[f"p{n}"]):
+                if n % 4 == 0:
+                    return opir.compile(lambda x: mark(x))(x)
+                if n % 4 == 1:
+                    return torch.compile(lambda x: mark(x), backend="opir")(x)
+                if n % 4 == 2:
+                    return mark(x.clone().requires_grad_())
+                opir.ir.ops.rms_norm.supported_providers()
+                return mark(opir.ir.ops.rms_norm(x, None, 1.0))
+
+        sys.setswitchinterval(1e-5)
+        print([int(result[0, 0].item()) for result in ThreadPoolExecutor(8).map(work, range(8))])
+        print(opir.ir.ops.rms_norm.supported_providers()[:3])
+    """
+    built_in = [name for name in ops.rms_norm.supported_providers() if name in ("native", "cuda", "triton")]
+    results, providers = run_python(code, OPIR_PRIORITY="native").splitlines()
+    assert results == str(list(THREADS))
+    assert providers.startswith(str(built_in)[:-1])
