@@ -8,6 +8,8 @@ import copy
 import functools
 import itertools
 import operator
+import os
+import shlex
 import sys
 import threading
 import time
@@ -551,6 +553,52 @@ def shorten_inductor_log() -> None:
         from torch._inductor.exc import OperatorIssue
 
         OperatorIssue.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
+def protect_cpp_builds(drop_if_damaged: Callable[[str], None]) -> None:
+    """Inductor has the linker write a library in place, and later takes any file of that name for a finished one.
+
+    So build under another name, and show each file to `drop_if_damaged` before Inductor looks for it. The change
+    stays, since a backward is compiled later.
+    """
+    from torch._inductor import codecache, cpp_builder
+    from torch.utils._filelock import FileLock
+
+    run, build_missing = cpp_builder.run_compile_cmd, codecache._worker_compile_cpp
+
+    def run_then_rename(cmd_line: str, cwd: str) -> None:
+        words = shlex.split(cmd_line)
+        place = words.index("-o") + 1 if "-o" in words else 0
+        if not words[place].endswith((".so", ".o", ".gch")):
+            return run(cmd_line, cwd)
+        target = os.path.join(cwd, words[place])
+        words[place] = f"{target}.{os.urandom(8).hex()}.tmp"
+        run(shlex.join(words), cwd)
+        return os.replace(words[place], target)
+
+    def check_then_build(lock_path: str, cpp_builders: Sequence[Any]) -> None:
+        with FileLock(lock_path, timeout=codecache.LOCK_TIMEOUT):  # whoever is still writing one holds this
+            for builder in cpp_builders:
+                drop_if_damaged(builder.get_target_file_path())
+        build_missing(lock_path, cpp_builders)
+
+    if os.name == "posix":
+        cpp_builder.run_compile_cmd, codecache._worker_compile_cpp = run_then_rename, check_then_build
+
+
+def is_bad_generated_file(error: BaseException) -> bool:
+    """Did Inductor's C++ fail to compile, or its Python lack a function? So it goes with files that are cut short."""
+    from torch._inductor.exc import CppCompileError
+
+    return isinstance(error, CppCompileError) or (isinstance(error, AttributeError) and "compile_tasks." in str(error))
+
+
+def forget_cache_paths() -> None:
+    """Inductor remembers where each library is to be found, even one that failed."""
+    from torch._inductor.utils import clear_caches
+
+    clear_caches()
 
 
 @contextlib.contextmanager

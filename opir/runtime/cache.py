@@ -3,24 +3,32 @@
 import atexit
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import pickle
+import re
 import shutil
+import struct
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from opir import _torch
+
 T = TypeVar("T")
 _SIZES = "sizes.json"
 _LOADED = (".so", ".py", ".cubin", ".json", ".h", ".gch", ".cpp")
+_ELF_HEADER = struct.Struct("=4s36xQ10xHH2x")
 _DAMAGE = (OSError, ImportError, SyntaxError, EOFError, pickle.UnpicklingError, json.JSONDecodeError)
 
 
 def compile_in(folder: Path | None, compile: Callable[[], T]) -> T:
     """Run `compile` with the caches in `folder`; in PyTorch's usual one if None. If they fail, run it without them."""
+    _torch.protect_cpp_builds(_drop_if_cut_short)
     try:
         with _using(folder) if folder else contextlib.nullcontext():
             return compile()
@@ -28,6 +36,7 @@ def compile_in(folder: Path | None, compile: Callable[[], T]) -> T:
         cause = _file_trouble(error)
         if cause is None:
             raise
+    _torch.forget_cache_paths()
     with _using(_scratch()):
         compiled = compile()
     warnings.warn(
@@ -40,8 +49,8 @@ def compile_in(folder: Path | None, compile: Callable[[], T]) -> T:
 
 def _file_trouble(error: BaseException | None) -> str | None:
     while error is not None:
-        if isinstance(error, _DAMAGE) or "No space left" in str(error):
-            return f"{type(error).__name__}: {error}"
+        if isinstance(error, _DAMAGE) or _torch.is_bad_generated_file(error) or "No space left" in str(error):
+            return f"{type(error).__name__}: {error}".partition("\n")[0]
         error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
     return None
 
@@ -53,13 +62,26 @@ def _scratch() -> Path:
     return Path(folder)
 
 
+def _plain_path(folder: Path) -> Path:
+    """Inductor puts the path into command lines and source unquoted, so an odd one is reached through a link."""
+    if not re.search(r"""[\s'"\\]""", folder.as_posix()):
+        return folder
+    link = _scratch() / f"link-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}"
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(folder, target_is_directory=True)
+    return link
+
+
 @contextlib.contextmanager
 def _using(folder: Path) -> Iterator[None]:
     """PyTorch and Triton read these variables at each use. Dynamo compiles one frame at a time, so nothing races."""
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
     _drop_damaged(folder)
-    wanted = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
+    wanted = {
+        "TORCHINDUCTOR_CACHE_DIR": str(_plain_path(folder) / "inductor"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+    }
     before = {name: os.environ.get(name) for name in wanted}
     os.environ.update(wanted)
     try:
@@ -75,7 +97,7 @@ def _sizes(folder: Path) -> dict[str, int]:
     sizes = {}
     for path in folder.glob("*/**/*"):
         with contextlib.suppress(OSError):  # another process may be renaming it
-            if path.suffix in _LOADED and "tmp" not in path.name + path.parent.name:
+            if path.suffix in _LOADED and not path.parent.name.startswith("tmp."):
                 sizes[str(path.relative_to(folder))] = path.stat().st_size
     return sizes
 
@@ -88,10 +110,10 @@ def _note_sizes(folder: Path) -> None:
 
 @functools.cache
 def _drop_damaged(folder: Path) -> None:
-    """Loading a cut-off library kills the process, so sizes are held against those that the last compile noted."""
+    """A file that is cut short may still load, so sizes are held against those that the last compile noted."""
     try:
-        noted = dict(json.loads((folder / _SIZES).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        noted = {name: int(size) for name, size in json.loads((folder / _SIZES).read_bytes()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):
         return
     found = _sizes(folder)
     damaged = [name for name, size in noted.items() if found.get(name, -1) < size]
@@ -108,3 +130,15 @@ def _drop_damaged(folder: Path) -> None:
             "missing. They will be built again.",
             stacklevel=2,
         )
+
+
+def _drop_if_cut_short(name: str) -> None:
+    """Loading such a library would kill the process. An ELF file ends in a table whose place its header gives."""
+    path = Path(name)
+    if path.suffix not in (".so", ".o") or sys.platform != "linux" or not path.exists():
+        return
+    with path.open("rb") as stream:
+        magic, table, entry_size, entries = _ELF_HEADER.unpack(stream.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size))
+    if magic != b"\x7fELF" or path.stat().st_size < table + entry_size * entries:
+        path.unlink()
+        warnings.warn(f"The compile cache is damaged: {path} is cut short. It will be built again.", stacklevel=2)

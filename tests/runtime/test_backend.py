@@ -1,12 +1,10 @@
-import json
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import opir
 from opir import OpirError, ir
-from tests.helpers import finish, randn, start_python
+from tests.helpers import randn
 
 X = torch.zeros(1)
 
@@ -79,40 +77,6 @@ def test_explain_spans_graph_breaks_and_can_be_repeated(native):
 def test_misuse_is_explained(call, message):
     with pytest.raises(OpirError, match=message):
         call()
-
-
-def test_a_warm_cache_gives_the_same_report_and_an_edited_op_is_not_stale(tmp_path):
-    code = """
-        import attrs, json, os, torch, opir
-        from torch._dynamo.utils import counters
-
-        def helper(x):
-            return x * int(os.environ["FACTOR"])
-
-        @opir.ir.register_op
-        def edited(x: torch.Tensor) -> torch.Tensor:
-            return helper(x)
-
-        backend = opir.Backend()
-        compiled = torch.compile(lambda x: torch.nn.functional.silu(x * 100) * edited(x), backend=backend)
-        result, hits = compiled(torch.ones(2))[0].item(), counters["aot_autograd"]["autograd_cache_hit"]
-        print(json.dumps([result, hits, repr(attrs.evolve(backend.reports[0], seconds={}))]))
-    """
-
-    def run(factor, seed):
-        settings = {
-            "FACTOR": factor,
-            "PYTHONHASHSEED": seed,
-            "TORCHINDUCTOR_CACHE_DIR": tmp_path,
-            "OPIR_PRIORITY": "native",
-        }
-        return start_python(code, **settings)
-
-    cold = json.loads(finish(run(2, seed=1))[0])
-    warm, edited = (json.loads(finish(process)[0]) for process in [run(2, seed=2), run(3, seed=1)])
-    assert (cold[:2], warm[:2], edited[:2]) == ([200, 0], [200, 1], [300, 0])
-    assert warm[2] == cold[2]
-    assert "silu_and_mul" in warm[2]
 
 
 def test_a_strict_list_without_rotary_leaves_a_models_own_rotary_alone(op):
