@@ -104,7 +104,16 @@ class Recipe:
             for (consumer, _), (producer, _) in kept:
                 joined = group[consumer] | group[producer]
                 group.update(dict.fromkeys(joined, joined))
-            yield sorted({tuple(sorted(members)) for members in group.values()}, key=max)
+            groups = sorted({tuple(sorted(members)) for members in group.values()}, key=max)
+            if self._can_run_in_turn(groups):
+                yield groups
+
+    def _can_run_in_turn(self, groups: Sequence[tuple[int, ...]]) -> bool:
+        """A group returns no output that it uses itself, and can take only what earlier groups return."""
+        turn = {number: place for place, members in enumerate(groups) for number in members}
+        inner = {port for (consumer, _), port in self.links if turn[consumer] == turn[port[0]]}
+        crossing = [(consumer, port) for (consumer, _), port in self.links if turn[consumer] != turn[port[0]]]
+        return len(groups) > 1 and all(port not in inner and turn[port[0]] < turn[n] for n, port in crossing)
 
     def run(
         self, args: Args, apply: Callable[["Recipe", Args], Sequence[Any]], groups: Sequence[tuple[int, ...]] = ()

@@ -95,7 +95,7 @@ def run(change, cache):
 
 def compile_variants(variants, cache=None, dies_at=None):
     if dies_at:
-        die_while_writing(dies_at, cache or os.environ["TORCHINDUCTOR_CACHE_DIR"])
+        die_while_writing(dies_at, cache or os.path.dirname(os.environ["TRITON_CACHE_DIR"]))
     return [run(change, cache) for change in variants]
 
 

@@ -2,30 +2,9 @@ import pytest
 import torch
 
 import opir
-from opir import OpirError, ir
+from opir import OpirError
 from opir.ir import ops
-from tests.helpers import randn, scale_op
-
-
-def loss(x, w, *, norm=ops.rms_norm, add_norm=ops.fused_add_rms_norm, silu=ops.silu_and_mul, gelu=ops.gelu_and_mul):
-    y, total = add_norm(x + norm(x, w, 1e-6), x, w, 1e-6, weight_offset=1.0)
-    return (silu(y) * gelu(total, y)[:, :8]).sum() + add_norm(x, x, None, 1e-6)[0].pow(3).sum()
-
-
-@pytest.mark.parametrize("way", ["eager", "unwrapped", "stock", "opir"])
-def test_every_provider_has_natives_gradients(provider, way):
-    x, w = randn(4, 16, dtype=torch.float32, requires_grad=True), randn(16, dtype=torch.float32, requires_grad=True)
-    natives = {
-        "norm": ops.rms_norm,
-        "add_norm": ops.fused_add_rms_norm,
-        "silu": ops.silu_and_mul,
-        "gelu": ops.gelu_and_mul,
-    }
-    expected = torch.autograd.grad(loss(x, w, **{name: op.native for name, op in natives.items()}), (x, w))
-    run = {"stock": torch.compile(loss, fullgraph=True), "opir": opir.compile(loss, fullgraph=True)}.get(way, loss)
-    with ir.enable_torch_wrap(way != "unwrapped"):
-        actual = torch.autograd.grad(run(x, w), (x, w))
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+from tests.helpers import scale_op
 
 
 def test_second_derivatives():

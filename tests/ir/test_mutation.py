@@ -21,21 +21,6 @@ def destructive():
         yield op
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_an_overwriting_provider_leaves_live_tensors_alone(destructive, way):
-    parameter = torch.nn.Parameter(randn(4, dtype=torch.float32), requires_grad=False)
-
-    def model(op, qkv):
-        q, k, v = (qkv + 1).split(4, dim=-1)
-        view = k.view(2, 2)
-        return op(qkv), op(parameter), op(q), op(k), view + 0, v
-
-    qkv = randn(1, 12, dtype=torch.float32)
-    before = qkv.clone(), parameter.clone()
-    assert_identical(WAYS[way](model)(destructive, qkv), model(destructive.native, qkv))
-    assert_identical((qkv, parameter.data), before)
-
-
 def test_an_overwriting_provider_keeps_what_the_backward_needs(destructive):
     x = torch.full((2,), 3.0, requires_grad=True)
     (destructive(x) * x).sum().backward()

@@ -6,79 +6,18 @@ import torch
 from torch import nn
 
 import opir
-from opir import CUDAGraphMode, CUDAGraphRunner, OpirError, compilation_counter
-from opir.ir import ops
+from opir import CUDAGraphMode, CUDAGraphRunner, OpirError
 from tests.helpers import assert_identical
-from tests.runtime.models import CALLS, Block, Lambda, eager, fresh, make, mix, rows
+from tests.runtime.graphs import FULL, captured, captures, every_way
+from tests.runtime.models import CALLS, Block, Lambda, eager, fresh, rows
 
 gpu = pytest.mark.gpu
-FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
-CUTS = {"splitting_ops": [mix, fresh], "cudagraph_capture_sizes": [2, 4]}
-WAYS = {
-    "full": CUTS | {"cudagraph_mode": FULL},
-    "pieces": CUTS | {"cudagraph_mode": PIECEWISE},
-    "partition": CUTS | {"cudagraph_mode": PIECEWISE, "use_inductor_graph_partition": True},
-    "unguarded": CUTS | {"cudagraph_mode": FULL, "check_guards": False},
-}
-every_way = pytest.mark.parametrize("way", [*WAYS, "plain"])
 
 
 @pytest.fixture(autouse=True)
 def no_gradients():
     with torch.no_grad():
         yield
-
-
-def captured(way, cls, *args, padding=False, borrow=False):
-    """The module, and what runs it with CUDA graphs."""
-    if way == "plain":
-        module = eager(cls, *args)
-        return module, CUDAGraphRunner(module, [2, 4], padding=padding, borrow_outputs=borrow)
-    module = make(cls, *args, **WAYS[way], cudagraph_padding=padding, cudagraph_borrow_outputs=borrow)
-    return module, module
-
-
-def captures(count):
-    return compilation_counter.expect(num_cudagraph_captured=count)
-
-
-@gpu
-@every_way
-def test_outputs_are_kept_and_changed_addresses_are_followed(way):
-    (module, run), reference = captured(way, Block), eager(Block)
-    graphs = 2 if way in ("pieces", "partition") else 1
-    inputs = [rows(tokens) for tokens in (2, 4, 2, 3, 4, 2)]
-    with captures(2 * graphs):
-        results = [run(x) for x in inputs]
-        twice = run(run(inputs[0]))
-    torch.testing.assert_close((results, twice), ([reference(x) for x in inputs], reference(reference(inputs[0]))))
-
-    def rebind(model):
-        model.after.weight = nn.Parameter(model.after.weight * 2)
-
-    def swap_data(model):
-        model.weight.data = model.weight.data * 3
-
-    for change, count in ((lambda model: model.before.weight.neg_(), 0), (rebind, graphs), (swap_data, graphs)):
-        old = list(module.parameters()), module.weight.data  # noqa: F841  (keeps the old addresses from reuse)
-        change(module), change(reference)
-        with captures(count):
-            for x in inputs[:3:2]:
-                torch.testing.assert_close(run(x), reference(x))
-
-
-def around_fresh(x):
-    a, b = fresh(fresh(x.sin())[0])
-    c = fresh(a * b)[1]
-    return c, (c + a).t()
-
-
-@gpu
-@every_way
-def test_a_splitting_op_may_return_new_tensors(way):
-    _, run = captured(way, Lambda, around_fresh)
-    inputs = [rows(tokens) for tokens in (2, 2, 4, 2, 4)]
-    torch.testing.assert_close([run(x) for x in inputs], [around_fresh(x) for x in inputs])
 
 
 def writes(x, cache):
@@ -139,42 +78,11 @@ def test_the_context_picks_the_mode_and_the_size():
     assert_identical(call(1, cudagraph_runtime_mode=FULL), (expected, 0))
 
 
-def per_tensor(x):
-    q, scale = ops.scaled_fp8_quant(fresh(x)[0] / 2)
-    return q.float() * scale, scale
-
-
-@gpu
-@every_way
-def test_padding_never_leaks(way):
-    _, run = captured(way, Lambda, per_tensor, padding=True)
-    for last in (1e4, float("nan")):
-        x = rows(4)
-        x[3] = last
-        run(x)
-        with captures(0):
-            result, scale = run(rows(3, fill=0.01))
-            calls = opir.reports(run)[-1].fallbacks if way != "plain" else []
-        torch.testing.assert_close((result, scale.shape, calls), (rows(3, fill=0.01), (1,), []))
-
-
 @gpu
 def test_padding_never_crosses_a_branch_on_the_size():
     _, run = captured("full", Lambda, lambda x: x + 1 if len(x) > 3 else x - 1, padding=True)
     with captures(1):
         assert [run(rows(tokens, fill=0)).unique() for tokens in (3, 4, 3)] == [-1, 1, -1]
-
-
-@gpu
-@pytest.mark.parametrize("way", ["full", "plain"])
-def test_borrowed_outputs_are_the_graphs_own(way):
-    _, run = captured(way, Lambda, torch.neg, borrow=True)
-    first, second = run(rows(2, fill=1)), run(rows(2, fill=2))
-    assert first.data_ptr() == second.data_ptr()
-    del run, _
-    gc.collect()
-    torch.cuda.empty_cache()
-    assert first.unique() == -2
 
 
 @gpu

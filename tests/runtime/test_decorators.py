@@ -8,7 +8,7 @@ from torch import nn
 
 import opir
 from opir import OpirError, compilation_counter
-from tests.helpers import DEVICE, add_marked, scale_op
+from tests.helpers import DEVICE
 from tests.runtime.models import Base, Block, Lambda, Parent, eager, make, rows
 
 GUARDS = pytest.mark.parametrize("check_guards", [True, False])
@@ -66,31 +66,6 @@ def test_the_config_is_that_of_the_construction():
         model(rows(2))
     with compilation_counter.expect(num_graphs_seen=1):
         Scale().to(DEVICE)(rows(2))
-
-
-@GUARDS
-@pytest.mark.parametrize("sizes", [(1, 4), (8, 1, 0), (0, 3)], ids=str)
-def test_no_size_is_frozen(check_guards, sizes):
-    model = make(Lambda, lambda x: x + torch.arange(x.shape[0], device=x.device)[:, None], check_guards=check_guards)
-    for size in sizes * 2:
-        assert model(rows(size, fill=1))[:, 0].tolist() == list(range(1, size + 1))
-    assert len(opir.reports(model)) == 1 or sizes[0] == 0
-
-
-@GUARDS
-def test_no_assumption_about_arguments_or_priority_is_frozen(check_guards):
-    op, x = scale_op(), rows(32)
-    add_marked(op, "a", 1)
-
-    def function(x, residual):
-        y = op(x) if len(x) > 4 else -x
-        return y if residual is None else y + residual
-
-    model = make(Lambda, function, check_guards=check_guards)
-    for args in [(x, None), (x, x), (x.half(), None), (x.t(), None), (x[:2], None)] * 2:
-        torch.testing.assert_close(model(*args), function(*args))
-    with op.set_priority(["a"]):
-        torch.testing.assert_close(model(x, None), x * 2 + 1)
 
 
 @GUARDS

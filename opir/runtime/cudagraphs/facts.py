@@ -11,7 +11,12 @@ import attrs
 import torch
 from torch import Tensor
 
+from opir.ir import Op
+
 PLAIN = (bool, int, float, str, types.NoneType, enum.Enum, torch.dtype, torch.device)
+_LEAVES = (Tensor, *PLAIN)
+_HOLDERS = (Tensor, torch.nn.Module, dict, list, tuple, types.SimpleNamespace)
+_EVERY_MODULES = frozenset(vars(torch.nn.Module()))
 
 
 def facts(root: Any, *, values: bool = True) -> tuple[Any, ...]:
@@ -34,37 +39,51 @@ def leaves(root: Any) -> Iterator[Any]:
     seen, pending = set(), [root]
     while pending:
         item = pending.pop()
-        if isinstance(item, (Tensor, *PLAIN)) or hasattr(type(item), "__array_interface__"):
+        if isinstance(item, _LEAVES):
             yield item
         elif id(item) not in seen:
             seen.add(id(item))
-            pending += _contents(item)
+            if isinstance(item, torch.nn.Module) or not hasattr(type(item), "__array_interface__"):
+                pending += _contents(item)
+            else:
+                yield item
 
 
 def _contents(item: Any) -> Iterable[Any]:
+    if isinstance(item, torch.nn.Module):
+        fields = vars(item)
+        added = [v for k, v in fields.items() if k[0] != "_" or (k not in _EVERY_MODULES and isinstance(v, _HOLDERS))]
+        tables = fields["_parameters"].values(), fields["_buffers"].values(), fields["_modules"].values()
+        return *tables[0], *tables[1], *tables[2], *added, type(item).forward
     if isinstance(item, Mapping):
         return (*item.keys(), *item.values())
     if isinstance(item, list | tuple | set | frozenset):
         return item
-    if isinstance(item, torch.nn.Module):
-        tables = (vars(item)[name].values() for name in ("_parameters", "_buffers", "_modules"))
-        return (
-            *(held for table in tables for held in table),
-            *(v for k, v in vars(item).items() if k[0] != "_" or isinstance(v, Tensor)),
-        )
     if isinstance(item, types.MethodType):
         return item.__self__, item.__func__
     if isinstance(item, functools.partial):
         return item.func, item.args, item.keywords
     if inspect.isfunction(item):
-        named = (item.__globals__.get(name) for name in item.__code__.co_names)
-        held = [found for found in named if isinstance(found, Tensor | torch.nn.Module | dict | list)]
-        return *held, *(item.__closure__ or ()), item.__defaults__
+        return *_globals_of(item), *(item.__closure__ or ()), item.__defaults__
     if isinstance(item, types.CellType):
         return [] if item == types.CellType() else [item.cell_contents]
-    if isinstance(item, type | types.ModuleType):
+    if isinstance(item, type | types.ModuleType | Op):
         return ()
     names = (
         [field.name for field in attrs.fields(type(item))] if attrs.has(type(item)) else getattr(item, "__slots__", ())
     )
     return *getattr(item, "__dict__", {}).values(), *(getattr(item, name, None) for name in names)
+
+
+def _globals_of(function: types.FunctionType) -> list[Any]:
+    """The containers that it names, and the functions and objects of its own module. Others would lead everywhere."""
+    scope = function.__globals__
+    home = scope.get("__name__")
+    named = (scope[name] for name in _names_in(function.__code__) if name in scope)
+    return [found for found in named if isinstance(found, _HOLDERS) or getattr(found, "__module__", None) == home]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = (name for constant in code.co_consts if inspect.iscode(constant) for name in _names_in(constant))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))

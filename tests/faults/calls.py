@@ -1,0 +1,45 @@
+"""One call of every built-in op, and of a fused form for each skeleton."""
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from opir.ir import registry
+from opir.ir.composition import ComposedOp
+from tests.helpers import DEVICE, assert_agrees
+from tests.providers.cases import build
+from tests.providers.launches import attention_call, fp8_call, linear_call
+
+BUILT_IN = [
+    op for op in registry.all_ops() if not isinstance(op, ComposedOp) and op.native.__module__.startswith("opir.")
+]
+
+
+def table(tokens=3, dtype=torch.float16):
+    """Each op with all its arguments, by position."""
+    calls = [(op, op.generate_inputs(tokens, 64, dtype, DEVICE), {}) for op in BUILT_IN]
+    calls += [
+        *(build(name, (tokens, 64), dtype, DEVICE) for name in ("add_norm_tokens", "silu_groups")),
+        linear_call("norm_gated", (tokens,), 64, 32, dtype, DEVICE),
+        fp8_call("quant", (tokens,), 64, 32, DEVICE),
+        attention_call("rotary_cached", tokens, 4, 2, 64, 16, dtype, DEVICE),
+    ]
+    return {op: op.signature.bind(*args, **options) for op, args, options in calls}
+
+
+def caller(called):
+    """One function that calls each op on its own arguments."""
+    called = list(called)
+    return lambda *arguments: [op.signature.call(op, args) for op, args in zip(called, arguments, strict=True)]
+
+
+def mapped(change, calls):
+    return tree_map_only(Tensor, change, calls)
+
+
+def assert_all_agree(called, results, expected):
+    for op, result, wanted in zip(called, results, expected, strict=True):
+        try:
+            assert_agrees(op, result, wanted)
+        except AssertionError as error:
+            raise AssertionError(op.name) from error
