@@ -442,6 +442,16 @@ def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Ca
         _COMPILING.setting = outer
 
 
+@contextlib.contextmanager
+def marked_as_compiling() -> Iterator[None]:
+    """As torch 2.13 does itself. Unmarked, a backend's FX tracing makes other threads' compiled functions raise."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def is_compile_error(error: Exception) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
 

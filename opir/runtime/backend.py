@@ -62,6 +62,7 @@ class Backend:
         """For the latest graph: each op's nodes and their providers."""
         return self.reports[-1].selected_impls if self.reports else {}
 
+    @_torch.marked_as_compiling()
     def __call__(
         self,
         graph: fx.GraphModule,

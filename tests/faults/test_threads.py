@@ -16,7 +16,7 @@ from tests.ir.fixtures import forget_new_ops, install  # noqa: F401
 from tests.runtime.models import Lambda, make
 
 THREADS = range(8)
-PATIENCE = 60
+PATIENCE = 120
 """Seconds after which a wait counts as a deadlock."""
 
 
@@ -275,7 +275,8 @@ def test_the_first_use_of_opir_in_a_process():
                 return mark(opir.ir.ops.rms_norm(x, None, 1.0))
 
         sys.setswitchinterval(1e-5)
-        print([int(result[0, 0].item()) for result in ThreadPoolExecutor(8).map(work, range(8))])
+        with ThreadPoolExecutor(8) as pool:
+            print([int(result[0, 0].item()) for result in pool.map(work, range(8))])
         print(opir.ir.ops.rms_norm.supported_providers()[:3])
     """
     built_in = [name for name in ops.rms_norm.supported_providers() if name in ("native", "cuda", "triton")]

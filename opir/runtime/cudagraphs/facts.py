@@ -16,7 +16,7 @@ from opir.ir import Op
 PLAIN = (bool, int, float, str, types.NoneType, enum.Enum, torch.dtype, torch.device)
 _LEAVES = (Tensor, *PLAIN)
 _HOLDERS = (Tensor, torch.nn.Module, dict, list, tuple, types.SimpleNamespace)
-_EVERY_MODULES = frozenset(vars(torch.nn.Module()))
+_EVERY_MODULES = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
 def facts(root: Any, *, values: bool = True) -> tuple[Any, ...]:
@@ -52,7 +52,7 @@ def leaves(root: Any) -> Iterator[Any]:
 def _contents(item: Any) -> Iterable[Any]:
     if isinstance(item, torch.nn.Module):
         fields = vars(item)
-        added = [v for k, v in fields.items() if k[0] != "_" or (k not in _EVERY_MODULES and isinstance(v, _HOLDERS))]
+        added = [v for k, v in fields.items() if k not in _EVERY_MODULES and (k[0] != "_" or isinstance(v, _HOLDERS))]
         tables = fields["_parameters"].values(), fields["_buffers"].values(), fields["_modules"].values()
         return *tables[0], *tables[1], *tables[2], *added, type(item).forward
     if isinstance(item, Mapping):
