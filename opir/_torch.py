@@ -468,8 +468,7 @@ def varying(dims: Sequence[tuple[Tensor, int]], oblivious: bool) -> Iterator[Non
         undo.enter_context(_config.patch(backed_size_oblivious=oblivious))  # type: ignore[attr-defined]
         undo.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))  # profiler marks on each call
         # A cached graph brings its guards along, and PyTorch's key does not cover that setting.
-        tag = f"{torch.compiler.config.cache_key_tag} oblivious={oblivious}"
-        undo.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+        undo.enter_context(_in_cache_key(f"oblivious={oblivious}"))
         for owner, name, stand_in in _size_oblivious_helpers() if oblivious else ():
             undo.enter_context(mock.patch.object(owner, name, stand_in))
         for tensor, dim in dims:
@@ -550,7 +549,14 @@ def inductor_mode_options(mode: str | None) -> dict[str, Any]:
 def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+    # In torch 2.11 the cache's key says whether autocast is on, but not to which dtype.
+    with _in_cache_key(f"autocast={autocast_state()}"):
+        return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+def _in_cache_key(fact: str) -> contextlib.AbstractContextManager[None]:
+    config = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {fact}")  # type: ignore[attr-defined]
 
 
 @functools.cache
