@@ -8,6 +8,8 @@ import copy
 import functools
 import itertools
 import operator
+import os
+import shlex
 import sys
 import threading
 import time
@@ -66,6 +68,18 @@ def transformed() -> bool:
 def observed() -> bool:
     """Does a tracer or a transform need to see this call? It would miss a bare kernel launch."""
     return _dispatch_modes() > 0 or _jit_tracing() or _functorch_active() or forward_ad._current_level >= 0
+
+
+def compiler_tracing() -> bool:
+    """Is this thread traced by Dynamo or by `torch.export`? `is_compiling` also holds while another one compiles."""
+    return dynamo_tracing() or (torch.compiler.is_compiling() and observed())
+
+
+def autocast_state() -> Any:
+    """False, or the dtype that autocast casts to on each kind of device."""
+    return autocast_active() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
+    )
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:
@@ -413,8 +427,9 @@ def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Ca
     """Call it, and if that makes Dynamo compile, have it do so within `setting()`. Other calls pay nothing for it."""
     callbacks = torch._dynamo.callback_handler
     if _on_compile_start not in callbacks.start_callbacks:  # `torch.compiler.reset` drops them
-        callbacks.register_start_callback(_on_compile_start)
+        # The end first, so that no thread starts what would not be undone.
         callbacks.register_end_callback(lambda _: _UNDO.close())
+        callbacks.register_start_callback(_on_compile_start)
     outer, _COMPILING.setting = _COMPILING.setting, setting
     try:
         return compiled(*args)
@@ -425,6 +440,16 @@ def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Ca
         raise
     finally:
         _COMPILING.setting = outer
+
+
+@contextlib.contextmanager
+def marked_as_compiling() -> Iterator[None]:
+    """As torch 2.13 does itself. Unmarked, a backend's FX tracing makes other threads' compiled functions raise."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def is_compile_error(error: Exception) -> bool:
@@ -443,8 +468,7 @@ def varying(dims: Sequence[tuple[Tensor, int]], oblivious: bool) -> Iterator[Non
         undo.enter_context(_config.patch(backed_size_oblivious=oblivious))  # type: ignore[attr-defined]
         undo.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))  # profiler marks on each call
         # A cached graph brings its guards along, and PyTorch's key does not cover that setting.
-        tag = f"{torch.compiler.config.cache_key_tag} oblivious={oblivious}"
-        undo.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+        undo.enter_context(_in_cache_key(f"oblivious={oblivious}"))
         for owner, name, stand_in in _size_oblivious_helpers() if oblivious else ():
             undo.enter_context(mock.patch.object(owner, name, stand_in))
         for tensor, dim in dims:
@@ -525,7 +549,14 @@ def inductor_mode_options(mode: str | None) -> dict[str, Any]:
 def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+    # In torch 2.11 the cache's key says whether autocast is on, but not to which dtype.
+    with _in_cache_key(f"autocast={autocast_state()}"):
+        return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+def _in_cache_key(fact: str) -> contextlib.AbstractContextManager[None]:
+    config = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {fact}")  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -538,6 +569,52 @@ def shorten_inductor_log() -> None:
         from torch._inductor.exc import OperatorIssue
 
         OperatorIssue.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
+def protect_cpp_builds(drop_if_damaged: Callable[[str], None]) -> None:
+    """Inductor has the linker write a library in place, and later takes any file of that name for a finished one.
+
+    So build under another name, and show each file to `drop_if_damaged` before Inductor looks for it. The change
+    stays, since a backward is compiled later.
+    """
+    from torch._inductor import codecache, cpp_builder
+    from torch.utils._filelock import FileLock
+
+    run, build_missing = cpp_builder.run_compile_cmd, codecache._worker_compile_cpp
+
+    def run_then_rename(cmd_line: str, cwd: str) -> None:
+        words = shlex.split(cmd_line)
+        place = words.index("-o") + 1 if "-o" in words else 0
+        if not words[place].endswith((".so", ".o", ".gch")):
+            return run(cmd_line, cwd)
+        target = os.path.join(cwd, words[place])
+        words[place] = f"{target}.{os.urandom(8).hex()}.tmp"
+        run(shlex.join(words), cwd)
+        return os.replace(words[place], target)
+
+    def check_then_build(lock_path: str, cpp_builders: Sequence[Any]) -> None:
+        with FileLock(lock_path, timeout=codecache.LOCK_TIMEOUT):  # whoever is still writing one holds this
+            for builder in cpp_builders:
+                drop_if_damaged(builder.get_target_file_path())
+        build_missing(lock_path, cpp_builders)
+
+    if os.name == "posix":
+        cpp_builder.run_compile_cmd, codecache._worker_compile_cpp = run_then_rename, check_then_build
+
+
+def is_bad_generated_file(error: BaseException) -> bool:
+    """Did Inductor's C++ fail to compile, or its Python lack a function? So it goes with files that are cut short."""
+    from torch._inductor.exc import CppCompileError
+
+    return isinstance(error, CppCompileError) or (isinstance(error, AttributeError) and "compile_tasks." in str(error))
+
+
+def forget_cache_paths() -> None:
+    """Inductor remembers where each library is to be found, even one that failed."""
+    from torch._inductor.utils import clear_caches
+
+    clear_caches()
 
 
 @contextlib.contextmanager

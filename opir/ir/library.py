@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.errors import RegistrationError
-from opir.ir import gradients, inplace, registry, sharding
+from opir.ir import gradients, inplace, registry
 from opir.ir.dispatch import Choice, Order
 from opir.ir.impl import NATIVE, Impl, Verdict
 from opir.ir.signature import Args, tensors_in, with_tensors
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _LIBRARY = torch.library.Library("opir", "FRAGMENT")
-_DERIVED: dict[str, _torch.OpOverload] = {}
+_DERIVED: dict[tuple[str, Any], _torch.OpOverload] = {}
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
@@ -35,11 +36,15 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
     return getattr(torch.ops.opir, name).default
 
 
-def define_once(name: str, make: Callable[[], _torch.OpOverload]) -> _torch.OpOverload:
+def _define_once(name: str, meaning: Any, make: Callable[[str], _torch.OpOverload]) -> _torch.OpOverload:
+    """The torch op that stands for `meaning`. Names are joined from users' names, so another may have this one."""
     with registry.LOCK:
-        if name not in _DERIVED:
-            _DERIVED[name] = make()
-        return _DERIVED[name]
+        if (name, meaning) not in _DERIVED:
+            free = name
+            while hasattr(torch.ops.opir, free):
+                free += "_other"
+            _DERIVED[name, meaning] = make(free)
+        return _DERIVED[name, meaning]
 
 
 def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Impl | None) -> _torch.OpOverload:
@@ -82,7 +87,7 @@ def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Im
 
 def _run_on(provider: str, op: "Op", *args: Any) -> Any:
     # Not by priority: a backward runs outside the caller's blocks, and often on another thread.
-    return _fixed_op(f"{op.name}__{provider}_or_native", op, [op.impls[provider], op.impls[NATIVE]], None)(*args)
+    return fixed_op(f"{op.name}__{provider}_or_native", op, [op.impls[provider], op.impls[NATIVE]], None)(*args)
 
 
 def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
@@ -97,12 +102,12 @@ def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
         return [tensor.new_empty(tensor.shape) for tensor in tensors_in(given)]
 
     schema = f"(Tensor?[] output_grads, {signature.parameter_schema}) -> Tensor[]"
-    return define_once(name, lambda: define(name, schema, kernel, fake))
+    return _define_once(name, impl, lambda name: define(name, schema, kernel, fake))
 
 
 def define_op(op: "Op") -> _torch.OpOverload:
     """The op's own torch op, which selects a provider at each call."""
-    name = f"{op.name}_own" if registry.get(f"builtin_{op.name}") else op.name
+    name = f"{op.name}_own" if registry.get(op.name) or registry.is_keyword(op.name) else op.name
     if hasattr(torch.ops.opir, name):
         raise RegistrationError(f"torch.ops.opir.{name} is taken. Choose another name with register_op(name=...).")
     return _define_opaque(name, op, lambda: op.order(STATE.priorities), None)
@@ -148,10 +153,10 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     name = f"{op.name}__{first.provider}_{digest}"
     if visible:
         run = op.impls[NATIVE].runner(args)
-        return define_once(
-            name, lambda: define(name, op.signature.schema, lambda *a: run(op.signature.complete(a)), None)
+        return _define_once(
+            name, op, lambda name: define(name, op.signature.schema, lambda *a: run(op.signature.complete(a)), None)
         )
-    return _fixed_op(name, op, rest, first if certain else None)
+    return fixed_op(name, op, rest, first if certain else None)
 
 
 def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
@@ -169,12 +174,14 @@ def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     def fake(*given: Any) -> Any:
         return op.fake(op.signature.complete(given))[fresh]
 
-    return define_once(name, lambda: define(name, f"({schema}) -> Tensor", kernel, fake))
+    return _define_once(name, op, lambda name: define(name, f"({schema}) -> Tensor", kernel, fake))
 
 
-def _fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None) -> _torch.OpOverload:
+def fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None) -> _torch.OpOverload:
     order = Order(op, impls)
-    return define_once(name, lambda: _define_opaque(name, op, lambda: order, expected))
+    # A composed op's native is made anew for each order, and the name covers what it does.
+    meaning = op, *(impl for impl in impls if impl.provider != NATIVE)
+    return _define_once(name, meaning, lambda name: _define_opaque(name, op, lambda: order, expected))
 
 
 def _native_code(op: "Op", args: Args) -> str | None:
@@ -190,68 +197,11 @@ def _native_code(op: "Op", args: Args) -> str | None:
             raise
         return None
     constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
-    return graph.code + repr([_torch.values_of(constant) for constant in tensors_in(constants)])
-
-
-# The ways into these ops
-
-
-def must_wrap(key: Any, requires_grad: bool) -> bool:
-    """Must a call described so go through `call_wrapped`?"""
-    return (
-        key is None
-        or STATE.always_wrap
-        or (requires_grad and torch.is_grad_enabled())
-        or _torch.observed()
-        or _torch.tracing_before_dispatch()
-    )
-
-
-def call_wrapped(op: "Op", args: Args) -> Any:
-    """Call `op` so that autograd, tracers and tensor subclasses all see it."""
-    if any(isinstance(value, torch.fx.Proxy) for value in args):
-        return op.torch_op(*args)
-    args = op.signature.numbers_as_tensors(args)
-    if _torch.transformed():
-        op.check(args)
-        return op.signature.call(op.native, args)
-    op.signature.check_types(args)
-    sharding.teach_dtensor(op.name)
-    return _call_provider(op.name, "", *args) if STATE.never_wrap else op.torch_op(*args)
-
-
-def call_under_dynamo(op: "Op", args: Args) -> Any:
-    args = op.signature.numbers_as_tensors(args)
-    if _traced_under_transform():
-        return op.signature.call(op.native, args)
-    if STATE.never_wrap and _allow_call_provider():
-        return _call_provider(op.name, STATE.priorities.text, *args)
-    sharding.teach_dtensor(op.name)
-    return op.torch_op(*args)
-
-
-def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
-    """Select now, and show a tracer the provider in place of the op. `_priorities` is there for Dynamo to guard."""
-    op = registry.find(op_name)
-    if sharding.involved(args):
-        return sharding.call(op, args, lambda *shards: _call_provider(op_name, "", *shards))
-    order = op.order(STATE.priorities)
-    choice = select_while_tracing(order, args)
-    first = choice.candidates[0]
-    if first.provider == NATIVE:
-        return first.runner(args)(args)
-    if any(map(_torch.is_fake, tensors_in(args))):
-        return lowered_op(order, choice, args)(*args)
-    return _fixed_op(f"{op.name}__{first.provider}_direct", op, [first], first)(*args)
-
-
-@_torch.constant_while_tracing
-def _traced_under_transform() -> bool:
-    return _torch.transformed()
-
-
-@_torch.constant_while_tracing
-def _allow_call_provider() -> bool:
-    # Done on first need, since it imports Dynamo.
-    torch.compiler.allow_in_graph(_call_provider)
-    return True
+    # An op that native calls stays one node here, and yet its fake and its backward are compiled in.
+    nested = [
+        _native_code(inner, inner.signature.complete(map_arg(node.args, lambda given: given.meta["val"])))
+        for node in graph.graph.nodes
+        if (inner := registry.op_of(node.target)) and inner is not op
+    ]
+    code = [module.code for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    return repr((code, [_torch.values_of(constant) for constant in tensors_in(constants)], nested))

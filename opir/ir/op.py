@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError, OpirError, RegistrationError, choices
-from opir.ir import inplace, library, plugins, priority, registry
+from opir.ir import inplace, library, plugins, priority, registry, wrapping
 from opir.ir.dispatch import Order
 from opir.ir.gradients import Derivative
 from opir.ir.impl import NATIVE, Impl, Support, Verdict
@@ -88,12 +88,13 @@ class Op:
         self._default: tuple[str, ...] | None = None
         self._orders: dict[Priorities, Order] = {}
         with registry.LOCK:
-            if not registry.free(name):
-                raise RegistrationError(
-                    f"An op named {name!r} is already registered. Choose another name with register_op(name=...)."
-                )
+            registry.check_free(name)
             self.torch_op = library.define_op(self)
+            self._complete()
             registry.add(self)
+
+    def _complete(self) -> None:
+        """What a subclass must do before other threads can find the op."""
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -105,11 +106,11 @@ class Op:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _torch.dynamo_tracing():
-            return library.call_under_dynamo(self, self._bind(*args, **kwargs))
+            return wrapping.call_under_dynamo(self, self._bind(*args, **kwargs))
         if not _torch.function_mode_active():
             bound, key, requires_grad = self._describe(*args, **kwargs)
             if key is None or STATE.always_wrap or (requires_grad and torch.is_grad_enabled()) or _torch.observed():
-                return library.call_wrapped(self, bound)
+                return wrapping.call_wrapped(self, bound)
             try:
                 known = self._orders[STATE.priorities].routes[key]
             except KeyError:
@@ -118,17 +119,17 @@ class Op:
         # A function mode, such as `torch.set_default_device`, would be asked about every size and stride.
         with _torch.no_function_modes():
             bound, key, requires_grad = self._describe(*args, **kwargs)
-            route = None if library.must_wrap(key, requires_grad) else self.order(STATE.priorities).route(bound, key)
+            route = None if wrapping.must_wrap(key, requires_grad) else self.order(STATE.priorities).route(bound, key)
             if route is not None and route.impl.kernels is not None:
                 return route.run(bound)
-        return library.call_wrapped(self, bound) if route is None else route.run(bound)
+        return wrapping.call_wrapped(self, bound) if route is None else route.run(bound)
 
     def inplace(self, /, *args: Any, **kwargs: Any) -> Any:
         """Write the results over the arguments named in `inplace_names`, and return those arguments."""
         if _torch.dynamo_tracing():
             return inplace.compute_and_copy(self, self._bind(*args, **kwargs))
         bound, key, requires_grad = self._describe(*args, **kwargs)
-        if library.must_wrap(key, requires_grad):
+        if wrapping.must_wrap(key, requires_grad):
             return inplace.compute_and_copy(self, bound)
         return inplace.run(self, self.order(STATE.priorities).route(bound, key), bound)
 
@@ -208,7 +209,7 @@ class Op:
 
     def supported_providers(self) -> list[str]:
         """The providers that can run on this machine."""
-        return [name for name, impl in self.impls.items() if impl.supported]
+        return [name for name, impl in self.impls.copy().items() if impl.supported]
 
     def get_priority(self) -> list[str]:
         """The providers that a call tries here, in order. Native follows them, unless the priority is strict."""
@@ -238,8 +239,9 @@ class Op:
     def _make_order(self, priorities: Priorities) -> Order:
         listing = self.listing(priorities)
         names = dict.fromkeys(listing.providers if listing.strict else (*listing.providers, NATIVE))
-        lacking = [(name, plugins.why_missing(name)) for name in names if name not in self.impls]
-        return Order(self, [self.impls[name] for name in names if name in self.impls], lacking)
+        impls = self.impls.copy()  # another thread may be changing them
+        lacking = [(name, plugins.why_missing(name)) for name in names if name not in impls]
+        return Order(self, [impls[name] for name in names if name in impls], lacking)
 
     # What else an op can declare
 

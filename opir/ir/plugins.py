@@ -1,10 +1,12 @@
 """Providers that are registered when first named: installed plugins, and the adapters that ship with opir."""
 
+import contextlib
 import functools
 import inspect
 import logging
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from opir.ir import registry
@@ -13,12 +15,14 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
     from opir.ir.impl import Impl
+    from opir.ir.op import Op
 
 log = logging.getLogger(__name__)
 GROUP = "opir.providers"
 
 # Not `registry.LOCK`: another thread may be importing the same plugin, and need that one to finish.
 _LOCK = threading.RLock()
+_LOADING: list[str] = []
 _TRIED: set["EntryPoint"] = set()
 _UNFINISHED: dict[str, str] = {}
 _ADAPTERS: dict[str, Callable[[], None]] = {}
@@ -37,9 +41,43 @@ def make_room(name: str) -> None:
         _remove(lambda impl: impl.provider == name)
 
 
-def unfinished() -> dict[str, str]:
-    """The plugins that failed or are still loading, each with the reason. A priority list may name them."""
-    return dict(_UNFINISHED)
+def provider_names(ops: Sequence["Op"] | None, wanted: Sequence[str]) -> set[str]:
+    """The names that a priority list for `ops`, or for all ops, may hold. Plugins load if `wanted` needs them.
+
+    The list may also name a plugin that failed or is still loading.
+    """
+
+    def registered() -> set[str]:
+        return {provider for op in ops or registry.all_ops() for provider in list(op.impls)}
+
+    # Another thread may have registered a plugin's provider for some ops, and not yet for the rest.
+    if _LOADING and not _importing(tuple(_LOADING)):
+        with _LOCK:
+            pass
+    missing = set(wanted) - registered()
+    if not missing:
+        return registered()
+    for name in sorted(missing):
+        load(name)
+    if not missing <= registered() | set(_UNFINISHED):
+        # A plugin need not be named after its providers.
+        load_installed()
+    return registered() | (set(_UNFINISHED) & missing)
+
+
+def _importing(packages: Sequence[str]) -> bool:
+    """Is this thread in the import of one of the packages? Whoever loads its plugin then waits for this thread."""
+    bodies = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "<module>")
+    return any(_package(frame.f_globals.get("__name__", "")) in packages for frame in bodies)
+
+
+@contextlib.contextmanager
+def _loading(package: str) -> Iterator[None]:
+    _LOADING.append(package)
+    try:
+        yield
+    finally:
+        _LOADING.pop()
 
 
 def why_missing(provider: str) -> str:
@@ -53,7 +91,8 @@ def load(provider: str | None = None) -> None:
         for name in [name for name in _ADAPTERS if provider in (None, name)]:
             register = _ADAPTERS.pop(name)
             if name not in _UNFINISHED and not any(name in op.impls for op in registry.all_ops()):
-                register()
+                with _loading(name):
+                    register()
                 _ADAPTED.add(name)
 
 
@@ -62,7 +101,8 @@ def load_installed(name: str | None = None) -> None:
         for entry in _entry_points():
             if name in (None, entry.name) and entry not in _TRIED:
                 _TRIED.add(entry)
-                _load(entry)
+                with _loading(_package(entry.value)):
+                    _load(entry)
 
 
 @functools.cache
@@ -77,7 +117,7 @@ def _entry_points() -> list["EntryPoint"]:
 
 
 def _load(entry: "EntryPoint") -> None:
-    before = {impl for op in registry.all_ops() for impl in op.impls.values()}
+    before = {impl for op in registry.all_ops() for impl in list(op.impls.values())}
     _UNFINISHED[entry.name] = "its plugin is still loading"
     try:
         target = entry.load()

@@ -61,7 +61,13 @@ class Recipe:
             ordinal = self.members[:number].count(self.members[number])
             return f"{self.members[number].name}_" + (f"{ordinal}_" if ordinal else "")
 
-        return {(number, name): name if uses[name] == 1 else prefix(number) + name for number, name in self.slots}
+        names = {slot: slot[1] for slot in self.slots}
+        for number, name in (slot for slot in self.slots if uses[slot[1]] > 1):
+            unique = prefix(number) + name
+            while unique in names.values():
+                unique += "_"
+            names[number, name] = unique
+        return names
 
     def signature(self) -> inspect.Signature:
         parameters = [
@@ -98,7 +104,16 @@ class Recipe:
             for (consumer, _), (producer, _) in kept:
                 joined = group[consumer] | group[producer]
                 group.update(dict.fromkeys(joined, joined))
-            yield sorted({tuple(sorted(members)) for members in group.values()}, key=max)
+            groups = sorted({tuple(sorted(members)) for members in group.values()}, key=max)
+            if self._can_run_in_turn(groups):
+                yield groups
+
+    def _can_run_in_turn(self, groups: Sequence[tuple[int, ...]]) -> bool:
+        """A group returns no output that it uses itself, and can take only what earlier groups return."""
+        turn = {number: place for place, members in enumerate(groups) for number in members}
+        inner = {port for (consumer, _), port in self.links if turn[consumer] == turn[port[0]]}
+        crossing = [(consumer, port) for (consumer, _), port in self.links if turn[consumer] != turn[port[0]]]
+        return len(groups) > 1 and all(port not in inner and turn[port[0]] < turn[n] for n, port in crossing)
 
     def run(
         self, args: Args, apply: Callable[["Recipe", Args], Sequence[Any]], groups: Sequence[tuple[int, ...]] = ()

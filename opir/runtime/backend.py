@@ -30,12 +30,14 @@ from opir.runtime.config import (
     CompilationConfig,
     CompilationMode,
     checked_config,
+    checked_type,
     priorities_of,
     rewrite_limit,
     tuned_on,
 )
 from opir.runtime.context import CONTEXT
-from opir.runtime.executable import build, dump
+from opir.runtime.dump import dump
+from opir.runtime.executable import build
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Backend:
 
     def __init__(self, config: CompilationConfig | None = None, *, tag: str | None = None) -> None:
         self.config = checked_config(config)
+        checked_type("Backend", "tag", "" if tag is None else tag, str)
         self.tag = tag or CONTEXT.tag or ""
         self.reports: list[Report] = []
         self._splitting_ops = splitting.op_names(self.config.splitting_ops)
@@ -59,6 +62,7 @@ class Backend:
         """For the latest graph: each op's nodes and their providers."""
         return self.reports[-1].selected_impls if self.reports else {}
 
+    @_torch.marked_as_compiling()
     def __call__(
         self,
         graph: fx.GraphModule,

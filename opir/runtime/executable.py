@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import hashlib
-import itertools
-import re
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,6 +25,7 @@ from opir.runtime.cudagraphs import layout, recording
 from opir.runtime.cudagraphs.replayer import Replayer, Settings
 
 _WARNED: dict[int, set[str]] = {}
+_WARNED_LOCK = threading.Lock()
 
 
 def build(
@@ -95,28 +95,18 @@ def _tidy_post_grad(graph: fx.Graph) -> None:
 
 def _warn_once(config: CompilationConfig, report: Report, why: str) -> None:
     """In each report, and as one warning for all the models that share a config."""
-    if (note := Note("cudagraphs", why, "")) not in report.fallbacks:
-        report.fallbacks.append(note)
-    if id(config) not in _WARNED:
-        weakref.finalize(config, _WARNED.pop, id(config))
-    if why not in _WARNED.setdefault(id(config), set()):
+    with _WARNED_LOCK:
+        if (note := Note("cudagraphs", why, "")) not in report.fallbacks:
+            report.fallbacks.append(note)
+        if id(config) not in _WARNED:
+            weakref.finalize(config, _WARNED.pop, id(config))
+        if why in _WARNED.setdefault(id(config), set()):
+            return
         _WARNED[id(config)].add(why)
-        warnings.warn(f"Running without CUDA graphs: {why}.", stacklevel=2)
+    warnings.warn(f"Running without CUDA graphs: {why}.", stacklevel=2)
 
 
 @functools.cache
 def _passes_digest() -> str:
     sources = [*sorted(Path(lowering.__file__).parent.rglob("*.py")), Path(_torch.__file__)]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
-def dump(folder: Path, code: str, report: Report) -> None:
-    """Write `<tag>_<n>.py` and `<tag>_<n>.json`, with the first number that is free."""
-    stem = re.sub(r"[^\w-]", "_", report.tag, flags=re.ASCII)[:100] or "graph"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path = next(path for number in itertools.count() if not (path := folder / f"{stem}_{number}.py").exists())
-        path.write_text(code)
-        path.with_suffix(".json").write_text(report.to_json())
-    except OSError as error:
-        warnings.warn(f"Cannot write to dump_dir {folder} ({error.strerror}). Choose a writable folder.", stacklevel=2)
