@@ -1,4 +1,5 @@
 import itertools
+import logging
 import os
 
 import hypothesis
@@ -31,6 +32,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure(config):
+    logging.getLogger("torch.__trace").disabled = True  # it would bury each failure's output
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
 

@@ -66,7 +66,7 @@ class RotaryEmbedding(_torch.ModuleThatSeesConversions):
     ) -> tuple[Tensor, Tensor | None]:
         """The same in plain PyTorch, into new tensors."""
         args = self._arguments(positions, query, key, offsets)
-        if not torch.compiler.is_compiling():
+        if not _torch.compiler_tracing():
             ops.rotary_embedding.check(args)
         return ops.rotary_embedding.native(*args)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import NoProviderError
 from opir.ir import Op, library, ops, sharding
-from opir.ir.dispatch import Choice
+from opir.ir.dispatch import Choice, Order
 from opir.ir.impl import NATIVE
 from opir.ir.signature import Args
 from opir.ir.state import STATE, UNSET, Layer, Priorities, stack
@@ -21,14 +21,19 @@ class Selector:
 
     def __init__(self, priorities: Priorities) -> None:
         self.priorities = priorities
-        self.asked: set[Op] = set()
+        self.orders: dict[Op, Order] = {}
+        """Those asked so far. They are kept, since an op makes its orders anew whenever a provider is added."""
         self._choices: dict[tuple[Op, str], Choice] = {}
         self._targets: dict[Any, Any] = {}
 
+    def order(self, op: Op) -> Order:
+        if op not in self.orders:
+            self.orders[op] = op.order(self.priorities)
+        return self.orders[op]
+
     def choice(self, op: Op, args: Args) -> Choice:
         if (kind := (op, described(args))) not in self._choices:
-            self.asked.add(op)
-            self._choices[kind] = library.select_while_tracing(op.order(self.priorities), args)
+            self._choices[kind] = library.select_while_tracing(self.order(op), args)
         return self._choices[kind]
 
     def provider(self, op: Op, args: Args) -> str:
@@ -40,11 +45,10 @@ class Selector:
 
     def require_provider(self, call: Call) -> None:
         """Raise if a strict list leaves the call with none."""
-        op, impls = call.op, call.op.order(self.priorities).impls
-        if any(impl.provider == NATIVE for impl in impls):
+        op = call.op
+        if any(impl.provider == NATIVE for impl in op.order(self.priorities).impls):
             return
-        self.asked.add(op)
-        if not any(impl.supported for impl in impls):
+        if not any(impl.supported for impl in self.order(op).impls):
             raise NoProviderError(f"the strict priority has no provider of {op.name}")
         if not sharding.involved(args := call.values()):  # a provider will see only this rank's shards
             try:
@@ -63,7 +67,7 @@ class Selector:
             # A weight requires a gradient even under `no_grad`, and native would be traced for a backward.
             seen = args if differentiated else _torch.tree_map_only(Tensor, Tensor.detach, args)
             define = library.updating_op if in_place else library.lowered_op
-            self._targets[kind] = define(op.order(self.priorities), self.choice(op, args), seen)
+            self._targets[kind] = define(self.order(op), self.choice(op, args), seen)
         return self._targets[kind]
 
 
@@ -84,7 +88,7 @@ class PrioritySource:
             self._kept = STATE.priorities
         selector = Selector(self._priorities())
         yield selector
-        asked = [(op, op.order(selector.priorities)) for op in selector.asked]
+        asked = list(selector.orders.items())
 
         def unchanged() -> bool:
             priorities = self._priorities()

@@ -81,7 +81,7 @@ class Bounds:
         return attrs.evolve(rounded, dtype=dtype)
 
     def give_or_take(self, error):
-        error = torch.where(self.low == self.high, torch.where(self.low.isinf(), 0, error), error)
+        error = torch.where((self.low == self.high) & self.low.isinf() & ~error.isnan(), 0, error)
         return Bounds(self.low - error, self.high + error)
 
     def roughly(self):
@@ -155,8 +155,8 @@ def _share(gate, kind):
             FUNCTION * share.size * (1 + gate.size.clamp(max=90) / 4) + 2.0**-126 * (gate.size < 200)
         )
         return share, share * (-share + 1).give_or_take(FUNCTION * (gate.size < 200))
-    # GELU's share is 1 plus a function near -1, so its error is not relative.
-    error = FUNCTION / 4 * (gate.size < 12)
+    # GELU's share is 1 plus a function near -1, so its error is not relative. Past 15 its tail is 0 in fp32.
+    error = FUNCTION / 4 * (gate.size < 15)
     if kind == "none":
         density = (-(gate * gate)).each(lambda end: (end / 2).exp() / math.sqrt(2 * math.pi))
         return gate.each(torch.special.ndtr).give_or_take(error), density.roughly().give_or_take(error)

@@ -283,9 +283,7 @@ def consumers():
 @pytest.mark.parametrize("between", BETWEEN)
 @pytest.mark.parametrize("consumer", [*EPILOGUES, "linear", "scaled_linear", "attention"])
 @torch.no_grad()
-def test_fusion_silently_missed(cuda_or_stand_in, consumer, between, request):
-    if between == "second_reader" and consumer in ("linear", "attention"):
-        request.applymarker(pytest.mark.xfail(reason="joining launches records no second reader", strict=True))
+def test_fusion_silently_missed(cuda_or_stand_in, consumer, between):
     producers, consume = consumers()[consumer]
     inputs = {name: (randn(1, 4, 1, 64), randn(1, 4, 1, 64), randn(64)) for name in producers}
 

@@ -9,11 +9,11 @@ import torch
 
 import opir
 from opir import OpirError, ir
-from opir.ir import ops, registry
-from opir.ir.composition import ComposedOp
+from opir.ir import ops
 from opir.providers.rows.provider import RowProvider
 from tests.conftest import PROVIDERS
 from tests.faults.bounds import FP8, assert_within
+from tests.faults.calls import BUILT_IN
 from tests.faults.forms import FORMS, ROW_FORMS, Call, bytes_under, make, placed, possible_width
 from tests.helpers import DEVICE, assert_identical, outputs, randn
 
@@ -53,9 +53,7 @@ def can_run_in_place(call):
 
 
 def test_the_forms_cover_every_op_that_has_a_kernel():
-    built_in = {op for op in registry.all_ops() if op.__module__.startswith("opir.") and not isinstance(op, ComposedOp)}
-    assert len(built_in) == 17
-    assert built_in <= {make(form).op for form in FORMS}
+    assert {ops.rms_norm, ops.attention} < set(BUILT_IN) <= {make(form).op for form in FORMS}
     for provider, forms in (("cuda", FORMS), ("triton", [*ROW_FORMS, "attention:plain"])):
         assert [form for form in FORMS if provider in providers_of(form)] == forms * (provider in PROVIDERS)
 

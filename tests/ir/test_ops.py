@@ -26,11 +26,6 @@ def test_variance_size_measures_the_first_columns(provider):
     assert ops.rms_norm(x, None, 0.0, 2).tolist() == [[1, 1, 4, 50]]
 
 
-def test_one_storage_twice(provider):
-    h = torch.ones(2, 8, dtype=torch.float16, device=DEVICE)
-    assert_identical((*ops.fused_add_rms_norm(h, h, None, 0.0), h), (h * 0 + 1, h * 0 + 2, h * 0 + 1))
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [

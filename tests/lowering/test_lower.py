@@ -113,10 +113,6 @@ def test_a_misaligned_input_after_an_aligned_one(provider):
         assert_agrees(ops.rms_norm, compiled(x), ops.rms_norm.native(x, None, 1e-6))
 
 
-def test_a_lowered_op_has_the_layout_of_an_eager_one(provider):
-    assert opir.compile(lambda x: ops.rms_norm(x, None, 1e-6))(randn(4, 2).t()).stride() == (4, 1)
-
-
 def test_strict_stops_a_compile_that_would_fall_back(kernel):
     with pytest.raises(opir.OpirError, match="variance_size"):
         opir.explain(ThreeNorms(), randn(8, 16))

@@ -1,5 +1,6 @@
 """The rules that join attention to the writes into its caches, and to the ops that make its heads."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from opir.ir import Reject, ops
 from opir.ir.composition import recipe_of
 from opir.ir.ops.attention import cached_attention
 from opir.lowering.effects import function_name, is_input, storages
-from opir.lowering.launches.groups import joined, rowwise_producer
+from opir.lowering.launches.groups import joined, read_elsewhere, rowwise_producer
 from opir.lowering.nodes import Call, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
@@ -111,7 +112,8 @@ class AttentionRules:
             return None
         names = ("query", "key", "value") if call.op.updates else ("query",)
         stages = [stage for name in names if (stage := rowwise_producer(call[name], [call]))]
-        return joined([[*stages, call]], self.selector)
+        misses = [miss for name in names for miss in read_elsewhere(call[name], [call])]
+        return itertools.chain(misses, joined([[*stages, call]], self.selector))
 
     def _on_kernel(self, node: Node) -> Call | None:
         """The node as a call of attention that is sure to run in a kernel."""

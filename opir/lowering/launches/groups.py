@@ -17,11 +17,15 @@ from opir.lowering.selection import Selector
 def rowwise_producer(node: Any, readers: Iterable[Call]) -> Call | None:
     """The rowwise call whose first output is `node`, if nothing but `readers` reads that."""
     call = Call.with_first_output(node)
-    if call is None or call.op.rowwise is None:
-        return None
-    allowed = {reader.node for reader in readers}
-    firsts = [output for number, output in call.outputs() if number == 0]
-    return call if all(allowed.issuperset(output.users) for output in firsts) else None
+    return call if call and call.op.rowwise and not read_elsewhere(node, readers) else None
+
+
+def read_elsewhere(node: Any, readers: Iterable[Call]) -> list[Reject]:
+    """The near miss, if `node` is the first output of a rowwise call and has other readers than these."""
+    call, allowed = Call.with_first_output(node), {reader.node for reader in readers}
+    if call and call.op.rowwise and any(n == 0 and not allowed.issuperset(out.users) for n, out in call.outputs()):
+        return [Reject(f"the output of {call.op.name} is also read elsewhere")]
+    return []
 
 
 def joined(candidates: Iterable[Sequence[Call]], selector: Selector) -> Iterator[Replace | Reject]:

@@ -1,5 +1,6 @@
 """The rules that join linears to one another and to the ops around them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from opir import _torch
 from opir.ir import Reject, compose, ops
 from opir.ir.composition import recipe_of
 from opir.lowering.effects import view_chain
-from opir.lowering.launches.groups import joined, rowwise_producer
+from opir.lowering.launches.groups import joined, read_elsewhere, rowwise_producer
 from opir.lowering.nodes import Call, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
@@ -65,7 +66,8 @@ class LinearRules:
             return None
         readers = sorted(user for user in first["x"].users if user >= node)
         siblings = [call for call in map(self._on_kernel, readers) if call and call["x"] is first["x"]]
-        return joined(_candidates(siblings[:_MOST_SIBLINGS], [first]), self.selector)
+        groups = joined(_candidates(siblings[:_MOST_SIBLINGS], [first]), self.selector)
+        return itertools.chain(read_elsewhere(first["x"], siblings), groups)
 
     def _takes_residual(self, linear: Call, residual: Any) -> bool:
         both = compose(linear.op, ops.residual_add)

@@ -14,7 +14,7 @@ from opir.ir import Op
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import TYPES, Geometry, PartWriter
 from opir.providers.decode import DecodePlan, DecodeProgram, Heads
-from opir.providers.rows import overlap
+from opir.providers.rows import pdl
 from opir.providers.rows.plan import VECTOR
 from opir.providers.rows.provider import Launch, Stage, architecture
 
@@ -73,7 +73,7 @@ def launcher(plan: DecodePlan, stages: Mapping[Op, Stage], device: torch.device)
             device.index,
             blocks=blocks,
             threads=threads,
-            pdl=overlap.enabled(arch),
+            pdl=pdl.enabled(arch),
             slots=(*plan.slots, -1),
             ints=(*plan.ints, splits, columns),
             floats=plan.floats,

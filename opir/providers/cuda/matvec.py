@@ -12,7 +12,7 @@ from opir.ir import Op
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import TYPES, Geometry, PartWriter
 from opir.providers.matvec import MatvecPlan, MatvecProgram
-from opir.providers.rows import overlap
+from opir.providers.rows import pdl
 from opir.providers.rows.plan import VECTOR
 from opir.providers.rows.provider import Launch, Stage, architecture
 
@@ -54,7 +54,7 @@ def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device)
             device.index,
             blocks=sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues),
             threads=32 * tiling.warps,
-            pdl=overlap.enabled(arch),
+            pdl=pdl.enabled(arch),
             slots=tuple(plan.slots),
             ints=(*plan.ints, settled),
             floats=plan.floats,
@@ -62,7 +62,7 @@ def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device)
         for settled in (False, True)
     ]
     weights = {list(plan.slots)[matrix.pointer] for epilogue in program.epilogues for matrix in epilogue.matrices}
-    return lambda tensors: launches[all([overlap.settled(tensors[slot]) for slot in weights])](tensors)  # noqa: C419
+    return lambda tensors: launches[all([pdl.settled(tensors[slot]) for slot in weights])](tensors)  # noqa: C419
 
 
 @functools.cache

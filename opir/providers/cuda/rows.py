@@ -11,7 +11,7 @@ import torch
 from opir.ir import Op
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import Geometry, PartWriter
-from opir.providers.rows import overlap
+from opir.providers.rows import pdl
 from opir.providers.rows.plan import VECTOR, Plan, Program
 from opir.providers.rows.provider import Launch, Stage, architecture
 
@@ -45,7 +45,7 @@ def launcher(plan: Plan, stages: Mapping[Op, Stage], device: torch.device) -> La
         device.index,
         blocks=sum(blocks),
         threads=geometry.threads * geometry.teams,
-        pdl=overlap.enabled(arch),
+        pdl=pdl.enabled(arch),
         slots=tuple(plan.slots),
         ints=(*plan.ints, *teams, *blocks),
         floats=plan.floats,

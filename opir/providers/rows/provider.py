@@ -16,7 +16,7 @@ from opir.ir.composition import ComposedOp, recipe_of
 from opir.ir.impl import Runner, Verdict
 from opir.ir.ops.rotary import check_positions
 from opir.ir.signature import Args, tensors_in, with_tensors
-from opir.providers.rows import forms, overlap
+from opir.providers.rows import forms, pdl
 from opir.providers.rows.flow import Decline, Flow, Memory, Step
 from opir.providers.rows.plan import Binder, Plan, contiguous_strides
 
@@ -63,8 +63,9 @@ class RowProvider(abc.ABC):
                 f"{op!r} cannot have a stage. Declare it with register_op(rowwise=ir.Rowwise(...)), a tensor first."
             )
         with registry.LOCK:
+            # First, since another thread may call the provider at once. It stays if the op already has one.
+            self.stages.setdefault(op, stage)
             op.add_impl(self.impl_for(op))
-            self.stages[op] = stage
             for other in registry.all_ops():
                 if isinstance(other, ComposedOp):
                     other.adopt_kernels()
@@ -166,7 +167,7 @@ class RowKernels:
                     return run(args)
             if targets:
                 for place in written:
-                    overlap.unsettle(args[place])
+                    pdl.unsettle(args[place])
                 outputs = [empty(*out) if n is None else args[n] for n, out in zip(targets, layouts, strict=True)]
             else:
                 outputs = [out and empty(*out) for out in layouts]

@@ -11,7 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opir.ir import Op
 from opir.providers.decode import DecodePlan
-from opir.providers.rows import overlap
+from opir.providers.rows.pdl import enabled as pdl_enabled
 from opir.providers.rows.provider import Launch, Stage, architecture
 from opir.providers.triton.language import INTERPRETED, LAUNCH_LOCK, narrow, widen
 
@@ -165,8 +165,8 @@ def launcher(plan: DecodePlan, _: Mapping[Op, Stage], device: torch.device) -> L
     teams, columns = plan.batch * plan.heads // heads, max(triton.next_power_of_2(program.size), 16)
     chunk = 64 if columns * program.keys.dtype.itemsize <= 256 else 32
     splits = min(math.ceil((4 if INTERPRETED else _PROGRAMS) / teams), math.ceil(plan.tokens / chunk / 2), 64)
-    pdl = not INTERPRETED and overlap.enabled(architecture(device))
-    shared = {"size": program.size, "columns": columns, "pdl": pdl, "launch_pdl": pdl}
+    overlaps = not INTERPRETED and pdl_enabled(architecture(device))
+    shared = {"size": program.size, "columns": columns, "pdl": overlaps, "launch_pdl": overlaps}
     views: list[Any] = [call.query, call.keys, call.values]
     numbers = (*(view.strides[:3] for view in views), plan.mask_strides, plan.tokens, splits, plan.floats[0])
     shape = plan.heads, program.group, heads, 16 if program.mask_by_head else 1

@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opir.ir import Op
-from opir.providers.rows import overlap
+from opir.providers.rows import pdl
 from opir.providers.rows.plan import VECTOR, Access, Part, Plan, Program, Ref
 from opir.providers.rows.provider import Launch, Stage, architecture
 from opir.providers.triton import language, stages
@@ -49,7 +49,7 @@ def choose_geometry(plan: Plan) -> Geometry:
 
 def launch_options(geometry: Geometry, arch: int) -> dict[str, Any]:
     # No contraction: a product in one stage must not merge with a sum in the next, or fusing would change results.
-    return {"num_warps": geometry.warps, "enable_fp_fusion": False, "launch_pdl": overlap.enabled(arch)}
+    return {"num_warps": geometry.warps, "enable_fp_fusion": False, "launch_pdl": pdl.enabled(arch)}
 
 
 def launcher(plan: Plan, registered: Mapping[Op, Stage], device: torch.device) -> Launch:

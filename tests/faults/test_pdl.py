@@ -14,7 +14,7 @@ from opir.hf import models
 from opir.hf.single_step import DecodeStep
 from opir.ir import ops
 from opir.providers.cuda import launch
-from opir.providers.rows import overlap
+from opir.providers.rows import pdl
 from tests.helpers import DEVICE, finish, randn, start_python
 
 REPLAYS, CONTEXT, ROOM = 10_000, 300, 250
@@ -68,12 +68,12 @@ def test_ten_thousand_replays_of_a_decode_step(batch, fp8):
 
 
 def test_the_switch(monkeypatch):
-    assert [overlap.enabled(architecture) for architecture in (89, 90)] == [False, True]
+    assert [pdl.enabled(architecture) for architecture in (89, 90)] == [False, True]
     monkeypatch.setenv("OPIR_PDL", "0")
-    assert not overlap.enabled(90)
+    assert not pdl.enabled(90)
     monkeypatch.setenv("OPIR_PDL", "off")
     with pytest.raises(OpirError, match="Set it to 0"):
-        overlap.enabled(90)
+        pdl.enabled(90)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -81,8 +81,8 @@ def test_a_weight_is_not_loaded_early_after_a_kernel_has_written_it(kernel, mode
     with mode():
         weight = torch.nn.Parameter(randn(8, 64), requires_grad=False)
         for written in (weight, weight.data, weight.data[2:4]):
-            assert [overlap.settled(weight) for _ in range(2)] == [False, True]
+            assert [pdl.settled(weight) for _ in range(2)] == [False, True]
             ops.rms_norm.inplace(written, None, 1e-6)
-        assert [overlap.settled(weight) for _ in range(2)] == [False, True]
+        assert [pdl.settled(weight) for _ in range(2)] == [False, True]
         weight.data = ops.rms_norm(weight, None, 1e-6)
-        assert not overlap.settled(weight)
+        assert not pdl.settled(weight)
