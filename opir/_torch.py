@@ -15,6 +15,7 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -608,6 +609,13 @@ def is_bad_generated_file(error: BaseException) -> bool:
     from torch._inductor.exc import CppCompileError
 
     return isinstance(error, CppCompileError) or (isinstance(error, AttributeError) and "compile_tasks." in str(error))
+
+
+def triton_cache_folder() -> Path:
+    """Where Inductor has Triton cache, in a folder for each device unless the user chose it."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(os.environ.get("TRITON_CACHE_DIR") or Path(cache_dir(), "triton"))
 
 
 def forget_cache_paths() -> None:

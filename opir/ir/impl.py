@@ -1,6 +1,7 @@
 """One provider's implementation of one op."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -50,6 +51,17 @@ class Kernels(Protocol):
         """
 
 
+def _differ(a: int, b: int) -> bool:
+    return a != b if type(a) is type(b) is int else _torch.certainly(a != b)
+
+
+def _has_odd_stride(dense: Tensor) -> bool:
+    """A contiguous tensor may have any stride along a dimension of 1."""
+    shape = dense.shape
+    ones = (dim for dim, size in enumerate(shape) if type(size) is int and size == 1)
+    return any(_differ(dense.stride(dim), math.prod(shape[dim + 1 :])) for dim in ones)
+
+
 def own_outputs(outputs: Sequence[Tensor | None], args: Args) -> list[Tensor | None]:
     """The outputs as every op promises them: contiguous, and sharing memory with nothing else."""
     taken = list(tensors_in(args))
@@ -57,7 +69,7 @@ def own_outputs(outputs: Sequence[Tensor | None], args: Args) -> list[Tensor | N
     for output in outputs:
         if output is not None:
             shared = any(_torch.shares_storage(output, other) for other in taken)
-            if shared or not output.is_contiguous() or output.storage_offset() != 0:
+            if shared or not output.is_contiguous() or output.storage_offset() != 0 or _has_odd_stride(output):
                 output = output.clone(memory_format=torch.contiguous_format)
             taken.append(output)
         owned.append(output)

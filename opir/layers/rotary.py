@@ -80,15 +80,16 @@ class RotaryEmbedding(_torch.ModuleThatSeesConversions):
         if self._shared and not old.is_meta and (new.is_meta or new.dtype != old.dtype):
             self._before_casts[old.dtype] = old
         if new is not old and not new.is_meta and not _torch.is_fake(new):
-            new.copy_(old if new.dtype == old.dtype and not old.is_meta else self._unrounded(old))
+            new.copy_(old if new.dtype == old.dtype and not old.is_meta else self._unrounded(old, new.device))
 
     def _in_fp32(self) -> Tensor:
         return torch.cat([table.build() for table in scalings.tables(self._scaling, self._rope)])
 
-    def _unrounded(self, table: Tensor) -> Tensor:
+    def _unrounded(self, table: Tensor, wanted: torch.device) -> Tensor:
         """What `table` was rounded from; or itself, if the user has put in values of their own."""
         # Devices differ in a cosine's last bit, and the table may have been moved since it was built.
-        for device in [torch.device("cpu")] if table.is_meta else dict.fromkeys([table.device, torch.device("cpu")]):
+        cpu = torch.device("cpu")
+        for device in [cpu] if table.is_meta else dict.fromkeys([wanted, table.device, cpu]):
             with device:
                 exact = self._in_fp32()
             if table.is_meta or torch.equal(exact.to(table), table):

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from opir import _torch
-from opir.errors import OpirError
+from opir.errors import OpirError, PriorityFileError, UnknownNameError
 from opir.ir import Reject, registry, sharding
 from opir.ir.signature import tensors_in
 from opir.lowering import shards
@@ -116,6 +116,8 @@ class Editor:
         except refusals as error:
             for node in reversed(emitter.created):
                 graph.erase_node(node)
+            if isinstance(error, UnknownNameError | PriorityFileError):  # the user's setting, and not this change
+                raise
             return Reject(str(error))
 
         for new, old in zip(fresh, change.results, strict=True):

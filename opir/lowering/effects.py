@@ -71,7 +71,7 @@ def _name_of(target: Any) -> str | None:
 
 def written(node: Node) -> set[int]:
     """The storages that the node may write. A function that we do not know may write all that it is given."""
-    if not node.op.startswith("call_"):
+    if not node.op.startswith("call_") or node.target is getattr:
         return set()
     target, name = node.target, function_name(node)
     if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):

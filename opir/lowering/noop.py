@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import fx
 from torch.fx import Node
 
+from opir.lowering.effects import is_input, storages
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass
 from opir.lowering.views import is_view, read_sizes_from_inputs, same_view
@@ -17,8 +18,15 @@ def drop_idle_views(node: Node) -> Replace | None:
         chain.append(source)
         source = source.args[0]  # type: ignore[assignment]
         if same_view(node, source):
-            return Replace(chain, [node], lambda same: same, (source,))
+            return None if _caller_holds_both(node, source) else Replace(chain, [node], lambda same: same, (source,))
     return None
+
+
+def _caller_holds_both(view: Node, source: Node) -> bool:
+    """The two must then stay two objects, since either can be reshaped in place."""
+    output = next((reader for reader in view.users if reader.op == "output"), None)
+    others = [node for node in output.all_input_nodes if node is not view] if output else []
+    return output is not None and (is_input(source) or not storages(others).isdisjoint(storages([source])))
 
 
 class NoOpEliminationPass(RewritePass):

@@ -29,6 +29,8 @@ _DAMAGE = (OSError, ImportError, SyntaxError, EOFError, pickle.UnpicklingError, 
 def compile_in(folder: Path | None, compile: Callable[[], T]) -> T:
     """Run `compile` with the caches in `folder`; in PyTorch's usual one if None. If they fail, run it without them."""
     _torch.protect_cpp_builds(_drop_if_cut_short)
+    if folder is None:
+        _mend_triton_cache(_torch.triton_cache_folder())
     try:
         with _using(folder) if folder else contextlib.nullcontext():
             return compile()
@@ -130,6 +132,14 @@ def _drop_damaged(folder: Path) -> None:
             "missing. They will be built again.",
             stacklevel=2,
         )
+
+
+@functools.cache
+def _mend_triton_cache(folder: Path) -> None:
+    """Triton's driver and launchers are libraries too, and it builds again any that is missing."""
+    for library in (*folder.glob("*/*.so"), *folder.glob("[0-9]/*/*.so")):
+        with contextlib.suppress(OSError):
+            _drop_if_cut_short(str(library))
 
 
 def _drop_if_cut_short(name: str) -> None:

@@ -120,7 +120,7 @@ def test_cache_never_hits(filled, cache, tmp_path):
         ("cache_dir", "*/**/*", 0.5, True),
         ("cache_dir", "*/**/*.so" if DEVICE == "cpu" else "*/**/*.cubin", None, True),
         ("default", "*/**/*", 0.5, False),
-        *[("default", "*/**/*.so", 0.5, True)] * (DEVICE == "cpu"),
+        ("default", "*/**/*.so", 0.5, True),
     ],
     ids=lambda value: str(value).rpartition("/")[2],
 )
@@ -132,7 +132,7 @@ def test_damaged_cache(jobs, cache, kind, pattern, share, mended):
     if mended:
         results, log = jobs.compile(cache, kind=kind)
         assert hits(results) == [True]
-        assert "damaged" not in log
+        assert "is damaged" not in log
 
 
 @torch.no_grad()

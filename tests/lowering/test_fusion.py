@@ -207,3 +207,14 @@ def test_the_example_of_a_users_own_activation():
     provider = "cuda" if DEVICE == "cuda" else "triton"
     assert sum(line.startswith("relu2_and_mul__") and line.split()[1] == provider for line in printed.splitlines()) == 4
     assert f"runs on {provider} and changes no bit" in printed
+
+
+def test_a_returned_view_stays_another_object_than_its_source():
+    def model(x):
+        y = x + 1
+        return x.view_as(x), y, y.view_as(y), (x * 2).view_as(x)
+
+    x = randn(2, 3)
+    (of_input, y, of_result, _), backend = run_passes(model, [NoOpEliminationPass()], x)
+    x.t_(), y.t_()
+    assert (of_input.shape, of_result.shape, len(backend.report.rewrites)) == ((2, 3), (2, 3), 1)

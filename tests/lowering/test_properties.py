@@ -101,7 +101,7 @@ def like_eager(backend, stock, exactly=False, **options):
     """The property. A program that goes wrong without opir's passes too, under the backend `stock`, is passed over."""
     found = {}
 
-    def error_under(chosen, program):
+    def error_under(chosen, program, options=options):
         try:
             assert_like_eager(program, chosen, exactly, **options)
         except Exception as error:
@@ -115,6 +115,8 @@ def like_eager(backend, stock, exactly=False, **options):
         # After a failure Hypothesis tries smaller seeds, which takes minutes and gives no smaller programs.
         if not found and (error := error_under(backend(), program)):
             hypothesis.assume(not error_under(stock, program))
+            # Inductor's `fallback_by_default` loses track of aliases, so a fault must show without it too.
+            hypothesis.assume(not options or error_under(backend(), program, {}))
             short = program.shortened(fails)
             found[program] = short.source, error_under(backend(), short) or error
         if program in found:

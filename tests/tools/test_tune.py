@@ -23,7 +23,7 @@ WIDTH = 24
 
 def wait(x, milliseconds):
     if x.shape[-1] == WIDTH and x.is_cuda:
-        torch.cuda._sleep(int(milliseconds * 1e5))  # a CUDA graph would not record the host's sleep
+        torch.cuda._sleep(int(milliseconds * 3e5))  # a CUDA graph would not record the host's sleep
     elif x.shape[-1] == WIDTH:
         time.sleep(milliseconds / 1e3)
 
@@ -54,7 +54,7 @@ def quick(monkeypatch):
     """Without Inductor and the checks, which the first test covers."""
     monkeypatch.setattr(opir.Backend, "_compile", Explainer._compile)
     monkeypatch.setattr(ranking, "_checked", lambda *_: True)
-    monkeypatch.setattr(clocks, "_SECONDS_FOR_PAIRS", 0.2)
+    monkeypatch.setattr(clocks, "_SECONDS_FOR_PAIRS", 0.2 if DEVICE == "cpu" else 3)  # other tests share the GPU
 
 
 def test_it_finds_a_faster_provider_that_is_right(tmp_path, environment):

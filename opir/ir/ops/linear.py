@@ -10,7 +10,15 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir.op import Rowwise, register_op
-from opir.ir.ops._common import FLOATS, allow_for_cancellation, check_alike, check_one_device, check_rows, empty
+from opir.ir.ops._common import (
+    FLOATS,
+    aligned,
+    allow_for_cancellation,
+    check_alike,
+    check_one_device,
+    check_rows,
+    empty,
+)
 from opir.ir.ops.quant import FP8, dynamic_quant
 
 
@@ -37,23 +45,23 @@ def scaled_linear(
     rows, outputs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight.shape[0]
     by_row, by_column = x_scale.reshape(x_scale.numel(), 1), weight_scale.reshape(1, weight_scale.numel())
     wide = torch.promote_types(dtype, x_scale.dtype)
-    if wide == torch.float64 or not _suits_tensor_cores(rows, weight):
+    # PyTorch has no derivative of the fp8 product.
+    given = (x, x_scale, weight, weight_scale, bias)
+    differentiated = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in given)
+    if wide == torch.float64 or differentiated or not _suits_tensor_cores(rows, weight):
         sums = rows.to(wide) @ weight.to(wide).t()
     elif dtype != torch.bfloat16:
         one = by_row.new_ones(())
         sums = _torch.scaled_mm(rows.contiguous(), weight.t(), one, one, out_dtype=torch.float32)
     else:
-        scales = _aligned(by_row.expand(rows.shape[0], 1)), _aligned(by_column.expand(1, outputs))
-        result = _torch.scaled_mm(rows.contiguous(), weight.t(), *scales, _aligned(bias), out_dtype=dtype)
+        scales = (
+            aligned(scale.contiguous()) for scale in (by_row.expand(rows.shape[0], 1), by_column.expand(1, outputs))
+        )
+        added = None if bias is None else aligned(bias.contiguous())
+        result = _torch.scaled_mm(rows.contiguous(), weight.t(), *scales, added, out_dtype=dtype)
         return result.view(*x.shape[:-1], outputs)
     scaled = sums * by_row * by_column
     return (scaled if bias is None else scaled + bias).to(dtype).view(*x.shape[:-1], outputs)
-
-
-def _aligned(vector: Tensor | None) -> Any:
-    if vector is not None and vector.storage_offset():
-        return vector.clone(memory_format=torch.contiguous_format)
-    return None if vector is None else vector.contiguous()
 
 
 def has_fp8(device: torch.device) -> bool:
