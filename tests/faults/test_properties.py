@@ -74,8 +74,10 @@ def try_forms(for_all, forms, provider, device, examples):
     def check(recipe):
         form, options, layout, rounds = recipe
         torch.manual_seed(0)
+        # A sharp softmax keeps the result of thousands of keys from averaging out.
         base = make(form, **options, device=device)
-        for levels in rounds:
+        base = base.replace(scale=4 / options["width"] ** 0.5) if form in ATTENTION_FORMS else base
+        for levels in ({}, *rounds):
             note(f"levels: {levels}")
             call = base.replace(**{n: placed(scaled(t, levels.get(n)), **layout[n]) for n, t in base.tensors.items()})
             before = [bytes_under(tensor).clone() for tensor in call.tensors.values()]

@@ -108,7 +108,8 @@ HAZARDS = [
     "{t}<[..., :8]|.ravel()|.view(-1)|.detach()|.transpose(0, -1)|.contiguous()|.data>.mul_(-0.5)",
     "<{t}[..., :8] = 1|{t} *= -0.5|torch.neg({t}, out={t})|F.relu({t}, inplace=True)>",
     "with torch.no_grad(): {t}.<mul_(-0.5)|copy_(ops.rms_norm({t}, None, 0.01))>",
-    "F.embedding(index * 0, {t}, max_norm=0.5)",
+    # On a GPU, eager's own result of this varies from call to call.
+    "F.embedding(index * 0, {t}, max_norm=0.5)" if DEVICE == "cpu" else "{t}.mul_(0.5)",
     "<index|positions|count1>.bitwise_xor_(1)",
     "$r = {t}<|[..., :8]|.view_as({t})| * 2|.contiguous()|.ravel()>",
     "$r = {t}.as_strided((2, 4), (8, 1)<|, 4>) * 1",
@@ -198,6 +199,7 @@ class _Writer:
         inputs = dict(zip(ARGUMENTS.split(", "), setting.inputs(device="cpu"), strict=True))
         self.scope = {**SCOPE, **inputs, "dtype": setting.dtype, "DEVICE": "cpu"}
         self.hazards, self.random = random.choice([0.05, 0.15, 0.3]), random
+        self.training = setting.mode == "training"
         self.lines, self.rows, self.returned, self.count = [], ["x", "y"], [], 0
 
     def add_block(self, block):
@@ -227,6 +229,9 @@ class _Writer:
         nearby = re.findall(r"\w+", " ".join(self.lines[-self.random.choice([1, 1, 2, 4]) :]))
         tensors = [name for name in nearby if getattr(self.scope.get(name), "dtype", None) in _WRITABLE]
         hazard = self.random.choice(HAZARDS).replace("{t}", self.random.choice(tensors or ["x"]))
+        if self.training:
+            # A write that autograd cannot see leaves eager's own gradients wrong.
+            hazard = hazard.replace("|.data>", "|.detach()>")
         with contextlib.suppress(*REFUSALS):
             for statement in self._statements(hazard):
                 self._run(statement)

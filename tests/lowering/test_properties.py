@@ -3,6 +3,7 @@
 import collections
 import warnings
 
+import attrs
 import hypothesis
 import pytest
 import torch
@@ -108,13 +109,19 @@ def like_eager(backend, stock, exactly=False, **options):
             return error
         return None
 
+    def fails_without_opir(program):
+        with opir.ir.enable_torch_wrap(False):  # PyTorch then sees each op's formula, as it does a lowered native
+            inlined = attrs.evolve(program, setting=attrs.evolve(program.setting, provider="native"))
+            in_the_open = error_under(stock, inlined)
+        return in_the_open or error_under(stock, program)
+
     def fails(program):
-        return error_under(backend(), program) and not error_under(stock, program)
+        return error_under(backend(), program) and not fails_without_opir(program)
 
     def check(program):
         # After a failure Hypothesis tries smaller seeds, which takes minutes and gives no smaller programs.
         if not found and (error := error_under(backend(), program)):
-            hypothesis.assume(not error_under(stock, program))
+            hypothesis.assume(not fails_without_opir(program))
             # Inductor's `fallback_by_default` loses track of aliases, so a fault must show without it too.
             hypothesis.assume(not options or error_under(backend(), program, {}))
             short = program.shortened(fails)

@@ -54,9 +54,8 @@ def scaled_linear(
         one = by_row.new_ones(())
         sums = _torch.scaled_mm(rows.contiguous(), weight.t(), one, one, out_dtype=torch.float32)
     else:
-        scales = (
-            aligned(scale.contiguous()) for scale in (by_row.expand(rows.shape[0], 1), by_column.expand(1, outputs))
-        )
+        by_row, by_column = by_row.expand(rows.shape[0], 1), by_column.expand(1, outputs)
+        scales = aligned(by_row.contiguous()), aligned(by_column.contiguous())
         added = None if bias is None else aligned(bias.contiguous())
         result = _torch.scaled_mm(rows.contiguous(), weight.t(), *scales, added, out_dtype=dtype)
         return result.view(*x.shape[:-1], outputs)
