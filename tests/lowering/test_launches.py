@@ -1,6 +1,7 @@
 """Joining ops into launches. Without a GPU, native stands in for the kernels, which still decide what they take."""
 
 import collections
+import operator
 import re
 
 import pytest
@@ -130,6 +131,15 @@ def test_the_halves_of_one_projection(order, expected):
         return F.silu(gate) * up
 
     assert launches(joined(model, randn(2, 64), *weights(48)).report) == expected
+
+
+@pytest.mark.parametrize("write", [operator.imul, torch.Tensor.mul_, lambda half, _: F.relu(half, inplace=True)])
+def test_a_write_to_one_half_of_a_projection_stays(write):
+    def model(x, weight):
+        gate, up = F.linear(x, weight).chunk(2, -1)
+        return ops.silu_and_mul(gate, write(up, -0.5))
+
+    assert launches(joined(model, randn(2, 64), *weights(48)).report) == {"linear": 1, "silu_and_mul": 1}
 
 
 def test_linears_do_not_join_across_a_write_to_their_input():

@@ -10,7 +10,7 @@ from torch.fx import Node
 from opir import _torch
 from opir.ir import Reject, compose, ops
 from opir.ir.composition import recipe_of
-from opir.lowering.effects import view_chain
+from opir.lowering.effects import view_chain, written
 from opir.lowering.launches.groups import joined, read_elsewhere, rowwise_producer
 from opir.lowering.nodes import Call, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
@@ -47,7 +47,7 @@ class LinearRules:
         gate, up = call["gate"], call["up"]
         (*path, whole), (*other_path, other) = view_chain(gate), view_chain(up)
         views = {*path, *other_path}
-        if whole is not other or not views or not self._on_kernel(whole):
+        if whole is not other or not views or any(map(written, views)) or not self._on_kernel(whole):
             return None
         if not all(user in views or user is node for view in (whole, *views) for user in view.users):
             return None
