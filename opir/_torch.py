@@ -403,6 +403,13 @@ def forgetting_compiles() -> Iterator[None]:
             reset_code(code)
 
 
+def follow_graph_breaks() -> None:
+    """On torch 2.11, `fullgraph` calls that overlap on two threads can leave Dynamo skipping what follows a break."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_eval_frame_override"):
+        frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
+
+
 def last_compiled(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """The rewritten bytecode that Dynamo last ran for `function`, callable with no guard check."""
     from torch._dynamo.eval_frame import _debug_get_cache_entry_list

@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.pop("OPIR_PRIORITY", None)
 
-from opir import ir
+from opir import _torch, ir
 from opir.ir import ops, priority, registry
 from opir.providers import cuda
 from opir.providers.rows.provider import RowKernels
@@ -46,6 +46,7 @@ def pytest_runtest_setup(item):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    _torch.follow_graph_breaks()
     yield
     # Test workers share one GPU.
     if torch.cuda.is_available() and torch.cuda.memory_reserved() > 1 << 31:

@@ -54,5 +54,6 @@ def compile_apart(function: Callable[..., Any], backend: Backend, mode: str | No
     def call(*args: Any) -> Any:
         return function(*args)
 
+    _torch.follow_graph_breaks()
     compiled = torch.compile(_torch.with_own_code(call), backend=backend, mode=mode, dynamic=False)
     return lambda *args: _torch.call_compiled(compiled, args, contextlib.nullcontext)

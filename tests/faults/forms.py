@@ -123,10 +123,6 @@ def possible_width(form, width):
     return -(-width // step) * step
 
 
-def bytes_under(tensor):
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-
-
 def placed(tensor, *, offset=0, gap=0, step=1, order=None):
     """A copy of `tensor` between guard bands. They and its gaps read as NaN, or as -1.
 

@@ -11,10 +11,11 @@ import opir
 from opir import OpirError, ir
 from opir.ir import ops
 from opir.providers.rows.provider import RowProvider
+from opir.tools.check.cases import memory_of
 from tests.conftest import PROVIDERS
 from tests.faults.bounds import FP8, assert_within
 from tests.faults.calls import BUILT_IN
-from tests.faults.forms import FORMS, ROW_FORMS, Call, bytes_under, make, placed, possible_width
+from tests.faults.forms import FORMS, ROW_FORMS, Call, make, placed, possible_width
 from tests.helpers import DEVICE, assert_identical, outputs, randn
 
 INF, NAN = float("inf"), float("nan")
@@ -37,9 +38,9 @@ def served(request):
 
 def assert_as_dense(call, close=True):
     """It is right, it writes nothing in or around its inputs, and a kernel gives the bits of contiguous copies."""
-    before = [bytes_under(tensor).clone() for tensor in call.tensors.values()]
+    before = [memory_of(tensor).clone() for tensor in call.tensors.values()]
     result, dense = call.assert_right(close), call.dense()
-    assert_identical([bytes_under(tensor) for tensor in call.tensors.values()], before)
+    assert_identical([memory_of(tensor) for tensor in call.tensors.values()], before)
     if call.provider == dense.provider != "native":
         assert_identical(result, dense())
 
@@ -85,7 +86,7 @@ def test_slices_of_projections_each_with_a_row_stride_of_its_own(served):
         )
         after = after.map(lambda tensor: placed(tensor, gap=next(gaps)))
         assert_identical(call.inplace(), expected)
-        assert_identical(*([bytes_under(tensor) for tensor in one.tensors.values()] for one in (call, after)))
+        assert_identical(*([memory_of(tensor) for tensor in one.tensors.values()] for one in (call, after)))
 
 
 def test_heads_sliced_from_a_projection_through_norm_and_quant(provider):

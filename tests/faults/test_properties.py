@@ -8,8 +8,9 @@ from hypothesis import note
 from hypothesis import strategies as st
 
 from opir import ir
+from opir.tools.check.cases import memory_of
 from tests.faults.bounds import assert_within
-from tests.faults.forms import ATTENTION_FORMS, PRODUCT_FORMS, ROW_FORMS, bytes_under, make, placed, possible_width
+from tests.faults.forms import ATTENTION_FORMS, PRODUCT_FORMS, ROW_FORMS, make, placed, possible_width
 from tests.helpers import DEVICE, DTYPES, assert_identical
 
 
@@ -80,9 +81,9 @@ def try_forms(for_all, forms, provider, device, examples):
         for levels in ({}, *rounds):
             note(f"levels: {levels}")
             call = base.replace(**{n: placed(scaled(t, levels.get(n)), **layout[n]) for n, t in base.tensors.items()})
-            before = [bytes_under(tensor).clone() for tensor in call.tensors.values()]
+            before = [memory_of(tensor).clone() for tensor in call.tensors.values()]
             held.append(assert_within(call(), call.bounds()))
-            assert_identical([bytes_under(tensor) for tensor in call.tensors.values()], before)
+            assert_identical([memory_of(tensor) for tensor in call.tensors.values()], before)
         served.append(call.provider == provider)
 
     with ir.set_priority([provider]):

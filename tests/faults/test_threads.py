@@ -113,6 +113,34 @@ def test_first_launches_of_the_built_in_kernels(cuda_or_stand_in):
     assert {report.selections[0].provider for report in opir.reports(compiled)} == set(names)
 
 
+def test_explain_follows_a_graph_break_after_fullgraph_calls_have_overlapped():
+    entered, leave = ([threading.Event() for _ in range(2)] for _ in range(2))
+
+    def waiting(n):
+        def run(*args):
+            entered[n].set()
+            assert leave[n].wait(PATIENCE)
+            return [zeros()]
+
+        return torch.compile(lambda x: x + 1, backend=lambda *_: run, fullgraph=True)
+
+    # The first to enter is the first to leave.
+    with ThreadPoolExecutor(2) as pool:
+        calls = []
+        for n in range(2):
+            calls.append(pool.submit(waiting(n), zeros()))
+            assert entered[n].wait(PATIENCE)
+        for event, call in zip(leave, calls, strict=True):
+            event.set()
+            call.result()
+
+    def broken(x):
+        torch._dynamo.graph_break()
+        return ops.silu_and_mul(x)
+
+    assert len(opir.explain(broken, zeros()).selections) == 1
+
+
 def _shared(compile):
     def prepare(op):
         compiled = compile(lambda x: op(x))
