@@ -1,6 +1,7 @@
 """An operator IR for PyTorch: declare an op once; lift, fuse and lower it to the best kernel at hand."""
 
 import importlib
+import threading
 from typing import TYPE_CHECKING, Any
 
 from opir import ir, layers, providers
@@ -79,14 +80,21 @@ _HOMES = {
     "tools.explain": ("explain",),
     "tools.tune": ("Tuning", "tune"),
 }
+# Threads that enter these packages at different modules can each hold a module that the other waits for.
+_IMPORTING = threading.RLock()
+
+
+def _import(module: str) -> Any:
+    with _IMPORTING:
+        return importlib.import_module(f"opir.{module}")
 
 
 def _load(name: str) -> Any:
     if name in _PACKAGES:
-        return importlib.import_module(f"opir.{name}")
+        return _import(name)
     for home, names in _HOMES.items():
         if name in names:
-            return globals().setdefault(name, getattr(importlib.import_module(f"opir.{home}"), name))
+            return globals().setdefault(name, getattr(_import(home), name))
     raise AttributeError(f"module 'opir' has no attribute {name!r}")
 
 

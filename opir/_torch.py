@@ -242,6 +242,9 @@ def no_new_guards(values: Any) -> Iterator[None]:
 
 def certainly(condition: Any) -> bool:
     """Does `condition` hold for every value of the symbolic sizes in it? Adds no guard."""
+    # An eager call is spared the import of SymPy. Dynamo gives a symbolic condition the type `bool` too.
+    if not dynamo_tracing() and type(condition) is bool:
+        return condition
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
@@ -332,6 +335,23 @@ def trace(function: Callable[..., Any], tensors: Sequence[Tensor]) -> fx.GraphMo
 # Dynamo
 
 
+@functools.cache
+def import_compiler() -> None:
+    """As `torch.compile` does. Dynamo and Inductor import each other, so threads must not start at different ends."""
+    torch.compile(lambda: None, backend=lambda graph, _: graph)
+
+
+def let_backend_register_again(name: str) -> None:
+    """Each thread that finds an entry point's backend missing loads and registers it, and a second one would raise."""
+    from torch._dynamo.backends import registry
+
+    class Backends(dict[str, Any]):
+        def __contains__(self, key: object) -> bool:
+            return key != name and super().__contains__(key)
+
+    registry._COMPILER_FNS = Backends(registry._COMPILER_FNS)
+
+
 def add_guard(holds: Callable[[], bool], description: str) -> None:
     """Make Dynamo recompile the frame being compiled once `holds()` is false. Does nothing outside Dynamo."""
     from torch._dynamo.guards import install_guard
@@ -390,17 +410,28 @@ _COPIES = itertools.count()
 
 @contextlib.contextmanager
 def forgetting_compiles() -> Iterator[None]:
-    """Afterwards, each function that Dynamo compiled within has no graphs, and its full allowance of recompiles."""
+    """Afterwards, each function that this thread compiled within has no graphs, and all of its recompiles left.
+
+    PyTorch crashes if another thread is in such a function, or waits to compile it.
+    """
     from torch._dynamo import convert_frame, reset_code
 
     frames: list[types.CodeType] = []
-    hook = convert_frame.register_bytecode_hook(lambda code, _: frames.append(code))  # type: ignore[arg-type]
+    thread = threading.get_ident()
+
+    def note(code: types.CodeType, _: types.CodeType) -> None:
+        if threading.get_ident() == thread:
+            frames.append(code)
+
+    with convert_frame.compile_lock:  # a compile loops over the hooks
+        hook = convert_frame.register_bytecode_hook(note)  # type: ignore[arg-type]
     try:
         yield
     finally:
-        hook.remove()
-        for code in frames:
-            reset_code(code)
+        with convert_frame.compile_lock:
+            hook.remove()
+            for code in frames:
+                reset_code(code)
 
 
 def follow_graph_breaks() -> None:

@@ -11,6 +11,7 @@ BASE = {"errors", "_torch"}
 MAY_IMPORT = {
     "errors": set(),
     "_torch": {"errors"},
+    "_entry_point": {"_import", "_torch"},
     "ir": BASE,
     "providers": BASE | {"ir"},
     "layers": BASE | {"ir"},

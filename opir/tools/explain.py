@@ -1,6 +1,7 @@
 """What opir would do with a model, without the wait for Inductor."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from opir.errors import ArgumentError
 from opir.lowering import Report
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig
+
+_TURN = threading.RLock()
 
 
 class Explainer(Backend):
@@ -43,8 +46,12 @@ def check_callable(tool: str, model: Any) -> None:
 
 @contextlib.contextmanager
 def sparing_recompiles() -> Iterator[None]:
-    """After a graph break Dynamo compiles the model's own functions, and a tool would use up their recompiles."""
-    with _torch.no_recompile_limit(), _torch.forgetting_compiles():
+    """After a graph break Dynamo compiles the model's own functions, and a tool would use up their recompiles.
+
+    Tools take turns, since one would drop the graphs that another is running.
+    """
+    _torch.import_compiler()
+    with _TURN, _torch.no_recompile_limit(), _torch.forgetting_compiles():
         yield
 
 

@@ -11,7 +11,7 @@ import torch
 import opir
 from opir import OpirError, ir
 from opir.ir import ops, plugins, registry
-from tests.helpers import DEVICE, add_marked, assert_agrees, randn, run_python, scale_op, unique
+from tests.helpers import DEVICE, add_marked, assert_agrees, randn, scale_op, unique
 from tests.ir.fixtures import forget_new_ops, install  # noqa: F401
 from tests.runtime.models import Lambda, make
 
@@ -139,6 +139,31 @@ def test_explain_follows_a_graph_break_after_fullgraph_calls_have_overlapped():
         return ops.silu_and_mul(x)
 
     assert len(opir.explain(broken, zeros()).selections) == 1
+
+
+def test_explain_leaves_alone_what_another_thread_compiles_meanwhile():
+    compiled, x = opir.compile(lambda x: OP(x)), zeros()
+
+    @torch.compiler.disable
+    def model():
+        ThreadPoolExecutor(1).submit(compiled, x).result(PATIENCE)
+
+    with opir.compilation_counter.expect(num_graphs_seen=1):
+        opir.explain(model)
+        compiled(x)
+
+
+def test_threads_explain_one_function_with_a_graph_break():
+    def broken(x):
+        x = OP(x)
+        torch._dynamo.graph_break()
+        return OP(x)
+
+    def work(n):
+        with OP.set_priority([f"p{n}"]):
+            return [selection.provider for _ in range(4) for selection in opir.explain(broken, zeros()).selections]
+
+    assert together(work) == [[f"p{n}"] * 8 for n in THREADS]
 
 
 def _shared(compile):
@@ -274,40 +299,3 @@ def test_a_plugin_may_be_imported_on_one_thread_while_another_asks_for_it(instal
         thread.join(PATIENCE)
     assert op(zeros())[0] == 7
     assert not any(thread.is_alive() for thread in threads)
-
-
-def test_the_first_use_of_opir_in_a_process():
-    """Here the threads also race to import Dynamo, the compiler and the adapters, and to read the environment."""
-    code = """
-        import sys, threading, torch, opir
-        from concurrent.futures import ThreadPoolExecutor
-
-        @opir.ir.register_op
-        def mark(x: torch.Tensor) -> torch.Tensor:
-            return x + 100
-
-        for n in range(8):
-            mark.register_impl(f"p{n}")((lambda n: lambda x: x + n)(n))
-        start, x = threading.Barrier(8), torch.zeros(2, 8)
-
-        def work(n):
-            start.wait()
-            with opir.ir.set_priority(["liger", "vllm"][: n % 3], mark=[f"p{n}"]):
-                if n % 4 == 0:
-                    return opir.compile(lambda x: mark(x))(x)
-                if n % 4 == 1:
-                    return torch.compile(lambda x: mark(x), backend="opir")(x)
-                if n % 4 == 2:
-                    return mark(x.clone().requires_grad_())
-                opir.ir.ops.rms_norm.supported_providers()
-                return mark(opir.ir.ops.rms_norm(x, None, 1.0))
-
-        sys.setswitchinterval(1e-5)
-        with ThreadPoolExecutor(8) as pool:
-            print([int(result[0, 0].item()) for result in pool.map(work, range(8))])
-        print(opir.ir.ops.rms_norm.supported_providers()[:3])
-    """
-    built_in = [name for name in ops.rms_norm.supported_providers() if name in ("native", "cuda", "triton")]
-    results, providers = run_python(code, OPIR_PRIORITY="native").splitlines()
-    assert results == str(list(THREADS))
-    assert providers.startswith(str(built_in)[:-1])

@@ -168,6 +168,16 @@ def test_importing_opir_loads_no_kernel_library():
     assert run_python(code).strip() == "[] False"
 
 
+def test_an_eager_call_does_not_import_sympy():
+    code = """
+        import sys, torch
+        from opir.ir import ops
+        ops.attention(*ops.attention.generate_inputs(3, 64, torch.float32, "cpu"))
+        print("sympy" in sys.modules)
+    """
+    assert run_python(code, OPIR_PRIORITY="native").strip() == "False"
+
+
 def test_a_users_op_takes_the_name_of_a_later_built_in_one():
     code = """
         import torch, opir

@@ -1,6 +1,7 @@
 """The `triton` provider: Triton stages in a generated kernel. Under `TRITON_INTERPRET=1` it takes CPU tensors."""
 
 import os
+import sysconfig
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,6 +16,9 @@ from opir.providers.rows.provider import RowProvider, Stage, gpu_availability
 
 __all__ = ["register_stage"]
 F = TypeVar("F")
+
+# Python 3.11 shows these half read to other threads, and Triton's import then fails beside a first `torch.compile`.
+sysconfig.get_config_vars()
 
 
 def _interpreter_requested() -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from opir import _torch
 from opir.errors import ArgumentError, OpirError
 from opir.ir import Op, compose, ops, plugins, priority, registry
 from opir.tools.check.cell import check_cell, device_works
@@ -56,6 +57,7 @@ def check_pairs(
     wanted: Iterable[tuple[Op, str]], device: torch.device | str | None, case: str | None, brief: bool
 ) -> CheckResult:
     first, cells = _device(device), []
+    _torch.import_compiler()  # a fake mode would import Dynamo first
     for op, provider in wanted:
         if not device_works(first):
             reason = "A kernel faulted on the GPU, so nothing more can run in this process."
