@@ -27,6 +27,11 @@ class PriorityFileError(OpirError, ValueError):
 class NoProviderError(OpirError, RuntimeError):
     """Every listed provider declined a call under a strict priority."""
 
+    def __init__(self, message: str, passed_over: Iterable[tuple[str, str]] = ()) -> None:
+        super().__init__(message)
+        self.passed_over = tuple(passed_over)
+        """Each provider with its reason."""
+
 
 class KernelError(OpirError, RuntimeError):
     """A kernel failed to compile, load or launch."""

@@ -67,7 +67,8 @@ class Order:
             reasons = "".join(f"\n  {provider}: {reason}" for provider, reason in passed_over)
             raise NoProviderError(
                 f"No listed provider serves this call of {self.op.name}, and strict=True forbids falling back to "
-                f"native.{reasons}\nAdd 'native' to the priority list, or drop strict."
+                f"native.{reasons}\nAdd 'native' to the priority list, or drop strict.",
+                passed_over,
             )
         return Choice(tuple(candidates), tuple(passed_over))
 

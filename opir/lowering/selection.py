@@ -1,7 +1,7 @@
 """Asking, while compiling, which provider would serve a call."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,10 @@ from opir.ir.impl import NATIVE
 from opir.ir.signature import Args
 from opir.ir.state import STATE, UNSET, Layer, Priorities, stack
 from opir.lowering.nodes import Call, described, needs_gradient
+
+
+def _listed(passed_over: Iterable[tuple[str, str]]) -> str:
+    return "; ".join(f"{provider}: {reason}" for provider, reason in passed_over)
 
 
 class Selector:
@@ -54,11 +58,11 @@ class Selector:
             try:
                 self.choice(op, args)
             except NoProviderError as error:
-                reasons = "; ".join(line.strip() for line in str(error).splitlines()[1:-1])
+                reasons = _listed(error.passed_over)
                 raise NoProviderError(f"no provider in the strict priority takes this {op.name} ({reasons})") from None
 
     def reasons(self, op: Op, args: Args) -> str:
-        return "; ".join(f"{provider}: {reason}" for provider, reason in self.choice(op, args).passed_over)
+        return _listed(self.choice(op, args).passed_over)
 
     def target(self, call: Call, in_place: bool = False) -> Any:
         """The torch op that runs the call's choice."""
