@@ -414,10 +414,11 @@ def forgetting_compiles() -> Iterator[None]:
 
     PyTorch crashes if another thread is in such a function, or waits to compile it.
     """
-    from torch._dynamo import convert_frame, reset_code
+    from torch._dynamo import convert_frame, reset_code, utils
 
     frames: list[types.CodeType] = []
-    thread = threading.get_ident()
+    thread, tracebacks = threading.get_ident(), utils.get_metrics_context()._edits
+    earlier = len(tracebacks)
 
     def note(code: types.CodeType, _: types.CodeType) -> None:
         if threading.get_ident() == thread:
@@ -430,6 +431,8 @@ def forgetting_compiles() -> Iterator[None]:
     finally:
         with convert_frame.compile_lock:
             hook.remove()
+            # As last owners of the rewritten code, they would free it under a lock that can deadlock with the GIL.
+            del tracebacks[earlier:]
             for code in frames:
                 reset_code(code)
 

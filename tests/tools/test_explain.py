@@ -1,6 +1,8 @@
+import gc
 import io
 import json
 import logging
+import weakref
 
 import pytest
 import torch
@@ -72,6 +74,21 @@ def test_explaining_takes_a_callable_and_uses_up_none_of_its_recompiles(op):
     assert len(backend.reports) == 2
     with pytest.raises(opir.OpirError, match="explain takes a model or a function"):
         opir.explain("llama-1b")
+
+
+def test_explaining_frees_the_rewritten_code():
+    """Left to the end of the thread, PyTorch would free it under a lock that can deadlock with another thread."""
+
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    rewritten = []
+    with torch._dynamo.convert_frame.register_bytecode_hook(lambda _, code: rewritten.append(weakref.ref(code))):
+        opir.explain(broken, randn(2))
+    gc.collect()
+    assert rewritten
+    assert not [code() for code in rewritten if code()]
 
 
 def test_providers_says_why_one_is_not_available(op, capsys):
