@@ -7,6 +7,7 @@ PYTEST_ARGS ?=
 # The tests that meet Dynamo's spellings and each private API in opir/_torch.py.
 COMPILE_TESTS = tests/ir/test_tracing.py tests/ir/test_gradients.py tests/distributed tests/lowering/test_launches.py \
 	$(addprefix tests/lowering/test_,lift.py lift_linear.py lower.py splits.py writes.py) \
+	tests/faults/test_caches.py::test_damaged_probe_of_the_cpus_instructions \
 	$(addprefix tests/runtime/test_,backend.py decorators.py piecewise.py)
 
 .PHONY: demo test test-oldest test-newest lint

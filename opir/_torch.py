@@ -617,13 +617,15 @@ def shorten_inductor_log() -> None:
 def protect_cpp_builds(drop_if_damaged: Callable[[str], None]) -> None:
     """Inductor has the linker write a library in place, and later takes any file of that name for a finished one.
 
-    So build under another name, and show each file to `drop_if_damaged` before Inductor looks for it. The change
-    stays, since a backward is compiled later.
+    So build under another name, and show each file to `drop_if_damaged` before Inductor looks for it: a kernel, or
+    a probe that must load for the CPU's vector instructions to be used. The change stays, since a backward is
+    compiled later.
     """
-    from torch._inductor import codecache, cpp_builder
+    from torch._inductor import codecache, cpp_builder, cpu_vec_isa
     from torch.utils._filelock import FileLock
 
     run, build_missing = cpp_builder.run_compile_cmd, codecache._worker_compile_cpp
+    probe = cpu_vec_isa.VecISA.check_build
 
     def run_then_rename(cmd_line: str, cwd: str) -> None:
         words = shlex.split(cmd_line)
@@ -635,14 +637,24 @@ def protect_cpp_builds(drop_if_damaged: Callable[[str], None]) -> None:
         run(shlex.join(words), cwd)
         return os.replace(words[place], target)
 
-    def check_then_build(lock_path: str, cpp_builders: Sequence[Any]) -> None:
+    def check(lock_path: str, names: Sequence[str]) -> None:
         with FileLock(lock_path, timeout=codecache.LOCK_TIMEOUT):  # whoever is still writing one holds this
-            for builder in cpp_builders:
-                drop_if_damaged(builder.get_target_file_path())
+            for name in names:
+                drop_if_damaged(name)
+
+    def check_then_build(lock_path: str, cpp_builders: Sequence[Any]) -> None:
+        check(lock_path, [builder.get_target_file_path() for builder in cpp_builders])
         build_missing(lock_path, cpp_builders)
+
+    def check_then_probe(self: Any, code: str) -> bool:
+        for flags in {self._arch_flags, self.build_arch_flags()}:  # torch 2.11 names it by the first
+            key, source = codecache.write(code, "cpp", cpu_vec_isa._get_isa_dry_compile_fingerprint(flags))
+            check(os.path.join(codecache.get_lock_dir(), f"{key}.lock"), [source.removesuffix("cpp") + "so"])
+        return probe(self, code)
 
     if os.name == "posix":
         cpp_builder.run_compile_cmd, codecache._worker_compile_cpp = run_then_rename, check_then_build
+        cpu_vec_isa.VecISA.check_build = check_then_probe  # type: ignore[method-assign]
 
 
 def is_bad_generated_file(error: BaseException) -> bool:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from opir.runtime.cache import compile_in
 from tests.helpers import DEVICE, ROOT
 from tests.runtime.models import Lambda, make, rows
 
@@ -133,6 +134,24 @@ def test_damaged_cache(jobs, cache, kind, pattern, share, mended):
         results, log = jobs.compile(cache, kind=kind)
         assert hits(results) == [True]
         assert "is damaged" not in log
+
+
+def test_damaged_probe_of_the_cpus_instructions(tmp_path, monkeypatch):
+    """Inductor would take it to mean that the CPU lacks them, and compile slower code from then on."""
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    def probe():
+        return compile_in(None, lambda: instructions.check_build('extern "C" void probe() {}'))
+
+    instructions = pick_vec_isa()
+    flags = f"{instructions.build_arch_flags()} -DEXTRA"  # some CPUs add to their base flags
+    monkeypatch.setattr(instructions, "build_arch_flags", lambda: flags)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert probe()
+    (library,) = tmp_path.glob("*/*.so")
+    os.truncate(library, 100)
+    with pytest.warns(UserWarning, match="is cut short"):
+        assert probe()
 
 
 @torch.no_grad()
