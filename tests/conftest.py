@@ -88,6 +88,12 @@ def native():
 
 
 @pytest.fixture
+def without_onednn(monkeypatch):
+    """PyTorch hands only a contiguous GELU to oneDNN. Its last bit differs, and with AVX-512 it overflows early."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+@pytest.fixture
 def environment(monkeypatch):
     """Sets `OPIR_PRIORITY`, which a process reads only once."""
 

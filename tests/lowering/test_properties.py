@@ -142,9 +142,7 @@ def rewrites(monkeypatch):
     return counts
 
 
-def test_the_passes_change_nothing_that_a_caller_can_see(for_all, rewrites, monkeypatch):
-    # PyTorch hands only a contiguous GELU to oneDNN, whose last bit differs from that of its own kernel.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+def test_the_passes_change_nothing_that_a_caller_can_see(for_all, rewrites, without_onednn):
     # On a GPU, kernels take the place of PyTorch's sums.
     check = like_eager(Explainer, "eager", exactly=DEVICE == "cpu")
     for block in BLOCKS:

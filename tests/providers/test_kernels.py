@@ -71,7 +71,7 @@ def test_no_columns(kernel, case):
 
 @pytest.mark.parametrize("case", ["llama_norm", "add_norm", "silu", "gelu", "gelu_tanh"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_extreme_values(kernel, case, dtype):
+def test_extreme_values(kernel, case, dtype, without_onednn):
     op, args, options = build(case, (7, 64), dtype, DEVICE)
     args[0].mul_(torch.tensor([0, 1e-4, 30, 1e3, 1, 1, 1], device=DEVICE)[:, None])
     args[0][4, 0], args[0][5, 1] = float("nan"), torch.finfo(dtype).max
