@@ -43,6 +43,7 @@ autocast_active = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
 add_to_all = torch._foreach_add_
 scaled_mm = torch._scaled_mm
+is_autograd_view = Tensor._is_view
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active

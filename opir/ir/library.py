@@ -57,7 +57,8 @@ def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Im
         if expected is not None and route.impl is not expected and route.impl not in surprises:
             surprises.add(route.impl)
             log.warning("%r declined a call that it took when compiled. %r serves it.", expected, route.impl)
-        return route.run(args)
+        result = route.run(args)
+        return tuple(map(_not_a_view, result)) if signature.returns_tuple else _not_a_view(result)
 
     def fake(*given: Any) -> Any:
         _torch.shorten_inductor_log()
@@ -83,6 +84,11 @@ def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Im
     torch_op = define(name, signature.schema, kernel, fake)
     gradients.register(torch_op, op, own_backward, kernel_runner, _LIBRARY)
     return torch_op
+
+
+def _not_a_view(output: torch.Tensor | None) -> torch.Tensor | None:
+    """Autograd refuses in-place changes to a view that was made inside an op, even one of a temporary."""
+    return output.detach() if output is not None and _torch.is_autograd_view(output) else output
 
 
 def _run_on(provider: str, op: "Op", *args: Any) -> Any:

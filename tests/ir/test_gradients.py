@@ -35,3 +35,13 @@ def test_a_backward_of_the_wrong_shape_is_named():
     op.register_impl("mine", backward=lambda grad, x, factor: [grad[:1]])(op.native)
     with op.set_priority(["mine"]), pytest.raises(OpirError, match="backward of <provider mine"):
         op(torch.ones(2, requires_grad=True)).sum().backward()
+
+
+@pytest.mark.parametrize(("change", "gradient"), [(lambda y: y.mul_(3), 6), (lambda y: y.detach_(), 0)])
+def test_a_result_can_be_changed_in_place_though_the_provider_returns_a_view(change, gradient):
+    op = scale_op()
+    op.register_impl("mine")(lambda x, factor=2.0: (x.flatten() * factor).view(x.shape))
+    x = torch.ones(2, 3, requires_grad=True)
+    with op.set_priority(["mine"], strict=True):
+        (change(op(x)) + x * 0).sum().backward()
+    assert x.grad.eq(gradient).all()
