@@ -748,13 +748,23 @@ def unowned_view(tensor: Tensor) -> Tensor:
         return view.set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
-def end_failed_capture(device: torch.device, pool: Any) -> None:
-    """Do what `capture_end` skips when it raises: leave the pool, and take the random generator out of capture."""
-    with contextlib.suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(device.index, pool)
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")
-    graph.capture_end()
+_FAILED_GRAPHS: list[torch.cuda.CUDAGraph] = []
+
+
+def end_failed_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> Any:
+    """Do what `capture_end` skips when it raises, and return the pool for the next capture."""
+    device = torch.cuda.current_device()
+    with contextlib.suppress(RuntimeError):  # a later torch has left the pool by itself
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
+        # Torch 2.11's allocator of pinned memory cannot be told. It refuses the pool for good, and points at the graph.
+        pool = torch.cuda.graph_pool_handle()
+        _FAILED_GRAPHS.append(graph)
+    # A whole capture takes the random generator out of the failed one.
+    empty = torch.cuda.CUDAGraph()
+    empty.capture_begin(capture_error_mode="thread_local")
+    empty.capture_end()
+    return pool
 
 
 @contextlib.contextmanager

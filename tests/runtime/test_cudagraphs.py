@@ -1,3 +1,4 @@
+import contextlib
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -119,12 +120,62 @@ def test_ever_changing_values_end_in_a_warning_and_not_in_endless_captures():
         assert [run(x, n)[0, 0] for n in range(70)] == list(range(70))
 
 
+def reserved():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def waits(x):
+    x.sum().item()
+
+
+def hides_a_wait(x):
+    with contextlib.suppress(RuntimeError):
+        waits(x)
+
+
+def leaves_a_stream_behind(x):
+    side = torch.cuda.Stream(priority=-1)  # streams of one priority are recycled, the capturing one too
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.neg()
+
+
+def raises(x):
+    raise ValueError
+
+
+def is_interrupted(x):
+    raise KeyboardInterrupt
+
+
 @gpu
-def test_what_cannot_be_captured_says_so_and_harms_nothing():
-    with pytest.raises(OpirError, match="could not be captured"):
-        CUDAGraphRunner(lambda x: x * x.sum().item())(rows(2))
-    run = CUDAGraphRunner(torch.neg)
-    assert [run(x).equal(-x) for x in (rows(2), rows(2))] == [True, True]
+@pytest.mark.parametrize("fault", [waits, hides_a_wait, leaves_a_stream_behind, raises, is_interrupted])
+def test_what_cannot_be_captured_says_so_and_harms_nothing(fault):
+    def function(x):
+        large = x.repeat(1, 1 << 16)
+        if torch.cuda.is_current_stream_capturing():
+            fault(x)
+        return large
+
+    def fail():
+        error = (KeyboardInterrupt, None) if fault is is_interrupted else (OpirError, "could not be captured")
+        with pytest.raises(error[0], match=error[1]):
+            CUDAGraphRunner(function)(rows(2))
+        return reserved()
+
+    earlier = CUDAGraphRunner(torch.neg)  # it keeps the pool alive
+    earlier(rows(2))
+    held = [fail() for _ in range(4)]
+    assert held[-1] <= held[1]
+    with captures(2):
+        for run, tokens in ((earlier, 2), (earlier, 3), (CUDAGraphRunner(torch.neg), 2)):
+            assert all(run(x).equal(-x) for x in (rows(tokens), rows(tokens)))
+
+
+@gpu
+def test_a_call_that_needs_gradients_runs_uncaptured():
     with torch.enable_grad(), pytest.warns(UserWarning, match="gradients"):
         assert CUDAGraphRunner(nn.Linear(32, 1).cuda())(rows(2)).requires_grad
 
@@ -146,11 +197,6 @@ def test_threads_and_streams_share_the_pool_safely():
 @gpu
 @pytest.mark.parametrize("order", [sorted, lambda sizes: sorted(sizes, reverse=True)], ids=["rising", "falling"])
 def test_sizes_share_memory_and_replays_take_no_more(order):
-    def reserved():
-        gc.collect()
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
-
     def held(sizes):
         before, run = reserved(), CUDAGraphRunner(lambda x: x.sin().repeat(1, 4096), sizes)
         for tokens in order(sizes):

@@ -3,10 +3,11 @@
 Graphs reuse one another's memory, so only one call may replay at a time, and what it returns is copied out.
 """
 
+import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,8 +36,8 @@ class Pool:
         self._handle = torch.cuda.graph_pool_handle()
         self._last_stream = torch.cuda.current_stream(device)
         self._last_stream_id = self._last_stream.cuda_stream
-        # PyTorch refuses a handle whose graphs have all been freed.
-        self._first_graph: torch.cuda.CUDAGraph | None = None
+        # PyTorch refuses a handle whose graphs have all been freed, and frees the memory that was lent from it.
+        self._first_graphs: dict[Any, torch.cuda.CUDAGraph] = {}
 
     @classmethod
     def of(cls, device: torch.device) -> "Pool":
@@ -56,35 +57,46 @@ class Pool:
         self, function: Callable[..., Any], args: Sequence[Any], reserve: int
     ) -> tuple[torch.cuda.CUDAGraph, Any]:
         """Record `function` without running it. `reserve` bytes are first made one block of the pool."""
-        graph = torch.cuda.CUDAGraph()
         current, side = torch.cuda.current_stream(self.device), _CAPTURE_STREAMS[self.device]
         # Starting a capture writes the random generator's state, in tensors that it may have to make.
         side.wait_stream(current)
-        with torch.cuda.stream(side), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a piece may only make views
-            with torch.inference_mode(False):
-                graph.capture_begin(self._handle, capture_error_mode="thread_local")
-            try:
+        try:
+            with torch.cuda.stream(side), self.capturing() as graph:
                 torch.empty(reserve, dtype=torch.uint8, device=self.device)
                 outputs = function(*args)
-            except Exception as error:
-                self._abandon(graph)
-                raise OpirError(
-                    f"The call ran, but could not be captured in a CUDA graph: {error}\nA graph cannot wait for the "
-                    "GPU, as .item() and .cpu() do. Move that into a splitting op and use CUDAGraphMode.PIECEWISE."
-                ) from error
-            graph.capture_end()
-        current.wait_stream(side)
-        self._first_graph = self._first_graph or graph
+        except Exception as error:
+            raise OpirError(
+                f"The call ran, but could not be captured in a CUDA graph: {error}\nA graph cannot wait for the "
+                "GPU, as .item() and .cpu() do. Move that into a splitting op and use CUDAGraphMode.PIECEWISE."
+            ) from error
+        finally:
+            current.wait_stream(side)
         compilation_counter.add(num_cudagraph_captured=1)
         return graph, outputs
 
-    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
+        """Capture the current stream. However that ends, the next capture can start."""
+        graph = torch.cuda.CUDAGraph()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a piece may only make views
+            with torch.inference_mode(False):
+                graph.capture_begin(self._handle, capture_error_mode="thread_local")
+            self._first_graphs.setdefault(self._handle, graph)
+            try:
+                yield graph
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the first error says more
+                    self._end(graph)
+                raise
+            self._end(graph)
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
             graph.capture_end()
-            self._first_graph = self._first_graph or graph
         except RuntimeError:
-            _torch.end_failed_capture(self.device, self._handle)
+            self._handle = _torch.end_failed_capture(graph, self._handle)
+            raise
 
     def lend(self, tensor: Tensor) -> Tensor:
         """A view of a captured output that does not keep its memory from the next capture."""

@@ -1,6 +1,5 @@
 """The things asked of a provider on one call. Each raises `Fault`, or whatever the provider raised."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from opir.errors import ArgumentError
 from opir.ir import Op, Tolerance
 from opir.ir.impl import NATIVE
 from opir.ir.signature import Args, tensors_in, with_tensors
+from opir.runtime.cudagraphs.pool import Pool
 from opir.tools.check import reference
 from opir.tools.check.cases import Case, dense, memory_of
 from opir.tools.check.reference import Outputs, is_wide_float
@@ -146,30 +146,15 @@ def opcheck(trial: Trial) -> None:
         torch.library.opcheck(trial.op.torch_op, args, test_utils=tests)
 
 
-def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        _torch.end_failed_capture(device, pool)
-        raise
-
-
 def capture(trial: Trial) -> None:
     """A captured call, replayed on new values, gives their result."""
     args, fresh = trial.args(), trial.args(1)
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         trial.run(args)  # whatever it sets up for a new stream
         torch.cuda.synchronize()
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
+        with Pool(trial.device).capturing() as graph:
             outputs = trial.run(args)
-        except BaseException:
-            with contextlib.suppress(RuntimeError):  # the provider's own error says more
-                _end_capture(graph, pool, trial.device)
-            raise
-        _end_capture(graph, pool, trial.device)
     for tensor, values in zip(tensors_in(args), tensors_in(fresh), strict=True):
         memory_of(tensor).copy_(memory_of(values))
     right = trial.references(args)

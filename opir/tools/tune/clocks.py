@@ -43,8 +43,8 @@ def kernel_us(calls: Sequence[Callable[[], Any]], device: torch.device, capture:
         for number in range(_CALLS_IN_A_GRAPH):
             calls[number % len(calls)]()
 
-    with torch.cuda.device(device):
-        pool = Pool.of(device)
+    pool = Pool.of(device)
+    with torch.cuda.device(device), pool.lock:
         graph, _ = pool.capture(all_calls, (), 0)
         pool.follow_last_call()
         return statistics.median([_replay_us(graph) for _ in range(11)][2:]) / _CALLS_IN_A_GRAPH
