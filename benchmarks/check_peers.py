@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 import opir
+from opir.errors import ArgumentError
 from opir.ir import Op, registry
 from opir.ir.signature import tensors_in
 from opir.tools.check.cases import Case, option_sets
@@ -27,7 +28,10 @@ def print_rounding(op: Op, provider: str) -> None:
     device, impl = torch.device("cuda"), op.impls[provider]
     for options in option_sets(op, Case(torch.bfloat16).build(op, device)):
         case = Case(torch.bfloat16, options, "dense", tokens=256, width=128)
-        args = case.build(op, device)
+        try:
+            args = case.build(op, device)
+        except ArgumentError:  # the op has no such call
+            continue
         if impl.accepts(args):
             got, wanted = (next(tensors_in([op.signature.call(function, args)])) for function in (impl, op.native))
             print(f"  {case.name}: {(got != wanted).float().mean():.2%} of the values differ from native's")
