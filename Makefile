@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 EXTRA ?=
 PYTEST_ARGS ?=
 
-# The tests that meet Dynamo's spellings and each private API in opir/_torch.py.
+# The tests that meet Dynamo's spellings and each private API in opir/_torch.
 COMPILE_TESTS = tests/ir/test_tracing.py tests/ir/test_gradients.py tests/distributed tests/lowering/test_launches.py \
 	$(addprefix tests/lowering/test_,lift.py lift_linear.py lower.py splits.py writes.py) \
 	tests/faults/test_caches.py::test_damaged_probe_of_the_cpus_instructions \

@@ -49,7 +49,7 @@ def test_only_hf_knows_transformers():
     assert {part_of(path) for path in FILES for name in imported(path) if name.startswith("transformers")} == {"hf"}
 
 
-def test_private_pytorch_names_live_in_one_file():
+def test_private_pytorch_names_live_in_one_package():
     def names(path):
         dotted = (
             ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)
@@ -57,4 +57,4 @@ def test_private_pytorch_names_live_in_one_file():
         return [*imported(path), *dotted]
 
     private = re.compile(r"torch(?!\.ops\b)(\.\w+)*\._[^_]")
-    assert [path.name for path in FILES if any(map(private.match, names(path)))] == ["_torch.py"]
+    assert {part_of(path) for path in FILES if any(map(private.match, names(path)))} == {"_torch"}

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opir import _torch
+from opir import _torch, errors
 from opir.ir import Op, registry
 from opir.ir.signature import Args, tensors_in
 
-_LIBRARIES = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch, _torch))
+_LIBRARIES = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch, errors))
 
 
 def value(node: Any) -> Any:

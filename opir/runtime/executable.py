@@ -108,5 +108,5 @@ def _warn_once(config: CompilationConfig, report: Report, why: str) -> None:
 
 @functools.cache
 def _passes_digest() -> str:
-    sources = [*sorted(Path(lowering.__file__).parent.rglob("*.py")), Path(_torch.__file__)]
+    sources = [path for package in (lowering, _torch) for path in sorted(Path(package.__path__[0]).rglob("*.py"))]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 import torch
 
-from opir import _torch
+from opir import _torch, errors
 from opir.ir import Op, Reject
 from opir.ir.composition import ComposedOp
 from opir.ir.impl import NATIVE
@@ -21,7 +21,7 @@ from opir.tools.check.result import Cell, Failure, Status
 Probe = Callable[[probes.Trial], None]
 _SKELETON_FORMS = ("uneven", "expanded", "batched", "permuted")
 """Each costs a compile, and tries the loads of a skeleton rather than anything in one op's stage."""
-_OWN_CODE = tuple(f"{Path(path).parent}{os.sep}" for path in (_torch.__file__, torch.__file__))
+_OWN_CODE = tuple(f"{Path(path).parent}{os.sep}" for path in (errors.__file__, torch.__file__))
 
 
 def check_cell(op: Op, provider: str, device: torch.device, only: str | None, brief: bool) -> Cell:

@@ -1,0 +1,184 @@
+"""Fake tensors and symbolic sizes."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from opir._torch.distributed import local_part
+from opir._torch.eager import dynamo_tracing, tree_leaves, unobserved
+
+
+class NeedsGuard(Exception):
+    """Code under `no_new_guards` asked a question that only the run-time sizes can answer."""
+
+
+def is_fake(tensor: Tensor) -> bool:
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.is_fake(tensor)
+
+
+def is_plain_fake(tensor: Tensor) -> bool:
+    """Is this the fake of an ordinary strided tensor?"""
+    return type(tensor) is torch._subclasses.FakeTensor and tensor.layout == torch.strided
+
+
+def hint(size: Any) -> int:
+    """The value that a size has in this trace. Adds no guard; a size that depends on data counts as large."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    node = size.node
+    return node.hint if node.hint is not None else int(node.expr.subs(dict.fromkeys(node.expr.free_symbols, 8191)))
+
+
+def values_of(constant: Tensor) -> Any:
+    """The numbers in a traced graph's constant, even while a fake mode is active."""
+    with unobserved():
+        return getattr(constant, "constant", constant).tolist()
+
+
+def fake_mode_of(values: Any) -> Any:
+    """The mode of the fake tensors among `values`. A backend's own mode is not that of its graph's values."""
+    from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
+
+    modes = (maybe_get_fake_mode(leaf) for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return next(filter(None, modes), None) or FakeTensorMode()
+
+
+@contextlib.contextmanager
+def faking(values: Any) -> Iterator[None]:
+    """Compute on the fake `values` as Dynamo does, symbolic sizes included."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with fake_mode_of(values), enable_python_dispatcher():
+        yield
+
+
+@contextlib.contextmanager
+def no_new_guards(values: Any) -> Iterator[None]:
+    """Raise `NeedsGuard` where a branch on a symbolic size would add a guard."""
+    shape_env = fake_mode_of(values).shape_env
+    if shape_env is None or "evaluate_sym_node" in vars(shape_env):
+        yield
+        return
+
+    def evaluate(node: Any, *_: Any, **__: Any) -> Any:
+        known = shape_env._maybe_evaluate_static(node.expr)
+        if known is None or known.free_symbols:
+            raise NeedsGuard(str(node.expr))
+        return known
+
+    shape_env.evaluate_sym_node = evaluate
+    try:
+        with shape_env.ignore_fresh_unbacked_symbols():
+            yield
+    finally:
+        del shape_env.evaluate_sym_node
+
+
+def certainly(condition: Any) -> bool:
+    """Does `condition` hold for every value of the symbolic sizes in it? Adds no guard."""
+    # An eager call is spared the import of SymPy. Dynamo gives a symbolic condition the type `bool` too.
+    if not dynamo_tracing() and type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def is_contiguous(fake: Tensor) -> bool:
+    """For every value of its symbolic sizes. Adds no guard."""
+    from torch._prims_common import is_contiguous_or_false
+
+    return is_contiguous_or_false(fake)
+
+
+def specialise(value: Any) -> Any:
+    """The current value of a symbolic number, guarded so that another value recompiles."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
+
+
+def has_value(number: Any) -> bool:
+    """Is this a plain number, or a symbolic one that does not depend on a tensor's data?"""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return not free_unbacked_symbols(number)
+
+
+def symbols(size: Any) -> set[Any]:
+    return set(size.node.expr.free_symbols) if isinstance(size, torch.SymInt) else set()
+
+
+def guards_allow(size: Any, number: int) -> bool:
+    """Would what has been compiled so far be right with `number` for this symbol, whatever the others are?"""
+    symbol, shape_env = size.node.expr, size.node.shape_env
+    if not symbol.is_Symbol or number not in shape_env.var_to_range[symbol]:
+        return False
+    guards = (shape_env.replace(guard.expr) for guard in shape_env.guards)
+    return all(guard.subs(symbol, number) == True for guard in guards if symbol in guard.free_symbols)  # noqa: E712
+
+
+def backend_inputs(values: Sequence[Any]) -> list[Any]:
+    """Stand-ins for a Dynamo graph's example values, in the fake mode that Inductor compiles under."""
+    from torch._guards import TracingContext
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        with TracingContext.get().fake_mode, torch.inference_mode(False), torch.enable_grad():  # type: ignore[union-attr]
+            new = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+            if tensor.requires_grad and not tensor.is_leaf:
+                return new.copy_(torch.empty_like(new, requires_grad=True))
+            return new.requires_grad_(tensor.requires_grad)
+
+    return [stand_in(value) if isinstance(value, Tensor) else value for value in values]
+
+
+def rebuild_size(size: torch.SymInt, known: Sequence[tuple[torch.SymInt, Any]], call: Callable[..., Any]) -> Any:
+    """`size` as sums and products of what stands for the `known` sizes, made by `call(function, a, b)`; or None."""
+    table = {symbol.node.expr: stand_in for symbol, stand_in in known}
+
+    def build(expression: Any) -> Any:
+        if expression.is_Integer or expression in table:
+            return table.get(expression) or int(expression)
+        parts = [build(part) for part in expression.args] if expression.is_Mul or expression.is_Add else [None]
+        function = operator.mul if expression.is_Mul else operator.add
+        return None if None in parts else functools.reduce(functools.partial(call, function), parts)
+
+    return build(size.node.expr)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that are views of one another; works on fake tensors."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    tensor = local_part(tensor)
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def trace(function: Callable[..., Any], tensors: Sequence[Tensor]) -> fx.GraphModule:
+    """The ATen graph of `function` on fake `tensors`."""
+    from torch._guards import tracing
+    from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # AOTAutograd may be tracing the caller.
+    tensors = [mb_unwrap_functional_tensor(tensor) for tensor in tensors]
+    with tracing(None), unobserved(), faking(tensors):
+        return make_fx(function)(*tensors)
+
+
+def fake_like(fake: Any) -> Tensor:
+    """A new fake with this one's shape, strides and dtype. It is many times faster than asking the fake mode."""
+    from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+
+    mode = fake.fake_mode
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with in_kernel_invocation_manager(mode), unguarded:
+        memory = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
+    return FakeTensor(mode, memory, fake.device)

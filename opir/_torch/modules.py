@@ -1,0 +1,48 @@
+"""Modules: their conversions and their hooks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class ModuleWithFixedDtypes(torch.nn.Module):
+    """`.to(dtype)`, `.half()` and the like leave the parameters in `fixed_dtypes` as they are. A move moves them."""
+
+    fixed_dtypes: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        fixed = {id(getattr(self, name)) for name in self.fixed_dtypes}
+
+        def convert(tensor: Tensor) -> Tensor:
+            if id(tensor) in fixed and (trial := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(trial.device)
+            return fn(tensor)
+
+        return super()._apply(convert, recurse)
+
+
+class ModuleThatSeesConversions(torch.nn.Module):
+    def after_conversion(self, before: Mapping[str, Any]) -> None:
+        """Called after `.to(...)`, `.half()`, `.to_empty(...)` and the like, with the buffers that they replaced."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        self.after_conversion(before)
+        return self
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, table) for table in tables)
+
+
+def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:
+    """The hooks that run before or after the `forward` of `root` and its submodules."""
+    yield from torch.nn.modules.module._global_forward_pre_hooks.values()
+    yield from torch.nn.modules.module._global_forward_hooks.values()
+    for module in root.modules():
+        yield from module._forward_pre_hooks.values()
+        yield from module._forward_hooks.values()
