@@ -16,6 +16,7 @@ LOCK = threading.RLock()
 _BY_NAME: dict[str, "Op"] = {}
 _BY_TORCH_OP: dict[Any, "Op"] = {}
 _GIVING_WAY: set["Op"] = set()
+_REPLACED: list["Op"] = []
 
 
 def check_name(name: object, what: str) -> None:
@@ -52,6 +53,11 @@ def check_free(name: str) -> None:
         raise RegistrationError(
             f"An op named {name!r} is already registered. Choose another name with register_op(name=...)."
         )
+
+
+def revision() -> int:
+    """How many definitions have been replaced. Compiled code that runs without Dynamo's guards is keyed on it."""
+    return len(_REPLACED)
 
 
 def get(name: str) -> "Op | None":
