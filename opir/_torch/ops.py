@@ -30,6 +30,11 @@ def op_name(op: Any) -> str | None:
     return op._qualified_op_name if isinstance(op, OpOverloadPacket) else None
 
 
+def runs_a_subgraph(target: Any) -> bool:
+    """Is it a higher-order op, such as `cond`, a checkpoint, an autograd function or a user's Triton kernel?"""
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
 def all_op_names() -> set[str]:
     return {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
 

@@ -23,6 +23,8 @@ _RESHAPES = {
     "detach_",  # it changes the example value too, and refuses a view where a rewrite leaves one
 }
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")
+_KNOWN_NAMESPACES = ("aten", "prims", "opir", "_c10d_functional")
+_KNOWN_PACKAGES = ("torch", "opir", "builtins", "math")
 _STAYS = "opir_stays"
 _TARGETS_KEPT = 1024
 _signature = functools.lru_cache(_TARGETS_KEPT)(inspect.signature)
@@ -67,6 +69,18 @@ def _name_of(target: Any) -> str | None:
     owner = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
     known = owner in (operator.add.__module__, "torch", "torch._C", "torch._C._nn", "torch.functional", "torch._tensor")
     return getattr(target, "__name__", None) if known or owner == "torch.nn.functional" else None
+
+
+def is_unknown(node: Node) -> bool:
+    """Does the node run code that is neither PyTorch's nor opir's? That may read or write any lasting tensor."""
+    if node.op != "call_function":
+        return node.op == "call_module"
+    if name := _torch.op_name(node.target):
+        return name.partition("::")[0] not in _KNOWN_NAMESPACES
+    if _torch.runs_a_subgraph(node.target):
+        return True
+    owner = getattr(node.target, "__module__", None) or ""
+    return function_name(node) is None and owner.partition(".")[0] not in _KNOWN_PACKAGES
 
 
 def written(node: Node) -> set[int]:

@@ -14,9 +14,11 @@ import attrs
 from torch import fx
 
 from opir import _torch, lowering
-from opir.ir import Reject
+from opir.ir import Reject, read_only
+from opir.ir.signature import tensors_in
 from opir.lowering import Report, ScatterSplitReplacementPass
 from opir.lowering.copies import compute_shared_inputs_once, drop_round_trips
+from opir.lowering.read_only import written_inputs
 from opir.lowering.report import Note
 from opir.runtime import cache, splitting
 from opir.runtime.config import CompilationConfig, CUDAGraphMode
@@ -53,8 +55,10 @@ def build(
         warn(found.reason)
 
     def inductor(piece: fx.GraphModule, inputs: Sequence[Any], **more: Any) -> Callable[..., Any]:
+        written = _written_inputs(piece, inputs, report)
         with report.timing("inductor"):
-            return cache.compile_in(config.cache_dir, lambda: _torch.inductor_compile(piece, inputs, patches | more))
+            run = cache.compile_in(config.cache_dir, lambda: _torch.inductor_compile(piece, inputs, patches | more))
+        return read_only.announcing(run, written)
 
     def wrap(function: Callable[..., Any], between: bool) -> Callable[..., Any]:
         return (recording.captured_piece if between else recording.eager_piece)(function) if found else function
@@ -85,6 +89,15 @@ def build(
             found = attrs.evolve(found, padding=padding)
     settings = Settings(mode, config.cudagraph_capture_sizes, config.cudagraph_borrow_outputs)
     return Replayer(split.run, found, settings, arity=len(example_inputs), has_pieces=bool(cuts), warn=warn)
+
+
+def _written_inputs(piece: fx.GraphModule, inputs: Sequence[Any], report: Report) -> tuple[int, ...] | None:
+    found = written_inputs(piece.graph)
+    if not isinstance(found, Reject):
+        return found
+    if report.selections and any(tensor.is_cuda for tensor in tensors_in(inputs)):
+        report.near_misses.append(Note("early_loads", f"No weight is loaded early in this graph: {found.reason}.", ""))
+    return None
 
 
 def _tidy_post_grad(graph: fx.Graph) -> None:

@@ -12,10 +12,9 @@ import opir
 from opir import OpirError
 from opir.hf import models
 from opir.hf.single_step import DecodeStep
-from opir.ir import ops
 from opir.providers.cuda import launch
 from opir.providers.rows import pdl
-from tests.helpers import DEVICE, finish, randn, start_python
+from tests.helpers import DEVICE, finish, start_python
 
 REPLAYS, CONTEXT, ROOM = 10_000, 300, 250
 
@@ -74,15 +73,3 @@ def test_the_switch(monkeypatch):
     monkeypatch.setenv("OPIR_PDL", "off")
     with pytest.raises(OpirError, match="Set it to 0"):
         pdl.enabled(90)
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_weight_is_not_loaded_early_after_a_kernel_has_written_it(kernel, mode):
-    with mode():
-        weight = torch.nn.Parameter(randn(8, 64), requires_grad=False)
-        for written in (weight, weight.data, weight.data[2:4]):
-            assert [pdl.settled(weight) for _ in range(2)] == [False, True]
-            ops.rms_norm.inplace(written, None, 1e-6)
-        assert [pdl.settled(weight) for _ in range(2)] == [False, True]
-        weight.data = ops.rms_norm(weight, None, 1e-6)
-        assert not pdl.settled(weight)

@@ -48,7 +48,7 @@ def choose_tiling(program: MatvecProgram) -> Tiling:
 def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device) -> Launch:
     program, tiling, arch = plan.program, choose_tiling(plan.program), architecture(device)
     code = tuple(dict.fromkeys(stages[op].code for op in plan.ops))
-    launches = [
+    early, waiting = [
         launch.bind(
             lambda aligned: launch.load(source(program, tiling, aligned, code), program.name, arch, device.index),
             device.index,
@@ -56,18 +56,18 @@ def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device)
             threads=32 * tiling.warps,
             pdl=pdl.enabled(arch),
             slots=tuple(plan.slots),
-            ints=(*plan.ints, settled),
+            ints=(*plan.ints, loads_early),
             floats=plan.floats,
         )
-        for settled in (False, True)
+        for loads_early in (True, False)
     ]
     weights = {list(plan.slots)[matrix.pointer] for epilogue in program.epilogues for matrix in epilogue.matrices}
-    return lambda tensors: launches[all([pdl.settled(tensors[slot]) for slot in weights])](tensors)  # noqa: C419
+    return pdl.early_where_proven(early, waiting, weights, device.index)
 
 
 @functools.cache
 def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: tuple[Path | str, ...]) -> str:
-    """The whole translation unit. After the plan's integers comes whether the weights have settled."""
+    """The whole translation unit. After the plan's integers comes whether to load the weights early."""
     threads, element = 32 * tiling.warps, TYPES[program.dtype]
     staged, (pointers, ints, floats) = bool(program.prologue.calls), program.counts
     shape = {

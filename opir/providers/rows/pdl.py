@@ -1,16 +1,15 @@
 """Programmatic dependent launch: whether a kernel may start before the last has ended, and what it may read then."""
 
 import os
-import weakref
-
-import torch
-from torch import Tensor
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from opir import _torch
 from opir.errors import OpirError
+from opir.ir.read_only import CURRENT
 
-_VERSIONS: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, int]] = weakref.WeakKeyDictionary()
-"""The version that an earlier launch saw of each weight in a storage, by its address."""
+Launch = Callable[[Sequence[Any]], None]
+"""Runs a kernel on a call's arguments followed by its outputs."""
 
 
 def enabled(architecture: int) -> bool:
@@ -20,15 +19,21 @@ def enabled(architecture: int) -> bool:
     return architecture >= 90 and setting == "1"
 
 
-def settled(weight: Tensor) -> bool:
-    """Is it a parameter that has not changed since an earlier launch, which waited for whatever wrote it?"""
-    if not isinstance(weight, torch.nn.Parameter):
-        return False
-    seen, address = _VERSIONS.setdefault(weight.untyped_storage(), {}), weight.data_ptr()
-    before, seen[address] = seen.get(address), 0 if weight.is_inference() else _torch.version(weight)
-    return before == seen[address]
+def early_where_proven(early: Launch, waiting: Launch, weights: Iterable[int], device: int) -> Launch:
+    """Launch `early`, which loads the arguments at `weights` before its wait, only where nothing can be writing them.
 
+    `waiting` must wait before it lets the next kernel start. That makes it a barrier: no later kernel on its stream
+    overlaps with the work that was queued before the compiled graph began.
+    """
 
-def unsettle(written: Tensor) -> None:
-    """Version counters miss a write through `.data` or in inference mode, so a kernel reports its own."""
-    _VERSIONS.pop(written.untyped_storage(), None)
+    def launch(tensors: Sequence[Any]) -> None:
+        run = CURRENT.run
+        if run is None:
+            return waiting(tensors)
+        stream = device, _torch.current_stream(device)
+        if stream in run.drained and run.only_reads(tensors[place] for place in weights):
+            return early(tensors)
+        waiting(tensors)
+        return run.drained.add(stream)
+
+    return launch

@@ -16,12 +16,10 @@ from opir.ir.composition import ComposedOp, recipe_of
 from opir.ir.impl import Runner, Verdict
 from opir.ir.ops.rotary import check_positions
 from opir.ir.signature import Args, tensors_in, with_tensors
-from opir.providers.rows import forms, pdl
+from opir.providers.rows import forms
 from opir.providers.rows.flow import Decline, Flow, Memory, Step
+from opir.providers.rows.pdl import Launch
 from opir.providers.rows.plan import Binder, Plan, contiguous_strides
-
-Launch = Callable[[Sequence[Any]], None]
-"""Runs a kernel on a call's arguments followed by its outputs."""
 
 MAX_WIDTH = 32768
 """The widest row that one block holds in registers."""
@@ -155,7 +153,6 @@ class RowKernels:
         launch: Launch = (lambda _: None) if idle else self.provider.launcher(self.plan(args, targets), device)
         if device.type == "cpu":
             launch = _with_checked_lookups(launch, flow)
-        written = [n for n in targets or () if n is not None and args[n] is not None]
         empty = _torch.allocator(device)
         layouts = [out and (out.shape, contiguous_strides(out.shape), out.dtype) for out in flow.outputs]
         several = self.op.signature.returns_tuple
@@ -166,8 +163,6 @@ class RowKernels:
                 with torch.cuda.device(index):
                     return run(args)
             if targets:
-                for place in written:
-                    pdl.unsettle(args[place])
                 outputs = [empty(*out) if n is None else args[n] for n, out in zip(targets, layouts, strict=True)]
             else:
                 outputs = [out and empty(*out) for out in layouts]

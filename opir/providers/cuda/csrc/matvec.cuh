@@ -103,9 +103,9 @@ template <class S, int ROW = 0> INLINE auto stage_rows(const auto& prologue, Sta
   };
 }
 
-// `prologue` is a part if the rows are staged, and else gives a row's address. `settled` weights, which no kernel that
-// may still be running writes, are loaded before the wait: that keeps memory busy from one kernel to the next.
-template <class S> INLINE void matrix_vector(bool settled, const auto& prologue, const auto&... epilogues) {
+// `prologue` is a part if the rows are staged, and else gives a row's address. With `early`, no kernel that may still be
+// running writes the weights, so they are loaded before the wait: that keeps memory busy from one kernel to the next.
+template <class S> INLINE void matrix_vector(bool early, const auto& prologue, const auto&... epilogues) {
   using T = typename S::T;
   constexpr int SPAN = 64 / sizeof(T), STEP = S::WARPS * S::LOADS * SPAN, STEPS = (S::DEPTH + STEP - 1) / STEP;
   constexpr int SETS = S::TILES * S::MATRICES, HALVES = S::ROWS > 8 ? 2 : 1;
@@ -115,8 +115,8 @@ template <class S> INLINE void matrix_vector(bool settled, const auto& prologue,
   int column = warp * S::LOADS * SPAN + place_in_quad() * SPAN / 4;
   const auto inside = [&](int load) { return S::DEPTH % STEP == 0 || column + SPAN * load < S::DEPTH; };
 
-  // With weights that may still be written, the next kernel must not start either: it may read the same ones.
-  if (settled) let_next_kernel_start();
+  // Otherwise the next kernel starts only after the wait, which makes this launch a barrier.
+  if (early) let_next_kernel_start();
   const auto load_rows = [&] {
     if constexpr (S::STAGED) return stage_rows<S>(prologue, staged);
     else return [] { return [] {}; };
@@ -142,7 +142,7 @@ template <class S> INLINE void matrix_vector(bool settled, const auto& prologue,
       UNROLL for (int i = 0; i < S::LOADS; i++) w[set][i] = stream_run<S::VECTOR>(weights[set] + column + SPAN * i, inside(i));
     }
   };
-  if (settled) {
+  if (early) {
     load_weights();
   } else {
     UNROLL for (int set = 0; set < SETS; set++) {
@@ -152,7 +152,7 @@ template <class S> INLINE void matrix_vector(bool settled, const auto& prologue,
   wait_for_previous_kernel(weights[0]);
   const auto run_prologue = load_rows();
   const auto run_epilogue = load_epilogue();
-  if (!settled) load_weights();
+  if (!early) load_weights();
   if constexpr (S::STAGED) issue_loads();
   run_prologue();
 
