@@ -37,6 +37,14 @@ class KernelError(OpirError, RuntimeError):
     """A kernel failed to compile, load or launch."""
 
 
+class _KernelUnavailableError(KernelError):
+    """A kernel cannot be built, loaded or launched on this GPU. It has written nothing, so the next provider serves."""
+
+
+class _NoKernelError(NoProviderError, KernelError):
+    """A kernel is unavailable, and a strict priority has no other provider."""
+
+
 def choices(asked: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the valid names, and the nearest one."""
     names = sorted(known)

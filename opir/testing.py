@@ -47,7 +47,7 @@ class TestBackend:
         graph = self.graph_pre_pass if before else self.graph_post_pass
         if graph is None:
             raise OpirError("This TestBackend has compiled nothing yet. Call the compiled function first.")
-        target = op.torch_op if isinstance(op, Op) else op
+        target = op.torch_op.overloadpacket if isinstance(op, Op) else op
         return sum(_torch.calls(node, target) for node in graph.nodes)
 
     def _run(self, graph: fx.Graph, post_grad: bool) -> None:

@@ -1,20 +1,52 @@
 """Torch ops: their schemas and names, and the graph nodes that call them."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
+below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
-def autograd_kernel(op: OpOverload, backward: Callable[..., Any], setup_context: Callable[..., Any]) -> Any:
-    """What `torch.library.register_autograd` would register: a function of the dispatch keys and the arguments."""
-    from torch._library import autograd
+def redispatch(op: OpOverload, keys: Any, args: Sequence[Any]) -> Any:
+    """From an autograd kernel, go on to the op's next one."""
+    return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
-    return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
+
+class _Intercepting(TorchDispatchMode):
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(func, args, kwargs or {})
+
+
+def intercepting(run: Callable[[OpOverload, Any, dict[str, Any]], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Within the block, `run(op, args, kwargs)` stands in for each torch op, below autograd."""
+    return _Intercepting(run)
+
+
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    formal = op._schema.arguments
+    return {a.name: a.default_value for a in formal} | dict(zip((a.name for a in formal), args, strict=False)) | kwargs
+
+
+def written_names(op: OpOverload, named: dict[str, Any]) -> list[str]:
+    """The arguments that a call writes. The schemas of the batch norms do not declare their running statistics."""
+    declared = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return [*declared, "running_mean", "running_var"] if named.get("training") else declared
+
+
+def draws_random_numbers(op: OpOverload, named: dict[str, Any]) -> bool:
+    """Attention and dropout have the tag even where their arguments turn the randomness off."""
+    switches = (named.get(name, True) for name in ("dropout_p", "dropout", "train", "training"))
+    return torch.Tag.nondeterministic_seeded in op.tags and all(switch is None or switch for switch in switches)
 
 
 def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opir import _torch
-from opir.errors import RegistrationError, choices
+from opir.errors import OpirError, RegistrationError, choices
 from opir.ir import priority, registry
 from opir.ir.dispatch import Order
 from opir.ir.impl import NATIVE, Impl
@@ -103,12 +103,37 @@ class ComposedOp(Op):
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        names = recipe.parameter_names
+        super().__init__(_free_name(recipe), *self._definition())
+
+    def _definition(self) -> tuple[Callable[..., Any], Rowwise | None, list[str | None] | None]:
+        recipe, names = self.recipe, self.recipe.parameter_names
         rows: list[Slot] = [(n, name) for n, name in names if name in _row_inputs(recipe.members[n])]
         rowwise = Rowwise([names[slot] for slot in rows]) if all(m.rowwise for m in recipe.members) else None
         native = self._function(lambda member, args: member.signature.call(member.native, args))
         native.__doc__ = f"{', '.join(member.name for member in recipe.members)} in one op, rounding as each does."
-        super().__init__(_free_name(recipe), native, rowwise, _updated(recipe))
+        return native, rowwise, _updated(recipe)
+
+    def _follow(self, replaced: Op) -> None:
+        if replaced not in self.recipe.members:
+            return
+        self.recipe = self.recipe.afresh()
+        if self.recipe.fits_its_members():
+            self._redefine(*self._definition())
+            return
+
+        def refuse(*_args: Any, **_kwargs: Any) -> Any:
+            raise OpirError(f"{replaced.name} was replaced, and no longer fits into {self.name}. Compose it again.")
+
+        self._bind = self._describe = self.native = refuse
+        del _COMPOSED[self.recipe]
+        registry.remove(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return op_of, (Recipe(self.recipe.members, self.recipe.links, self.recipe.shared),)
+
+    @property
+    def _members(self) -> tuple[Op, ...]:
+        return self.recipe.members
 
     def _complete(self) -> None:
         self._fake = lambda args: self.evaluate(args, Op.fake)

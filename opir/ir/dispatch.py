@@ -1,17 +1,20 @@
 """Choosing a provider for a call. Eager calls and lowering share `Order.select`."""
 
+import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from opir.errors import NoProviderError
-from opir.ir.impl import Impl, Reject, Runner, Verdict
+from opir.errors import NoProviderError, _KernelUnavailableError, _NoKernelError
+from opir.ir.impl import Impl, KernelFailure, Reject, Runner, Verdict
 from opir.ir.signature import Args
 
 if TYPE_CHECKING:
     from opir.ir.op import Op
 
+log = logging.getLogger(__name__)
 _MEMO_LIMIT = 4096
 
 
@@ -26,14 +29,40 @@ class Choice:
 class Route:
     """The chosen provider for one kind of call, with its runner made on first use."""
 
-    def __init__(self, impl: Impl) -> None:
+    def __init__(self, impl: Impl, order: "Order", key: Any) -> None:
         self.impl = impl
-        self.run: Runner = self._first_run
         self.run_inplace: Runner | None = None
+        self._order, self._key = order, key
+        self._runner: Runner = self._first_run
+
+    def run(self, args: Args) -> Any:
+        try:
+            return self._runner(args)
+        except _KernelUnavailableError as error:
+            other = self.instead(args, error)
+        return other.run(args)
 
     def _first_run(self, args: Args) -> Any:
-        self.run = self.impl.runner(args)
-        return self.run(args)
+        self._runner = self.impl.runner(args)
+        return self._runner(args)
+
+    def instead(self, args: Args, error: _KernelUnavailableError) -> "Route":
+        """The route that takes over from a kernel that has failed."""
+        if self.impl.kernels is None:  # a user's function called a kernel by name
+            raise error
+        self.impl.kernels.give_up(self.impl.signature.numbers_as_tensors(args), KernelFailure(str(error)))
+        self._order.routes.pop(self._key, None)
+        try:
+            other = self._order.route(args, self._key)
+        except NoProviderError as last:
+            raise _NoKernelError(str(last), last.passed_over) from error
+        _warn_once(f"{self.impl!r} declines, and {other.impl!r} serves in its place. {error}")
+        return other
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 class Order:
@@ -76,10 +105,44 @@ class Order:
         """Select, and remember the answer under `key` unless a user's predicate had a say: that may read anything."""
         route = self.routes.get(key)
         if route is None:
-            route = Route(self.select(args).candidates[0])
+            route = Route(self.select(args).candidates[0], self, key)
             asked = self.impls[: self.impls.index(route.impl) + 1]
             if key is not None and all(impl.predicate is None for impl in asked):
                 if len(self.routes) >= _MEMO_LIMIT:
                     self.routes.clear()
                 self.routes[key] = route
         return route
+
+
+Watcher = Callable[[str, dict[str, str]], None]
+"""Takes the provider that served a call, and the reasons of those that were expected to."""
+
+
+class LoweredOrder(Order):
+    """The order behind a node of a compiled graph. It tells its watchers when a chosen provider declines after all."""
+
+    def __init__(self, op: "Op", impls: Sequence[Impl], certain: bool) -> None:
+        super().__init__(op, impls)
+        self.certain = certain
+        """Whether the first provider took the call when it was compiled."""
+        self._watchers: list[Watcher] = []
+        self._known = {self.impls[0]}
+
+    def watch(self, watcher: Watcher) -> None:
+        self._watchers.append(watcher)
+        self._known = {self.impls[0]}
+
+    def route(self, args: Args, key: Any) -> Route:
+        route = self.routes.get(key) or super().route(args, key)
+        if route.impl not in self._known:
+            self._known.add(route.impl)
+            self._tell(route.impl, args)
+        return route
+
+    def _tell(self, served: Impl, args: Args) -> None:
+        verdicts = {impl.provider: impl.accepts(args) for impl in self.impls[: self.impls.index(served)]}
+        unexpected = Reject if self.certain else KernelFailure
+        if reasons := {name: verdict.reason for name, verdict in verdicts.items() if isinstance(verdict, unexpected)}:
+            log.warning("%r declined a call that it took when compiled. %r serves it.", self.impls[0], served)
+            for watcher in self._watchers:
+                watcher(served.provider, reasons)

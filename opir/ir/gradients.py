@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import OpirError
-from opir.ir import sharding
+from opir.ir import purity, sharding
 from opir.ir.impl import Impl, own_outputs
 from opir.ir.signature import Args, tensors_in, with_tensors
 
@@ -42,37 +42,49 @@ def register(
     kernel_runner: Callable[[Args], Callable[..., Any] | None],
     library: torch.library.Library,
 ) -> None:
-    def setup_context(ctx: Any, inputs: Args, output: Any) -> None:
-        args = op.signature.with_dtypes(op.signature.complete(inputs))
-        tensors = list(tensors_in(args))
-        ctx.run = op.derivative and kernel_runner(args)
-        keeps = op.derivative.keeps if op.derivative and ctx.run and _torch.is_fake(tensors[0]) else None
-        ctx.save_for_backward(*tensors, None if keeps is None else output[keeps].clone())
-        ctx.wanted = [tensor.requires_grad for tensor in tensors]
-        ctx.args = with_tensors(args, (_SAVED for _ in tensors))
-        ctx.own_backward = own_backward(args)
+    def forward(ctx: Any, keys: Any, args: Args, *tensors: Tensor) -> Any:
+        with _torch.below_autograd():
+            output = _torch.redispatch(torch_op, keys, args)
+            ctx.run = op.derivative and kernel_runner(args)
+            keeps = op.derivative.keeps if op.derivative and ctx.run and _torch.is_fake(tensors[0]) else None
+            ctx.save_for_backward(*tensors, None if keeps is None else output[keeps].clone())
+            ctx.wanted = [tensor.requires_grad for tensor in tensors]
+            ctx.args = with_tensors(args, (_SAVED for _ in tensors))
+            ctx.own_backward, ctx.definition = own_backward(args), op.torch_op
+        return output
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+        if ctx.definition is not op.torch_op:
+            raise OpirError(f"{op.name} was replaced after the forward pass. Run the forward pass again.")
         *saved, output = ctx.saved_tensors
         args = with_tensors(ctx.args, iter(saved))
         # Grad mode is on here only for a second derivative, which native alone can give.
         if ctx.own_backward is not None and not torch.is_grad_enabled():
-            found = ctx.own_backward(list(grads), *args)
+            found = _from_own_backward(op, ctx.own_backward, grads, args)
         else:
             found = _from_derivative(op, ctx, grads, args, output) or _from_native(op, grads, args, ctx.wanted)
-        kept = (grad if wanted else None for grad, wanted in zip(found, ctx.wanted, strict=True))
-        placed = zip(args, with_tensors(args, kept), strict=True)
-        per_argument = [grad if any(True for _ in tensors_in([value])) else None for value, grad in placed]
-        return tuple(per_argument[: len(ctx.needs_input_grad)])
+        return None, None, *(grad if wanted else None for grad, wanted in zip(found, ctx.wanted, strict=True))
 
-    differentiable = _torch.autograd_kernel(torch_op, backward, setup_context)
+    # Not `torch.library.register_autograd`: it loses the tensors of a list that also holds None.
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    differentiable: Any = type(f"opir_{op.name}", (torch.autograd.Function,), methods)
 
     def kernel(keys: Any, *given: Any) -> Any:
         if sharding.involved(given):
             return sharding.call(op, op.signature.complete(given), torch_op)
-        return differentiable(keys, *given)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(given)):
+            return differentiable.apply(keys, op.signature.complete(given), *tensors_in(given))
+        with _torch.below_autograd():
+            return _torch.redispatch(torch_op, keys, given)
 
     library.impl(torch_op, kernel, "Autograd", with_keyset=True)
+
+
+def _from_own_backward(op: "Op", backward: Backward, grads: Sequence[Tensor | None], args: Args) -> list[Tensor]:
+    """It gets numbers as tensors, and their gradients are dropped."""
+    given, real = op.signature.numbers_as_tensors(args), set(map(id, tensors_in(args)))
+    found = zip(tensors_in(given), backward(list(grads), *given), strict=True)
+    return [grad for tensor, grad in found if id(tensor) in real]
 
 
 def _from_derivative(op: "Op", ctx: Any, grads: Sequence[Tensor | None], args: Args, output: Any) -> Any:
@@ -94,7 +106,7 @@ def _from_native(op: "Op", grads: Sequence[Tensor | None], args: Args, wanted: l
             tensor.view_as(tensor) if differentiable and tensor.requires_grad else tensor.detach().requires_grad_(want)
             for tensor, want in zip(tensors_in(args), wanted, strict=True)
         ]
-        outputs = op.signature.unpack(op.signature.call(op.native, with_tensors(args, iter(tensors))))
+        outputs = op.signature.unpack(purity.recompute(op, with_tensors(args, iter(tensors))))
         live = [
             (output, grad)
             for output, grad in zip(outputs, grads, strict=True)

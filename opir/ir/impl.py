@@ -26,6 +26,11 @@ class Reject:
         return False
 
 
+@attrs.frozen
+class KernelFailure(Reject):
+    """The refusal of a kernel that was tried, and could not be built, loaded or launched."""
+
+
 Verdict = bool | Reject
 Support = Verdict | Callable[[], Verdict]
 Runner = Callable[[Args], Any]
@@ -36,6 +41,9 @@ class Kernels(Protocol):
 
     def accepts(self, args: Args) -> Verdict:
         """Decide from shapes, strides, dtypes, devices and scalars alone, so that the answer can be remembered."""
+
+    def give_up(self, args: Args, failure: KernelFailure) -> None:
+        """From now on, answer with `failure` for the calls that need the same kernel as this one."""
 
     def impl_for(self, op: Any) -> "Impl":
         """The same provider's kernels for an op composed of ops that it has stages for."""
@@ -111,12 +119,15 @@ class Impl:
         if not self.availability:
             return self.availability
         if self.kernels is not None:
-            return self.kernels.accepts(args)
+            return self.kernels.accepts(self.signature.numbers_as_tensors(args))
         return self.predicate is None or _with_reason(self.predicate(args), "supports_args returned False")
 
-    def runner(self, args: Args) -> Runner:
-        """A function that serves calls like this one."""
-        return self._run_function if self.kernels is None else self.kernels.prepare(args, None)  # type: ignore[return-value]
+    def runner(self, args: Args, targets: Sequence[int | None] | None = None) -> Runner:
+        """A function that serves calls like this one. Only kernels take `targets`, as in `Kernels.prepare`."""
+        convert = self.signature.numbers_as_tensors
+        given = args if self.provider == NATIVE else convert(args)
+        run: Any = self._run_function if self.kernels is None else self.kernels.prepare(given, targets)
+        return run if given is args or run is None else lambda args: run(convert(args))
 
     def _run_function(self, args: Args) -> Any:
         signature = self.signature

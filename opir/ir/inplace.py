@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from opir.errors import ArgumentError
+from opir.errors import ArgumentError, _KernelUnavailableError
 from opir.ir.dispatch import Route
 from opir.ir.overlap import is_expanded, may_overlap, share_an_element
 from opir.ir.signature import Args
@@ -23,11 +23,14 @@ def run(op: "Op", route: Route, args: Args) -> Any:
     tensors = [(place, value) for place, value in enumerate(args) if isinstance(value, Tensor)]
     clashes = any(i != j and may_overlap(target, other) for i, target in written for j, other in tensors)
     if (kernels := route.impl.kernels) is not None and not clashes and route.run_inplace is None:
-        _check_targets(op, targets, kernels.outputs(args))
-        route.run_inplace = kernels.prepare(args, places)  # type: ignore[arg-type]
+        _check_targets(op, targets, kernels.outputs(op.signature.numbers_as_tensors(args)))
+        route.run_inplace = route.impl.runner(args, places)  # type: ignore[arg-type]
     if clashes or route.run_inplace is None:
         return _copied(op, args, route.run(args))
-    result = route.run_inplace(args)
+    try:
+        result = route.run_inplace(args)
+    except _KernelUnavailableError as error:
+        return run(op, route.instead(args, error), args)
     torch.autograd.graph.increment_version([target for _, target in written])
     return result
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 import re
+import uuid
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,12 @@ import torch
 from torch.fx.node import map_arg
 
 from opir import _torch
-from opir.errors import RegistrationError
+from opir.errors import OpirError, RegistrationError
 from opir.ir import gradients, inplace, registry
-from opir.ir.dispatch import Choice, Order
+from opir.ir.dispatch import Choice, LoweredOrder, Order, Watcher
 from opir.ir.impl import NATIVE, Impl, Verdict
-from opir.ir.signature import Args, tensors_in, with_tensors
+from opir.ir.schemas import Variant
+from opir.ir.signature import Args, Signature, tensors_in, with_tensors
 from opir.ir.state import STATE
 
 if TYPE_CHECKING:
@@ -24,16 +26,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _LIBRARY = torch.library.Library("opir", "FRAGMENT")
 _DERIVED: dict[tuple[str, Any], _torch.OpOverload] = {}
+_ORDERS: dict[_torch.OpOverload, LoweredOrder] = {}
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
 def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None) -> _torch.OpOverload:
-    """Define `torch.ops.opir.<name>`. Without a fake it is visible: compilers trace through it."""
+    """Define `torch.ops.opir.<name>[.<overload>]`. Without a fake it is visible: compilers trace through it."""
     _LIBRARY.define(name + schema, tags=_TAGS)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
     if fake:
         torch.library.register_fake(f"opir::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.opir, name).default
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.opir, packet), overload or "default")
 
 
 def _define_once(name: str, meaning: Any, make: Callable[[str], _torch.OpOverload]) -> _torch.OpOverload:
@@ -47,21 +51,20 @@ def _define_once(name: str, meaning: Any, make: Callable[[str], _torch.OpOverloa
         return _DERIVED[name, meaning]
 
 
-def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Impl | None) -> _torch.OpOverload:
+def _define_opaque(
+    name: str, op: "Op", variant: Variant, order: Callable[[], Order], expected: Impl | None
+) -> _torch.OpOverload:
     signature = op.signature
-    surprises: set[Impl] = set()
 
     def kernel(*given: Any) -> Any:
         args, key, _ = signature.describe_all(*given)
         route = order().route(args, key)
-        if expected is not None and route.impl is not expected and route.impl not in surprises:
-            surprises.add(route.impl)
-            log.warning("%r declined a call that it took when compiled. %r serves it.", expected, route.impl)
         result = route.run(args)
         return tuple(map(_not_a_view, result)) if signature.returns_tuple else _not_a_view(result)
 
     def fake(*given: Any) -> Any:
         _torch.shorten_inductor_log()
+        _check_current(name, op, signature)
         return op.fake(signature.complete(given))
 
     def own_backward(args: Args) -> gradients.Backward | None:
@@ -81,9 +84,18 @@ def _define_opaque(name: str, op: "Op", order: Callable[[], Order], expected: Im
             impl = key and order().route(args, key).impl
         return functools.partial(_run_on, impl.provider) if impl and impl.kernels else None
 
-    torch_op = define(name, signature.schema, kernel, fake)
+    torch_op = define(name, signature.schemas.whole(variant), kernel, fake)
     gradients.register(torch_op, op, own_backward, kernel_runner, _LIBRARY)
     return torch_op
+
+
+def _check_current(name: str, op: "Op", signature: Signature) -> None:
+    """The torch op of a replaced definition runs the new one, as long as that takes the same arguments."""
+    if op.signature is not signature and op.signature.python != signature.python:
+        raise OpirError(
+            f"torch.ops.opir.{name} has the parameters that {op.name} had before it was replaced. "
+            "Call the op itself, and trace or export again what still holds this torch op."
+        )
 
 
 def _not_a_view(output: torch.Tensor | None) -> torch.Tensor | None:
@@ -93,7 +105,8 @@ def _not_a_view(output: torch.Tensor | None) -> torch.Tensor | None:
 
 def _run_on(provider: str, op: "Op", *args: Any) -> Any:
     # Not by priority: a backward runs outside the caller's blocks, and often on another thread.
-    return fixed_op(f"{op.name}__{provider}_or_native", op, [op.impls[provider], op.impls[NATIVE]], None)(*args)
+    impls = [op.impls[provider], op.impls[NATIVE]]
+    return fixed_op(f"{op.name}__{provider}_or_native", op, impls, None, args)(*args)
 
 
 def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
@@ -107,16 +120,46 @@ def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
     def fake(_grads: Any, *given: Any) -> Any:
         return [tensor.new_empty(tensor.shape) for tensor in tensors_in(given)]
 
-    schema = f"(Tensor?[] output_grads, {signature.parameter_schema}) -> Tensor[]"
+    schema = f"(Tensor?[] output_grads, {signature.schemas.parameters(())}) -> Tensor[]"
     return _define_once(name, impl, lambda name: define(name, schema, kernel, fake))
 
 
-def define_op(op: "Op") -> _torch.OpOverload:
-    """The op's own torch op, which selects a provider at each call."""
-    name = f"{op.name}_own" if registry.get(op.name) or registry.is_keyword(op.name) else op.name
-    if hasattr(torch.ops.opir, name):
-        raise RegistrationError(f"torch.ops.opir.{name} is taken. Choose another name with register_op(name=...).")
-    return _define_opaque(name, op, lambda: op.order(STATE.priorities), None)
+def define_op(op: "Op", replaces: _torch.OpOverload | None) -> dict[Variant, _torch.OpOverload]:
+    """The op's own torch ops, which select a provider at each call. They are overloads of one name."""
+    if replaces is None:
+        name, overload = f"{op.name}_own" if registry.get(op.name) or registry.is_keyword(op.name) else op.name, ""
+        if hasattr(torch.ops.opir, name):
+            raise RegistrationError(f"torch.ops.opir.{name} is taken. Choose another name with register_op(name=...).")
+    else:
+        # PyTorch's caches on disk know an op by its name alone, so no other process may have used this one.
+        name, overload = replaces.overloadpacket.__name__, f"v{uuid.uuid4().hex[:12]}"
+    signature = op.signature
+
+    def order() -> Order:
+        _check_current(name, op, signature)
+        return op.order(STATE.priorities)
+
+    def named(variant: Variant) -> str:
+        words = [overload] if variant is None else [overload, "exact", *(signature.names[n] for n in variant)]
+        return f"{name}.{'_'.join(filter(None, words))}".removesuffix(".")
+
+    return {variant: _define_opaque(named(variant), op, variant, order, None) for variant in signature.schemas.variants}
+
+
+def torch_op_for(op: "Op", args: Args) -> _torch.OpOverload:
+    """The one of the op's own torch ops that passes `args` on unchanged."""
+    variant = op.signature.variant(args)
+    return op.torch_op if variant is None else op._torch_ops[variant]
+
+
+def call(op: "Op", *args: Any) -> Any:
+    return torch_op_for(op, args)(*args)
+
+
+def watch(torch_op: Any, watcher: Watcher) -> None:
+    """Tell `watcher` if a provider that was chosen for this lowered op declines at run time."""
+    if torch_op in _ORDERS:
+        _ORDERS[torch_op].watch(watcher)
 
 
 def select_while_tracing(order: Order, args: Args) -> Choice:
@@ -150,7 +193,8 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     native_code = _native_code(op, args) if first.provider == NATIVE or needs_gradient else None
     visible = first.provider == NATIVE and native_code is not None
     certain = len(choice.candidates) == 1
-    facts = [op.signature.schema, native_code]
+    schema = op.signature.schemas.whole(op.signature.variant(args) or ())
+    facts = [schema, native_code]
     if not visible:
         with _torch.faking(args):
             outputs = [out if out is None else (out.shape, out.dtype) for out in op.signature.unpack(op.fake(args))]
@@ -159,17 +203,15 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     name = f"{op.name}__{first.provider}_{digest}"
     if visible:
         run = op.impls[NATIVE].runner(args)
-        return _define_once(
-            name, op, lambda name: define(name, op.signature.schema, lambda *a: run(op.signature.complete(a)), None)
-        )
-    return fixed_op(name, op, rest, first if certain else None)
+        return _define_once(name, op.torch_op, lambda name: define(name, schema, lambda *given: run(given), None))
+    return fixed_op(name, op, rest, first if certain else None, args)
 
 
 def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     """`lowered_op` for `op.inplace`: it declares that it writes the op's state, and returns the one new tensor."""
-    op, name = order.op, f"{lowered_op(order, choice, args).overloadpacket.__name__}_inplace"
-    rest = Order(op, order.impls[order.impls.index(choice.candidates[0]) :])
-    fresh, schema = op.inplace_names.index(None), op.signature.parameter_schema
+    op, lowered = order.op, lowered_op(order, choice, args)
+    name, rest = f"{lowered.overloadpacket.__name__}_inplace", _ORDERS[lowered]
+    fresh, schema = op.inplace_names.index(None), op.signature.schemas.parameters(op.signature.variant(args) or ())
     for number, state in enumerate(filter(None, op.inplace_names)):
         schema = re.sub(rf"Tensor(?=\?? {state}\b)", f"Tensor(a{number}!)", schema)
 
@@ -180,14 +222,23 @@ def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     def fake(*given: Any) -> Any:
         return op.fake(op.signature.complete(given))[fresh]
 
-    return _define_once(name, op, lambda name: define(name, f"({schema}) -> Tensor", kernel, fake))
+    torch_op = _define_once(name, op.torch_op, lambda name: define(name, f"({schema}) -> Tensor", kernel, fake))
+    _ORDERS[torch_op] = rest
+    return torch_op
 
 
-def fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None) -> _torch.OpOverload:
-    order = Order(op, impls)
+def fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None, args: Args) -> _torch.OpOverload:
+    """A torch op for calls like this one, which tries `impls` whatever the priority."""
+    variant = op.signature.variant(args) or ()
+
+    def make(name: str) -> _torch.OpOverload:
+        order = LoweredOrder(op, impls, certain=expected is not None)
+        torch_op = _define_opaque(name, op, variant, lambda: order, expected)
+        _ORDERS[torch_op] = order
+        return torch_op
+
     # A composed op's native is made anew for each order, and the name covers what it does.
-    meaning = op, *(impl for impl in impls if impl.provider != NATIVE)
-    return _define_once(name, meaning, lambda name: _define_opaque(name, op, lambda: order, expected))
+    return _define_once(name, (op.torch_op, variant, *(impl for impl in impls if impl.provider != NATIVE)), make)
 
 
 def _native_code(op: "Op", args: Args) -> str | None:

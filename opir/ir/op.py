@@ -67,6 +67,16 @@ class Op:
         rowwise: Rowwise | None,
         inplace_names: Sequence[str | None] | None,
     ) -> None:
+        self._define(name, native, rowwise, inplace_names, None)
+
+    def _define(
+        self,
+        name: str,
+        native: Callable[..., Any],
+        rowwise: Rowwise | None,
+        inplace_names: Sequence[str | None] | None,
+        replaces: _torch.OpOverload | None,
+    ) -> None:
         functools.update_wrapper(self, native, updated=())
         self.name = self.__name__ = name
         self.native = native
@@ -88,13 +98,31 @@ class Op:
         self._default: tuple[str, ...] | None = None
         self._orders: dict[Priorities, Order] = {}
         with registry.LOCK:
-            registry.check_free(name)
-            self.torch_op = library.define_op(self)
+            if replaces is None:
+                registry.check_free(name)
+            self._torch_ops = library.define_op(self, replaces)
+            self.torch_op = self._torch_ops[None]
             self._complete()
             registry.add(self)
 
     def _complete(self) -> None:
         """What a subclass must do before other threads can find the op."""
+
+    def _redefine(
+        self, native: Callable[..., Any], rowwise: Rowwise | None, inplace_names: Sequence[str | None] | None
+    ) -> None:
+        """Start afresh in the same object, so that whoever holds the op gets the new definition."""
+        before = dict(vars(self))
+        try:
+            self._define(self.name, native, rowwise, inplace_names, self.torch_op)
+        except BaseException:
+            vars(self).update(before)
+            raise
+        for other in registry.all_ops():
+            other._follow(self)
+
+    def _follow(self, replaced: "Op") -> None:
+        """What a subclass must do when another op has a new definition."""
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -140,7 +168,7 @@ class Op:
                 bound, key, _ = self._describe(*args, **kwargs)
         else:
             bound, key, _ = self._describe(*args, **kwargs)
-        return self.order(STATE.priorities).route(bound if key else self.signature.numbers_as_tensors(bound), key).impl
+        return self.order(STATE.priorities).route(bound, key).impl
 
     def check(self, args: Args) -> None:
         """Raise an `ArgumentError` if no provider could serve `args`."""
@@ -162,6 +190,11 @@ class Op:
     def evaluate(self, args: Args, apply: Callable[["Op", Args], Any]) -> Any:
         """The op's result, where `apply(op, args)` gives that of an op that is not made of others."""
         return apply(self, args)
+
+    @property
+    def _members(self) -> tuple["Op", ...]:
+        """The declared ops that it is made of."""
+        return (self,)
 
     def span(self, args: Args) -> int | None:
         """`rowwise.span` for this call."""
@@ -300,10 +333,14 @@ class Op:
 
 
 @overload
-def register_op(function: Callable[..., Any], /, *, name: str | None = None) -> Op: ...
+def register_op(function: Callable[..., Any], /, *, name: str | None = None, replace: bool = False) -> Op: ...
 @overload
 def register_op(
-    *, name: str | None = None, rowwise: Rowwise | None = None, inplace: Sequence[str | None] | None = None
+    *,
+    name: str | None = None,
+    rowwise: Rowwise | None = None,
+    inplace: Sequence[str | None] | None = None,
+    replace: bool = False,
 ) -> Callable[[Callable[..., Any]], Op]: ...
 def register_op(
     function: Callable[..., Any] | None = None,
@@ -312,11 +349,14 @@ def register_op(
     name: str | None = None,
     rowwise: Rowwise | None = None,
     inplace: Sequence[str | None] | None = None,
+    replace: bool = False,
 ) -> Any:
     """Declare an op. The function is its specification, schema, fake, native provider and default derivative.
 
     `inplace` names, for each output, the argument that `op.inplace` writes it over: by default the first tensors.
     An output with None there stays a new tensor, and the op then counts as one that updates state, such as a cache.
+
+    With `replace`, an op of yours that already has the name gets this definition, and loses its providers.
     """
     if function is not None and not callable(function):
         raise RegistrationError(
@@ -326,6 +366,11 @@ def register_op(
     def register(native: Callable[..., Any]) -> Op:
         op_name = getattr(native, "__name__", "") if name is None else name
         registry.check_name(op_name, "an op")
-        return Op(op_name, native, rowwise, None if inplace is None else _names(inplace))
+        inplace_names = None if inplace is None else _names(inplace)
+        with registry.LOCK:
+            if replace and (old := registry.get(op_name)) and not registry.is_built_in(old):
+                old._redefine(native, rowwise, inplace_names)
+                return old
+        return Op(op_name, native, rowwise, inplace_names)
 
     return register if function is None else register(function)

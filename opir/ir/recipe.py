@@ -80,6 +80,17 @@ class Recipe:
         outputs = tuple(self.members[number].signature.outputs[out] for number, out in self.ports)
         return inspect.Signature(parameters, return_annotation=tuple[outputs] if len(outputs) > 1 else outputs[0])  # type: ignore[valid-type]
 
+    def afresh(self) -> "Recipe":
+        """An equal recipe that remembers nothing of its members' signatures."""
+        _part.cache_clear()
+        return attrs.evolve(self)
+
+    def fits_its_members(self) -> bool:
+        slots = [*(slot for slot, _ in self.links), *itertools.chain.from_iterable(self.shared)]
+        return all(name in self.members[number].signature.names for number, name in slots) and all(
+            out < len(self.members[number].signature.outputs) for _, (number, out) in self.links
+        )
+
     def fed_by(self, producers: Mapping[Slot, "Recipe"]) -> "Recipe":
         """This recipe after the `producers`, the first output of each going to its slot."""
         members: list[Op] = []

@@ -33,14 +33,21 @@ def is_keyword(name: str) -> bool:
 
 
 def add(op: "Op") -> None:
-    """An op that gives way to this one becomes `builtin_<name>`."""
-    if holder := _BY_NAME.get(op.name):
+    """Enter a new op, or a new definition of one. An op that gives way to it becomes `builtin_<name>`."""
+    if (holder := _BY_NAME.get(op.name)) is op:
+        _REPLACED.append(op)
+    elif holder:
         _GIVING_WAY.remove(holder)
         _BY_NAME[f"builtin_{op.name}"] = holder
         holder.name = f"builtin_{op.name}"
-        forget_orders()
     _BY_NAME[op.name] = op
-    _BY_TORCH_OP[op.torch_op] = _BY_TORCH_OP[op.torch_op.overloadpacket] = op
+    _BY_TORCH_OP.update(dict.fromkeys([*op._torch_ops.values(), op.torch_op.overloadpacket], op))
+    if holder:
+        forget_orders()
+
+
+def remove(op: "Op") -> None:
+    del _BY_NAME[op.name]
 
 
 def may_give_way(*ops: "Op") -> None:
@@ -49,10 +56,20 @@ def may_give_way(*ops: "Op") -> None:
 
 
 def check_free(name: str) -> None:
-    if name in _BY_NAME and (_BY_NAME[name] not in _GIVING_WAY or f"builtin_{name}" in _BY_NAME):
-        raise RegistrationError(
-            f"An op named {name!r} is already registered. Choose another name with register_op(name=...)."
-        )
+    if name not in _BY_NAME or (_BY_NAME[name] in _GIVING_WAY and f"builtin_{name}" not in _BY_NAME):
+        return
+    if is_built_in(_BY_NAME[name]):
+        fix = "It is one of opir's, which cannot be replaced. Give it a provider with register_impl"
+    else:
+        fix = "To redefine it, as in a notebook, write register_op(replace=True)"
+    raise RegistrationError(
+        f"An op named {name!r} is already registered. {fix}, or choose another name with register_op(name=...)."
+    )
+
+
+def is_built_in(op: "Op") -> bool:
+    """Did opir declare it, or compose it?"""
+    return (getattr(op.native, "__module__", None) or "").startswith("opir.")
 
 
 def revision() -> int:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 LEFT_TO_PYTORCH: set["Op"] = set()
 """Ops whose function runs on the DTensors themselves, since PyTorch's rules for it are the better ones."""
 
-_TAUGHT: set["Op"] = set()
+_TAUGHT: set[_torch.OpOverload] = set()
 
 
 def involved(values: Sequence[Any]) -> bool:
@@ -42,16 +42,17 @@ def call(op: "Op", args: Args, run: Callable[..., Any]) -> Any:
 @_torch.constant_while_tracing
 def teach_dtensor(op_name: str) -> None:
     """Under `torch.inference_mode` a call skips autograd and reaches DTensor itself, which must know the op."""
-    if (kind := _torch.dtensor_type()) is None or (op := registry.find(op_name)) in _TAUGHT:
+    if (kind := _torch.dtensor_type()) is None or (op := registry.find(op_name)).torch_op in _TAUGHT:
         return
 
-    def rule(_kind: Any, _op: Any, _types: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-        return call(op, op.signature.complete(args, kwargs), op.torch_op)
+    def rule(_kind: Any, torch_op: Any, _types: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        return call(op, op.signature.complete(args, kwargs), torch_op)
 
     with registry.LOCK:
-        if op not in _TAUGHT:
-            torch.library.register_torch_dispatch(op.torch_op, kind, rule)
-            _TAUGHT.add(op)
+        if op.torch_op not in _TAUGHT:
+            for torch_op in op._torch_ops.values():
+                torch.library.register_torch_dispatch(torch_op, kind, rule)
+            _TAUGHT.add(op.torch_op)
 
 
 # The steps of `call`, as targets for a graph's nodes

@@ -1,9 +1,7 @@
 """An op's parameters and outputs, read once from its function's annotations."""
 
 import inspect
-import math
 import numbers
-import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from opir.errors import ArgumentError, RegistrationError
 from opir.ir import registry
+from opir.ir.schemas import Schemas, Variant
 
 Args = tuple[Any, ...]
 """The value of every parameter, in order, keyword-only ones and defaults included."""
@@ -52,13 +51,11 @@ def _options(annotation: Any) -> tuple[Any, ...]:
     return typing.get_args(annotation) if is_union else (annotation,)
 
 
-def _fits_schema(default: Any) -> bool:
-    """Can a schema spell this default? One that it cannot is left out of it, and `bind` fills it in."""
-    if isinstance(default, str):
-        return default.isascii() and default.isprintable() and not {'"', "\\"} & set(default)
-    if isinstance(default, int | float):
-        return abs(default) < 2**63 if isinstance(default, int) else math.isfinite(default)
-    return default is not Parameter.empty
+def is_number(value: Any) -> bool:
+    """A graph pass gives a proxy, whose node knows its value."""
+    if isinstance(value, torch.fx.Proxy):
+        value = value.node.meta.get("example_value", value.node.meta.get("val"))
+    return isinstance(value, int | float | torch.SymInt | torch.SymFloat)
 
 
 def _typed_signature(function: Callable[..., Any], owner: str) -> inspect.Signature:
@@ -92,9 +89,9 @@ class Signature:
                     f"Parameter {parameter.name!r} of {name} has no type. Annotate it, as in `x: Tensor`."
                 )
         self.tensor_names = tuple(p.name for p in self.parameters if Tensor in _options(p.annotation))
-        self._number_or_tensor = [
+        self.number_or_tensor = tuple(
             place for place, p in enumerate(self.parameters) if {Tensor, float} <= set(_options(p.annotation))
-        ]
+        )
         self.positional = sum(p.kind != Parameter.KEYWORD_ONLY for p in self.parameters)
         returned = self.python.return_annotation
         self.returns_tuple = typing.get_origin(returned) is tuple
@@ -103,11 +100,8 @@ class Signature:
             raise RegistrationError(
                 f"{name} must be annotated to return `Tensor`, `Tensor | None`, or a tuple of two or more of them."
             )
-        self.parameter_schema = self._parameter_schema()
-        if not re.search(r"(^|, )Tensor", self.parameter_schema):
-            raise RegistrationError(f"{name} has no Tensor parameter. An op needs one, to know its device.")
-        results = ", ".join("Tensor" if output is Tensor else "Tensor?" for output in self.outputs)
-        self.schema = f"({self.parameter_schema}) -> " + (f"({results})" if self.returns_tuple else results)
+        self.schemas = Schemas(name, self.parameters, self.number_or_tensor, self.outputs)
+        self.schema = self.schemas.whole(None)
         self.bind, self.describe = self._generate_binders()
 
     def call(self, function: Callable[..., Any], args: Args) -> Any:
@@ -124,13 +118,6 @@ class Signature:
         given = kwargs or {}
         return (*args, *(given.get(p.name, p.default) for p in self.parameters[len(args) :]))
 
-    def with_dtypes(self, args: Args) -> Args:
-        """Autograd fills in defaults from the schema, which holds a dtype as a number. Put the dtype back."""
-        return tuple(
-            p.default if isinstance(p.default, torch.dtype) and isinstance(value, int) else value
-            for p, value in zip(self.parameters, args, strict=True)
-        )
-
     def describe_all(self, *given: Any) -> tuple[Args, Any, bool]:
         """`describe` for a call of the torch op."""
         return self.call(self.describe, self.complete(given))
@@ -142,13 +129,18 @@ class Signature:
         return tuple(outputs) if self.returns_tuple else outputs[0]
 
     def numbers_as_tensors(self, args: Args) -> Args:
-        """A torch op has no unions, so a number given for a `Tensor | float` parameter reaches it as a tensor."""
-        for place in self._number_or_tensor:
-            if isinstance(args[place], int | float):
-                device = next(value.device for value in args if isinstance(value, Tensor))
-                number = torch.full((), args[place], dtype=torch.float32, device=device)
-                args = (*args[:place], number, *args[place + 1 :])
+        """Only native gets the number given for a `Tensor | float` parameter. All else gets it as a tensor."""
+        for place in self.number_or_tensor:
+            if is_number(args[place]):
+                tensors = list(tensors_in(args))
+                dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+                args = (*args[:place], tensors[0].new_full((), args[place], dtype=dtype), *args[place + 1 :])
         return args
+
+    def variant(self, args: Args) -> Variant:
+        """Which of the op's schemas passes these arguments on unchanged."""
+        numbers = tuple(place for place in self.number_or_tensor if is_number(args[place]))
+        return numbers if numbers or self.schemas.defaults_would_harm(args) else None
 
     def check_types(self, args: Args) -> None:
         for parameter, value in zip(self.parameters, args, strict=True):
@@ -191,30 +183,8 @@ class Signature:
                     f"The signature of {role}, {accepted}, cannot take the op's arguments: {error}. "
                     f"Give it the parameters {self.python}, or `*args, **kwargs`."
                 ) from None
-            return lambda args: function(*args)
-        return lambda args: self.call(function, args)
-
-    def _parameter_schema(self) -> str:
-        # Every parameter is positional in the schema, since autograd cannot see keyword-only tensors.
-        last_required = max((i for i, p in enumerate(self.parameters) if not _fits_schema(p.default)), default=-1)
-        parameters = [
-            Parameter(
-                p.name,
-                Parameter.POSITIONAL_OR_KEYWORD,
-                annotation=Tensor | None if index in self._number_or_tensor else p.annotation,
-                default=p.default if index > last_required else Parameter.empty,
-            )
-            for index, p in enumerate(self.parameters)
-        ]
-
-        def prototype() -> None: ...
-
-        prototype.__signature__ = inspect.Signature(parameters, return_annotation=None)  # type: ignore[attr-defined]
-        try:
-            schema = torch.library.infer_schema(prototype, mutates_args=())
-        except ValueError as error:
-            raise RegistrationError(f"{self.name} has a parameter that a torch op cannot take. {error}") from error
-        return schema.rpartition(" -> ")[0][1:-1]
+            return lambda args: function(*self.numbers_as_tensors(args))
+        return lambda args: self.call(function, self.numbers_as_tensors(args))
 
     def _generate_binders(self) -> tuple[Callable[..., Args], Callable[..., tuple[Args, Any, bool]]]:
         """Write two functions with the op's own parameters: `inspect` would cost more than a kernel launch.
@@ -225,15 +195,20 @@ class Signature:
         """
         plain, key, grad = [], [], []
         own = "_" * max(map(len, self.names))  # so that no parameter can hide the globals
-        for parameter in self.parameters:
+        for place, parameter in enumerate(self.parameters):
             name, options = parameter.name, _options(parameter.annotation)
             if Tensor in options:
                 absent = f"{name} is None or " if types.NoneType in options else ""
+                if place in self.number_or_tensor:
+                    absent += f"{own}type({name}) in {own}numbers or "
+                    key.append(f"{name} is None")
                 plain.append(f"({absent}{own}type({name}) in {own}plain)")
                 key += [f"{absent}{name}.{fact}" for fact in ("shape", "stride()", "dtype", "device")]
-                grad.append(f"{name} is not None and {name}.requires_grad")
+                grad.append(f"not ({absent}False) and {name}.requires_grad")
             elif all(option in _SCALAR_TYPES for option in options):
-                key.append(name)
+                # Python calls 0.0 equal to -0.0, and 1 to 1.0 and True.
+                key.append(f"{name} or {own}repr({name})" if float in options else name)
+                key += [f"{own}type({name})"] * (len({int, float, bool}.intersection(options)) > 1)
             else:
                 plain.append("False")
         bare = inspect.Signature(
@@ -246,7 +221,8 @@ class Signature:
             f"    if {' and '.join(plain)}: return {args}, ({', '.join(key) or 0},), {' or '.join(grad) or False}\n"
             f"    return {args}, None, False\n"
         )
-        scope: dict[str, Any] = {"__name__": __name__, f"{own}type": type, f"{own}plain": _PLAIN}
+        scope: dict[str, Any] = {"__name__": __name__, f"{own}type": type, f"{own}repr": repr}
+        scope |= {f"{own}plain": _PLAIN, f"{own}numbers": (int, float)}
         exec(source, scope)
         defaults = [p for p in self.parameters if p.default is not Parameter.empty]
         for binder in (scope["bind"], scope["describe"]):

@@ -28,24 +28,36 @@ def must_wrap(key: Any, requires_grad: bool) -> bool:
 def call_wrapped(op: "Op", args: Args) -> Any:
     """Call `op` so that autograd, tracers and tensor subclasses all see it."""
     if any(isinstance(value, torch.fx.Proxy) for value in args):
-        return op.torch_op(*args)
-    args = op.signature.numbers_as_tensors(args)
+        return library.call(op, *args)
     if _torch.transformed():
         op.check(args)
         return op.signature.call(op.native, args)
     op.signature.check_types(args)
+    if torch.compiler.is_exporting():
+        return _call_members(op.name, *args)
     sharding.teach_dtensor(op.name)
-    return _call_provider(op.name, "", *args) if STATE.never_wrap else op.torch_op(*args)
+    return _call_provider(op.name, "", *args) if STATE.never_wrap else library.call(op, *args)
 
 
 def call_under_dynamo(op: "Op", args: Args) -> Any:
-    args = op.signature.numbers_as_tensors(args)
     if _traced_under_transform():
         return op.signature.call(op.native, args)
-    if STATE.never_wrap and _allow_call_provider():
+    if torch.compiler.is_exporting() and _allow_in_graph():
+        return _call_members(op.name, *args)
+    if STATE.never_wrap and _allow_in_graph():
         return _call_provider(op.name, STATE.priorities.text, *args)
     sharding.teach_dtensor(op.name)
-    return op.torch_op(*args)
+    return library.call(op, *args)
+
+
+def _call_members(op_name: str, *args: Any) -> Any:
+    """An exported program holds a composed op's members, since the process that loads it has composed nothing."""
+
+    def call(member: "Op", args: Args) -> Any:
+        sharding.teach_dtensor(member.name)
+        return _call_provider(member.name, "", *args) if STATE.never_wrap else library.call(member, *args)
+
+    return registry.find(op_name).evaluate(args, call)
 
 
 def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
@@ -60,7 +72,7 @@ def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
         return first.runner(args)(args)
     if any(map(_torch.is_fake, tensors_in(args))):
         return library.lowered_op(order, choice, args)(*args)
-    return library.fixed_op(f"{op.name}__{first.provider}_direct", op, [first], first)(*args)
+    return library.fixed_op(f"{op.name}__{first.provider}_direct", op, [first], first, args)(*args)
 
 
 @_torch.constant_while_tracing
@@ -69,7 +81,7 @@ def _traced_under_transform() -> bool:
 
 
 @_torch.constant_while_tracing
-def _allow_call_provider() -> bool:
+def _allow_in_graph() -> bool:
     # Done on first need, since it imports Dynamo.
-    torch.compiler.allow_in_graph(_call_provider)
+    torch.compiler.allow_in_graph([_call_provider, _call_members])
     return True

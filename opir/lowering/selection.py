@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import NoProviderError
-from opir.ir import Op, library, ops, sharding
+from opir.ir import Op, library, ops, registry, sharding
 from opir.ir.dispatch import Choice, Order
 from opir.ir.impl import NATIVE
 from opir.ir.signature import Args
@@ -94,12 +94,18 @@ class PrioritySource:
         yield selector
         asked = list(selector.orders.items())
 
+        # A user's op may have been replaced, or one that its function calls.
+        revision = registry.revision()
+        replaceable = not all(registry.is_built_in(member) for op, _ in asked for member in op._members)
+
         def unchanged() -> bool:
+            if replaceable and registry.revision() != revision:
+                return False
             priorities = self._priorities()
             return all(order.text == op.order(priorities).text for op, order in asked)
 
         if asked:
-            _torch.add_guard(unchanged, "opir: the priority of an op changed")
+            _torch.add_guard(unchanged, "opir: the priority or the definition of an op changed")
 
     def _priorities(self) -> Priorities:
         ambient = self._kept if STATE.priorities is UNSET and self._kept else STATE.priorities

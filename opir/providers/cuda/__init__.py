@@ -1,14 +1,16 @@
 """The `cuda` provider: CUDA C++ stages in a generated kernel, compiled by NVRTC on first use."""
 
+import torch
+
 from opir.errors import RegistrationError
 from opir.ir import Op, Reject, ops
 from opir.ir.impl import Verdict
 from opir.ir.ops import backward
 from opir.ir.ops.attention import cached_attention
-from opir.providers.cuda.parts import SOURCES
+from opir.providers.cuda.parts import SOURCES, in_own_namespace
 from opir.providers.decode import DecodeKernels
 from opir.providers.matvec import MatvecKernels
-from opir.providers.rows.provider import RowProvider, Stage, gpu_availability
+from opir.providers.rows.provider import RowProvider, Stage, architecture, gpu_availability
 
 __all__ = ["register_stage"]
 
@@ -27,6 +29,13 @@ class _Cuda(RowProvider):
             return Reject(f"NVRTC does not load ({error}); install cuda-bindings and nvidia-cuda-nvrtc")
         return True
 
+    def runs_on(self, device: torch.device) -> Verdict:
+        from opir.providers.cuda import compiler
+
+        if not (verdict := super().runs_on(device)):
+            return verdict
+        return Reject(why) if (why := compiler.obstacle(architecture(device))) else True
+
 
 PROVIDER = _Cuda()
 
@@ -35,7 +44,7 @@ def register_stage(op: Op, source: str) -> None:
     """Make `cuda` a provider of a rowwise op. `source` defines a C++ function named after the op."""
     if not isinstance(source, str) or getattr(op, "name", "") not in source:
         raise RegistrationError(f"The stage of {op!r} must be C++ source that defines a function named after the op.")
-    PROVIDER.add_stage(op, Stage(source))
+    PROVIDER.add_stage(op, Stage(in_own_namespace(op, source)))
 
 
 _GATED = ops.silu_and_mul, ops.gelu_and_mul, backward.silu_and_mul_backward, backward.gelu_and_mul_backward

@@ -9,27 +9,41 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from cuda.bindings import nvrtc
+from cuda.bindings import driver, nvrtc
 
-from opir.errors import KernelError
+from opir.errors import KernelError, _KernelUnavailableError
 
 log = logging.getLogger(__name__)
 # No contraction: a product in one stage must not merge with a sum in the next, or fusing would change results.
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false")
 _CHECKSUM_BYTES = 32
+# These statuses say nothing about the kernel: they pass, or come from an earlier kernel's fault.
+_NOT_THE_KERNELS_FAULT = ("OUT_OF_MEMORY", "CAPTURE", "ADDRESS", "ASSERT")
 
 
 def checked(result: tuple[Any, ...], doing: str) -> Any:
     """The value in what a `cuda-bindings` call returned."""
     status, *values = result
     if status != 0:
-        raise KernelError(f"{doing} failed with {status!r}. Set the priority to ['triton', 'native'] to avoid it.")
+        name = getattr(status, "name", str(status))
+        kind = KernelError if any(word in name for word in _NOT_THE_KERNELS_FAULT) else _KernelUnavailableError
+        raise kind(f"{doing} failed with {name}.")
     return values[0] if len(values) == 1 else values
 
 
 @functools.cache
 def version() -> tuple[int, ...]:
     return tuple(checked(nvrtc.nvrtcVersion(), "Loading NVRTC"))
+
+
+def obstacle(architecture: int) -> str | None:
+    """Why NVRTC cannot build what this GPU and its driver would load."""
+    release = ".".join(map(str, version()))
+    if architecture not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        return f"NVRTC {release} does not know sm_{architecture}; install a PyTorch built for a newer CUDA"
+    if (loads := driver.cuDriverGetVersion()[1] // 1000) < version()[0]:
+        return f"NVRTC {release} is too new for this CUDA {loads} driver; update the driver, or install NVRTC {loads}"
+    return None
 
 
 def cache_folder() -> Path:
@@ -75,7 +89,8 @@ def compile_source(source: str, architecture: int, *, ptx: bool = False) -> byte
         options = [option.encode() for option in (f"--gpu-architecture=sm_{architecture}", *_OPTIONS)]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
             message = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
-            raise KernelError(f"A CUDA stage does not compile for sm_{architecture}:\n{message.rstrip(chr(0))}")
+            message = message.rstrip(chr(0)).strip()
+            raise _KernelUnavailableError(f"A CUDA stage does not compile for sm_{architecture}:\n{message}")
         if ptx:
             return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
         return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)

@@ -47,16 +47,21 @@ def _context(device: int) -> Any:
 
 
 def _enter(device: int) -> None:
-    """A thread that has not yet touched CUDA has no context. `device` is PyTorch's current one, so it may stay."""
-    checked(driver.cuCtxSetCurrent(_context(device)), "Opening the GPU")
+    """A thread that has not yet touched CUDA has no context. One that the caller has set, such as a green one, stays."""
+    if not int(checked(driver.cuCtxGetCurrent(), "Opening the GPU")):
+        checked(driver.cuCtxSetCurrent(_context(device)), "Opening the GPU")
 
 
 @functools.cache
 def load(source: str, name: str, architecture: int, device: int) -> ctypes.c_void_p:
+    """The kernel, in the device's primary context. That outlives the caller's, and green contexts share its kernels."""
     image = compiler.build(source, architecture)
-    _enter(device)
-    module = checked(driver.cuModuleLoadData(image), f"Loading {name}")
-    return ctypes.c_void_p(int(checked(driver.cuModuleGetFunction(module, name.encode()), f"Loading {name}")))
+    checked(driver.cuCtxPushCurrent(_context(device)), "Opening the GPU")
+    try:
+        module = checked(driver.cuModuleLoadData(image), f"Loading {name}")
+        return ctypes.c_void_p(int(checked(driver.cuModuleGetFunction(module, name.encode()), f"Loading {name}")))
+    finally:
+        driver.cuCtxPopCurrent()
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from pathlib import Path
 import attrs
 import torch
 
+from opir.ir import Op, registry
 from opir.providers.rows.plan import VECTOR, Access, Part, Ref
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -19,6 +20,15 @@ TYPES = {
     torch.int32: "int",
     torch.int64: "long long",
 }
+
+
+def _namespace(op: Op) -> str:
+    return "stage" if registry.is_built_in(op) else f"stage::of_{op.signature.name}::stage"
+
+
+def in_own_namespace(op: Op, source: str) -> str:
+    """A user's stage, kept apart from the built-in ones and from other users' helpers of the same names."""
+    return f"namespace of_{op.signature.name}::stage {{\n{source}\n}}"
 
 
 def preamble(stages: Iterable[Path | str], pointers: int, ints: int, floats: int, *headers: str) -> Iterator[str]:
@@ -113,7 +123,7 @@ class PartWriter:
                 yield "__syncthreads();"  # the stage before may still be reading its reduction's shared memory
             names = ", ".join(f"exact{number}" for number, _ in call.results)
             operands = ", ".join(self._operand(ref, row) for ref in call.operands)
-            stage = f"stage::{call.op.signature.name}({operands})"
+            stage = f"{_namespace(call.op)}::{call.op.signature.name}({operands})"
             yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = {stage};"
             for number, dtype in call.results:
                 yield f"const auto result{number} = to<{TYPES[dtype]}>(exact{number});"

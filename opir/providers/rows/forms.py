@@ -105,7 +105,7 @@ def _plain(op: Op, stage: Stage, rows: Rows, *rest: Any) -> Any:
 
     def operand(parameter: Any, value: Any) -> Any:
         if not isinstance(value, Memory):
-            return float(value) if parameter.annotation is float else value
+            return float(value) if parameter.annotation in (float, float | None) and value is not None else value
         if len(value.shape) <= 1 and value.shape in ((), (1,)):
             return value.scalar()
         if value.shape != rows.shape[-len(value.shape) :]:

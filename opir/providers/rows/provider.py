@@ -13,7 +13,7 @@ from opir import _torch
 from opir.errors import KernelError, RegistrationError
 from opir.ir import Impl, Op, Reject, registry
 from opir.ir.composition import ComposedOp, recipe_of
-from opir.ir.impl import Runner, Verdict
+from opir.ir.impl import KernelFailure, Runner, Verdict
 from opir.ir.ops.rotary import check_positions
 from opir.ir.signature import Args, tensors_in, with_tensors
 from opir.providers.rows import forms
@@ -38,6 +38,8 @@ class RowProvider(abc.ABC):
 
     def __init__(self) -> None:
         self.stages: dict[Op, Stage] = {}
+        self.failures: dict[tuple[Any, torch.device], KernelFailure] = {}
+        """For each program whose kernel could not be built, loaded or launched on a device, the reason."""
         self._skeletons: dict[Op, type[RowKernels]] = {}
 
     @abc.abstractmethod
@@ -62,7 +64,9 @@ class RowProvider(abc.ABC):
             )
         with registry.LOCK:
             # First, since another thread may call the provider at once. It stays if the op already has one.
-            self.stages.setdefault(op, stage)
+            if self.name not in op.impls:
+                self.stages[op] = stage
+                self.failures.clear()
             op.add_impl(self.impl_for(op))
             for other in registry.all_ops():
                 if isinstance(other, ComposedOp):
@@ -85,6 +89,16 @@ def architecture(device: torch.device) -> int:
 
 def gpu_availability() -> Verdict:
     return (torch.cuda.is_available() and torch.version.hip is None) or Reject("PyTorch sees no NVIDIA GPU")
+
+
+def _is_idle(flow: Flow) -> bool:
+    return all(out is None or 0 in out.shape for out in flow.outputs)
+
+
+def _can_be_planned(flow: Flow, args: Args) -> bool:
+    """A plan needs real sizes, and something to compute."""
+    numbers = [*args, *(size for tensor in tensors_in(args) for size in (*tensor.shape, *tensor.stride()))]
+    return not any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers) and not _is_idle(flow)
 
 
 def _with_checked_lookups(launch: Launch, flow: Flow) -> Launch:
@@ -136,7 +150,12 @@ class RowKernels:
                 self.check(flow)
         except Decline as decline:
             return Reject(str(decline))
+        if verdict and self.provider.failures and _can_be_planned(flow, args):
+            return self.provider.failures.get((self.plan(args).program, flow.device), True)
         return verdict
+
+    def give_up(self, args: Args, failure: KernelFailure) -> None:
+        self.provider.failures[self.plan(args).program, self.flow(args).device] = failure
 
     def impl_for(self, op: Op) -> Impl:
         return self.provider.impl_for(op)
@@ -149,8 +168,9 @@ class RowKernels:
         device, index = flow.device, flow.device.index
         if any(self.form_of(step.op) is forms.plain_form(step.op) for step in flow.steps):
             self._check_outputs(flow, args)
-        idle = all(out is None or 0 in out.shape for out in flow.outputs)
-        launch: Launch = (lambda _: None) if idle else self.provider.launcher(self.plan(args, targets), device)
+        launch: Launch = (
+            (lambda _: None) if _is_idle(flow) else self.provider.launcher(self.plan(args, targets), device)
+        )
         if device.type == "cpu":
             launch = _with_checked_lookups(launch, flow)
         empty = _torch.allocator(device)

@@ -13,7 +13,8 @@ from opir.ir import Op
 from opir.providers.decode import DecodePlan
 from opir.providers.rows.pdl import enabled as pdl_enabled
 from opir.providers.rows.provider import Launch, Stage, architecture
-from opir.providers.triton.language import INTERPRETED, LAUNCH_LOCK, narrow, widen
+from opir.providers.triton.language import INTERPRETED, narrow, widen
+from opir.providers.triton.launch import declining
 
 _PROGRAMS = 512
 """About as many as keep an H100 busy."""
@@ -176,10 +177,9 @@ def launcher(plan: DecodePlan, _: Mapping[Op, Stage], device: torch.device) -> L
         floats = plan.batch * plan.heads * splits * (program.size + 8)
         partials = output.new_empty(floats, dtype=torch.float32) if splits > 1 else None
         inputs = [tensors[view.slot] for view in views]
-        with LAUNCH_LOCK:
-            opir_attention[(teams * splits,)](*inputs, mask, output, partials, *numbers, *shape, chunk=chunk, **shared)
-            if partials is not None:
-                most = triton.next_power_of_2(splits)
-                opir_attention_merge[(plan.batch * plan.heads,)](output, partials, splits, most, **shared)
+        opir_attention[(teams * splits,)](*inputs, mask, output, partials, *numbers, *shape, chunk=chunk, **shared)
+        if partials is not None:
+            most = triton.next_power_of_2(splits)
+            opir_attention_merge[(plan.batch * plan.heads,)](output, partials, splits, most, **shared)
 
-    return run
+    return declining(run)

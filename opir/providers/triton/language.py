@@ -4,16 +4,11 @@ Triton's interpreter converts bf16 and fp8 wrongly, so conversions go through th
 arithmetic there.
 """
 
-import contextlib
-import threading
-
 import triton
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
 INTERPRETED = tl.constexpr(not isinstance(tl.zeros, JITFunction))
-# The interpreter patches Triton's own modules while it runs.
-LAUNCH_LOCK = threading.Lock() if INTERPRETED.value else contextlib.nullcontext()
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The row skeleton in Triton: launch geometry, and the kernel that loads, calls the stages and stores."""
 
+import copy
 import functools
 import hashlib
 import linecache
@@ -18,6 +19,7 @@ from opir.providers.rows import pdl
 from opir.providers.rows.plan import VECTOR, Access, Part, Plan, Program, Ref
 from opir.providers.rows.provider import Launch, Stage, architecture
 from opir.providers.triton import language, stages
+from opir.providers.triton.launch import declining
 
 _INTERPRETED = language.INTERPRETED.value
 _FLOATS = {torch.float16: "tl.float16", torch.bfloat16: "tl.bfloat16", torch.float32: "tl.float32"}
@@ -66,10 +68,9 @@ def launcher(plan: Plan, registered: Mapping[Op, Stage], device: torch.device) -
             tensors[slot].view(torch.uint8) if dtype == torch.float8_e4m3fn else tensors[slot]
             for slot, dtype in plan.slots.items()
         ]
-        with language.LAUNCH_LOCK:
-            start(*pointers, *numbers, **options)
+        start(*pointers, *numbers, **options)
 
-    return run
+    return declining(run)
 
 
 @functools.cache
@@ -93,9 +94,16 @@ def kernel(program: Program, geometry: Geometry, arch: int, code: tuple[Any, ...
     scope = {"__name__": __name__, "tl": tl, "gdc_launch_dependents": gdc_launch_dependents, "gdc_wait": gdc_wait}
     scope |= {name: getattr(language, name) for name in ("narrow", "widen", "to_fp8", "to_int8")}
     for op, stage in zip(program.ops, code, strict=True):
-        scope[f"stage_{op.name}"] = getattr(stages, stage) if isinstance(stage, str) else stage
+        scope[f"stage_{op.name}"] = getattr(stages, stage) if isinstance(stage, str) else _apart(stage, op)
     exec(compile(text, filename, "exec"), scope)
     return triton.jit(scope[program.name], do_not_specialize=ints)
+
+
+def _apart(stage: Any, op: Op) -> Any:
+    """Triton builds one function for each qualified name, so it would take two stages called `_` for the same."""
+    own = copy.copy(stage)
+    own.__qualname__ = f"stage_of_{op.name}"
+    return own
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ import torch
 from opir import _torch, errors
 from opir.ir import Op, Reject
 from opir.ir.composition import ComposedOp
-from opir.ir.impl import NATIVE
+from opir.ir.impl import NATIVE, KernelFailure
 from opir.ir.signature import Args, tensors_in, with_tensors
 from opir.tools.check import cases, probes, reference
 from opir.tools.check.cases import Case
@@ -155,7 +155,8 @@ class _Checker:
             verdict = self.impl.accepts(args)
         except Exception:
             return None  # it raises again in the call, which reports it
-        return verdict.reason if isinstance(verdict, Reject) else None
+        # A kernel that does not build is a fault too, and the call reports it.
+        return verdict.reason if isinstance(verdict, Reject) and not isinstance(verdict, KernelFailure) else None
 
     def _first_failure(self, case: Case, asked: list[Probe]) -> Failure | None:
         trial = probes.Trial(self.op, self.provider, case, self.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError
-from opir.ir import Op, Tolerance
+from opir.ir import Op, Tolerance, library
 from opir.ir.impl import NATIVE
 from opir.ir.signature import Args, tensors_in, with_tensors
 from opir.runtime.cudagraphs.pool import Pool
@@ -143,7 +143,7 @@ def opcheck(trial: Trial) -> None:
         tests.append("test_schema")
     args = with_tensors(args, map(dense, tensors_in(args)))
     with trial.op.set_priority([trial.provider, NATIVE]):
-        torch.library.opcheck(trial.op.torch_op, args, test_utils=tests)
+        torch.library.opcheck(library.torch_op_for(trial.op, args), args, test_utils=tests)
 
 
 def capture(trial: Trial) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opir.ir import Impl, Op, Reject, ops
+from opir.ir import Impl, Op, Reject, library, ops
 from opir.ir.composition import recipe_of
 from opir.ir.impl import NATIVE, Verdict
 from opir.ir.state import STATE, Layer, layered
@@ -85,7 +85,7 @@ def _microseconds(workload: Workload, impl: Impl) -> float:
         return clocks.kernel_us(calls, device, capture=True)
     # In the model, native is what Inductor makes of it.
     with only({op.name: (NATIVE,)}):
-        compiled = compile_apart(op.torch_op, Backend())
+        compiled = compile_apart(library.torch_op_for(op, workload.examples[0]), Backend())
         calls = [functools.partial(compiled, *args) for args in workload.examples]
         return clocks.kernel_us(calls, device, capture=not any(map(_may_read_values, recipe_of(op).members)))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from opir import _torch
-from opir.ir import Op
+from opir.ir import Op, library
 from opir.ir.composition import ComposedOp
 from opir.ir.signature import Args, tensors_in
 from opir.lowering import Pass, Report
@@ -72,7 +72,7 @@ class _Recorder(Pass):
 
     def _run_member(self, op: Op, args: Args) -> Any:
         self._record(op, args)
-        return op.torch_op(*args)
+        return library.call(op, *args)
 
     def _record(self, op: Op, args: Args) -> None:
         kind = repr(_torch.tree_map_only(Tensor, lambda t: (t.shape, t.stride(), t.dtype, t.device), args))

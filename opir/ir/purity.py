@@ -1,0 +1,85 @@
+"""Running an op's function again for its backward. That gives the right gradient only if the function is pure."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.errors import OpirError
+from opir.ir import registry
+from opir.ir.signature import Args, tensors_in
+
+if TYPE_CHECKING:
+    from opir.ir.op import Op
+
+
+def recompute(op: "Op", args: Args) -> Any:
+    """Native's result. For a user's function that is not pure, an error, raised before it changes any tensor."""
+    if all(map(registry.is_built_in, op._members)):
+        return op.signature.call(op.native, args)
+    first = _Run(op, args)
+    try:
+        result = first()
+    except RuntimeError:
+        # Autograd refuses a write to an argument that needs a gradient, and does not say whose it is.
+        with torch.no_grad():
+            _Run(op, args)()
+        raise
+    if first.draws:
+        # A function that seeds its own generator draws the same numbers again.
+        second = _Run(op, args)
+        if not first.is_traced:
+            second()
+        if second.draws != first.draws:
+            raise first.error("draws random numbers", "Draw them outside the op, and pass them in")
+    return result
+
+
+class _Run:
+    """One call of an op's function, which sees each of PyTorch's ops before it runs."""
+
+    def __init__(self, op: "Op", args: Args) -> None:
+        self._op, self._args = op, args
+        self._given = set(map(_torch.storage_id, tensors_in(args)))
+        self._made: set[int] = set()
+        self.is_traced = any(map(_torch.is_fake, tensors_in(args)))
+        self.draws: list[Any] = []
+        """The state of the generator before each draw."""
+
+    def __call__(self) -> Any:
+        with _torch.intercepting(self._see):
+            return self._op.signature.call(self._op.native, self._args)
+
+    def error(self, fault: str, fix: str) -> OpirError:
+        return OpirError(
+            f"{self._op.name} has no gradient, because its function {fault}. The backward runs that function again, "
+            f"so it must be pure. {fix}."
+        )
+
+    def _see(self, target: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        named = _torch.named_arguments(target, args, kwargs)
+        written = tensors_in([named.get(name) for name in _torch.written_names(target, named)])
+        if not self._made.issuperset(map(_torch.storage_id, written)):
+            raise self.error("writes to an argument or to another lasting tensor", "Return the new value instead")
+        read = {_torch.storage_id(tensor): tensor for tensor in tensors_in(list(named.values()))}
+        if any(
+            t.requires_grad and memory not in self._given and memory not in self._made for memory, t in read.items()
+        ):
+            raise self.error("reads a tensor that needs a gradient and is no argument", "Pass it in, or detach it")
+        if _torch.draws_random_numbers(target, named):
+            self.draws.append(self.is_traced or _state_of(named.get("generator")))
+        if (inner := registry.op_of(target)) and not all(map(registry.is_built_in, inner._members)):
+            if not (self.is_traced and inner.has_own_fake):
+                recompute(inner, inner.signature.complete(args, kwargs))
+        result = target(*args, **kwargs)
+        made = set(map(_torch.storage_id, tensors_in([result])))
+        # `torch.tensor(...)` first shows its new tensor as the argument of this op.
+        self._made |= made if target is torch.ops.aten.lift_fresh.default else made - read.keys()
+        return result
+
+
+def _state_of(generator: torch.Generator | None) -> list[list[int]]:
+    generators = [generator] if generator else [torch.default_generator, *torch.cuda.default_generators]
+    states: list[Tensor] = [each.get_state() for each in generators]
+    return [state.tolist() for state in states]

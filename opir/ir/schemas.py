@@ -1,0 +1,103 @@
+"""The torch schemas of an op.
+
+One schema cannot carry every call. It has no union of a tensor and a number, and PyTorch drops an argument that
+equals its default, which turns -0.0 into 0.0. So an op has its ordinary schema, and variants with no defaults.
+"""
+
+import inspect
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opir.errors import RegistrationError
+
+Parameter = inspect.Parameter
+Variant = tuple[int, ...] | None
+"""None for the ordinary schema. Else the schema has no defaults, and takes a number at each of these places."""
+
+
+def _can_spell(default: Any) -> bool:
+    """A default that a schema cannot spell is left out of it, and `Signature.bind` fills it in."""
+    if type(default) is str:
+        return default.isascii() and default.isprintable() and not {'"', "\\"} & set(default)
+    if type(default) in (int, bool, float):
+        return math.isfinite(default) if type(default) is float else abs(default) < 2**63
+    return default is None or isinstance(default, torch.dtype | torch.device)
+
+
+class Schemas:
+    """Writes an op's schemas, and says which calls need a variant."""
+
+    def __init__(
+        self, name: str, parameters: Sequence[Parameter], number_or_tensor: Sequence[int], outputs: Sequence[Any]
+    ) -> None:
+        self._name, self._parameters, self._number_or_tensor = name, parameters, number_or_tensor
+        results = ", ".join("Tensor" if output is Tensor else "Tensor?" for output in outputs)
+        self._results = f"({results})" if len(outputs) > 1 else results
+        unspelled = [
+            place
+            for place, p in enumerate(parameters)
+            if not _can_spell(p.default) or (place in number_or_tensor and p.default is not None)
+        ]
+        self._defaults = {place: p.default for place, p in enumerate(parameters) if place > max(unspelled, default=-1)}
+        self._zeros = tuple(
+            (place, math.copysign(1, default))
+            for place, default in self._defaults.items()
+            if isinstance(default, int | float) and default == 0 and "float" in str(parameters[place].annotation)
+        )
+        self._has_dtype = any(isinstance(default, torch.dtype) for default in self._defaults.values())
+        self._written: dict[Variant, str] = {}
+        if not re.search(r"(^|, )Tensor", self.parameters(None)):
+            raise RegistrationError(f"{name} has no Tensor parameter. An op needs one, to know its device.")
+
+    @property
+    def variants(self) -> list[Variant]:
+        """All that a call can need, the ordinary schema first."""
+        if not (self._number_or_tensor or self._zeros or self._has_dtype):
+            return [None]
+        counts = range(len(self._number_or_tensor) + 1)
+        return [None, *(places for n in counts for places in itertools.combinations(self._number_or_tensor, n))]
+
+    def defaults_would_harm(self, args: Sequence[Any]) -> bool:
+        """Would a zero lose its sign? AOTInductor also cannot read a dtype among the defaults of an exported op."""
+        for place, sign in self._zeros:
+            if type(value := args[place]) is float and value == 0 and math.copysign(1, value) != sign:
+                return True
+        return self._has_dtype and torch.compiler.is_exporting()
+
+    def whole(self, variant: Variant) -> str:
+        return f"({self.parameters(variant)}) -> {self._results}"
+
+    def parameters(self, variant: Variant) -> str:
+        if variant not in self._written:
+            self._written[variant] = self._write(variant)
+        return self._written[variant]
+
+    def _write(self, variant: Variant) -> str:
+        kinds: dict[int, Any] = dict.fromkeys(self._number_or_tensor, Tensor | None)
+        kinds |= dict.fromkeys(variant or (), torch.types.Number)
+        defaults = self._defaults if variant is None else {}
+        # Every parameter is positional in the schema, since autograd cannot see keyword-only tensors.
+        parameters = [
+            Parameter(
+                p.name,
+                Parameter.POSITIONAL_OR_KEYWORD,
+                annotation=kinds.get(place, p.annotation),
+                default=defaults.get(place, Parameter.empty),
+            )
+            for place, p in enumerate(self._parameters)
+        ]
+
+        def prototype() -> None: ...
+
+        prototype.__signature__ = inspect.Signature(parameters, return_annotation=None)  # type: ignore[attr-defined]
+        try:
+            schema = torch.library.infer_schema(prototype, mutates_args=())
+        except ValueError as error:
+            raise RegistrationError(f"{self._name} has a parameter that a torch op cannot take. {error}") from error
+        return schema.rpartition(" -> ")[0][1:-1]
