@@ -13,7 +13,7 @@ from opir.errors import ArgumentError
 from opir.ir import ops
 from opir.ir.ops._common import FLOATS
 from opir.ir.signature import Args
-from opir.layers import rope_scaling as scalings
+from opir.layers.rope_parameters import parse
 
 
 class RotaryEmbedding(_torch.ModuleThatSeesConversions):
@@ -36,15 +36,16 @@ class RotaryEmbedding(_torch.ModuleThatSeesConversions):
         rope_scaling: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.head_size, self.rotary_dim = head_size, rotary_dim
-        self.max_position_embeddings, self.base, self.is_neox_style = max_position_embeddings, base, is_neox_style
+        self._settings = parse(rope_scaling, head_size, rotary_dim, max_position_embeddings, base)
+        self.head_size, self.rotary_dim, self.base = head_size, 2 * self._settings.rope.pairs, self._settings.rope.base
+        self.max_position_embeddings, self.is_neox_style = max_position_embeddings, is_neox_style
         self.dtype = dtype or torch.get_default_dtype()
-        self._rope = _checked(head_size, rotary_dim, max_position_embeddings, base, self.dtype)
-        self._scaling = scalings.parse(rope_scaling, self._rope, head_size)
+        if self.dtype not in FLOATS:
+            raise ArgumentError(f"The rotary table's dtype is {self.dtype}. Pass float16, bfloat16 or float32.")
         # A shared layer may be made under inference mode and later be used with gradients.
         with torch.inference_mode(False):
             stacked = self._in_fp32().to(self.dtype)
-        tables = scalings.tables(self._scaling, self._rope)
+        tables = self._settings.tables()
         self.register_buffer("cos_sin_cache", stacked, persistent=False)
         self.scaling_factor_to_offset = {
             float(table.factor): sum(earlier.rows for earlier in tables[:number]) for number, table in enumerate(tables)
@@ -83,7 +84,7 @@ class RotaryEmbedding(_torch.ModuleThatSeesConversions):
             new.copy_(old if new.dtype == old.dtype and not old.is_meta else self._unrounded(old, new.device))
 
     def _in_fp32(self) -> Tensor:
-        return torch.cat([table.build() for table in scalings.tables(self._scaling, self._rope)])
+        return torch.cat([table.build() for table in self._settings.tables()])
 
     def _unrounded(self, table: Tensor, wanted: torch.device) -> Tensor:
         """What `table` was rounded from; or itself, if the user has put in values of their own."""
@@ -105,6 +106,12 @@ class RotaryEmbedding(_torch.ModuleThatSeesConversions):
                 )
             positions = positions + offsets.reshape(positions.shape)
         if query.shape[: positions.dim()] != positions.shape or not 0 < query.dim() - positions.dim() <= 2:
+            if positions.dim() > 1 and 1 < self._settings.axes == positions.shape[0]:
+                raise ArgumentError(
+                    f"RotaryEmbedding: positions of the shape {tuple(positions.shape)} have a row for each of the "
+                    "dictionary's sections, and this layer takes one position for each token. For text, pass one row. "
+                    "For images, pass the model's own cosines and sines to ops.apply_rotary."
+                )
             # Flat positions for batched queries, or the other way round.
             for tokens in (query.shape[:-1], query.shape[:-2]):
                 if tokens and _same_tokens(tokens, positions.shape):
@@ -139,38 +146,45 @@ def _same_tokens(one: torch.Size, other: torch.Size) -> bool:
     return len(ours) <= 1 or len(theirs) <= 1 or ours == theirs
 
 
-def _checked(head_size: int, rotary_dim: int, max_position: int, base: float, dtype: torch.dtype) -> scalings.Rope:
-    if not isinstance(rotary_dim, int) or rotary_dim % 2 or not 0 < rotary_dim <= head_size:
-        raise ArgumentError(f"rotary_dim is {rotary_dim!r}. Pass an even number from 2 to the head size, {head_size}.")
-    if max_position is None or base is None or not (max_position >= 1 and 0 < base < math.inf):
-        raise ArgumentError(f"max_position is {max_position} and base is {base}. Both must be positive numbers.")
-    if dtype not in FLOATS:
-        raise ArgumentError(f"The rotary table's dtype is {dtype}. Pass float16, bfloat16 or float32.")
-    return scalings.Rope(rotary_dim, max_position, base)
-
-
 _SHARED: dict[Any, tuple[RotaryEmbedding, Tensor]] = {}
 _SHARED_LOCK = threading.Lock()
+_USUAL_BASE = 10000
 
 
 def get_rope(
     head_size: int,
-    rotary_dim: int,
-    max_position: int,
-    base: float,
+    rotary_dim: int | None = None,
+    max_position: int | None = None,
+    base: float | None = None,
     is_neox_style: bool = True,
     rope_scaling: Mapping[str, Any] | None = None,
     dtype: torch.dtype | None = None,
+    *,
+    rope_parameters: Mapping[str, Any] | None = None,
 ) -> RotaryEmbedding:
-    """The one layer for these settings and the default device. It is kept for the life of the process."""
-    dtype = dtype or torch.get_default_dtype()
-    rope = _checked(head_size, rotary_dim, max_position, base, dtype)
-    scaling = scalings.parse(rope_scaling, rope, head_size)
-    key = (head_size, rope, bool(is_neox_style), scaling, dtype, torch.get_default_device())
+    """The one layer for these settings and the default device. It is kept for the life of the process.
+
+    `get_rope(head_size, max_position=..., rope_parameters=...)` takes the base and the rotary dimension from the
+    dictionary, as vLLM does. Where that has neither, the base is 10000 and the whole head turns.
+    """
+    if max_position is None or isinstance(max_position, bool):
+        raise ArgumentError(
+            "get_rope needs max_position, and its second argument is rotary_dim. "
+            "Call get_rope(head_size, max_position=..., rope_parameters=...), with these names."
+        )
+    if rope_scaling is not None and rope_parameters is not None:
+        raise ArgumentError("get_rope has both rope_scaling and rope_parameters. They mean the same, so pass one.")
+    dictionary = rope_parameters if rope_scaling is None else rope_scaling
+    has_base = base is not None or (isinstance(dictionary, Mapping) and dictionary.get("rope_theta") is not None)
+    if not has_base and rotary_dim is None and rope_scaling is None:
+        base = _USUAL_BASE
+    settings = parse(dictionary, head_size, rotary_dim, max_position, base)
+    rope, dtype = settings.rope, dtype or torch.get_default_dtype()
+    key = (head_size, settings, bool(is_neox_style), dtype, torch.get_default_device())
     with _SHARED_LOCK:
         if key not in _SHARED or not _intact(*_SHARED[key]):
             layer = RotaryEmbedding(
-                head_size, rotary_dim, max_position, base, is_neox_style, dtype, rope_scaling=rope_scaling
+                head_size, 2 * rope.pairs, max_position, rope.base, is_neox_style, dtype, rope_scaling=dictionary
             )
             layer._shared = True
             _SHARED[key] = layer, layer.cos_sin_cache

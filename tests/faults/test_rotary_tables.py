@@ -99,7 +99,7 @@ def test_scaling_dropped_each_table_is_that_of_transformers(name):
 def test_scaling_dropped_the_cases_cover_what_transformers_knows():
     assert set(ROPE_INIT_FUNCTIONS) <= set(SCALINGS)
     tried = {key for name in SCALINGS for key in config_of(name).rope_parameters}
-    assert set(RopeParameters.__annotations__) - tried <= {"mrope_section"}  # which is refused
+    assert set(RopeParameters.__annotations__) - tried <= {"mrope_section"}  # test_rotary_families.py has it
 
 
 @pytest.mark.parametrize("spelling", ["type", "rope_type"])
@@ -117,14 +117,19 @@ def test_scaling_dropped_phis_old_name_and_magnitudes(max_position, magnitude):
 @pytest.mark.parametrize(
     ("scaling", "message"),
     [
-        ({"type": "yarm", "factor": 2}, "Did you mean 'yarn'"),
+        ({"type": "yarm", "factor": 2}, "unknown type 'yarm'. The types are: .*yarn"),
         ({"factor": 2}, "'default' does not know 'factor'"),
-        ({"type": "default", "mrope_section": [1, 1, 2]}, "mrope_section"),
-        ({"type": "dynamic", "factor": 1, "alpha": 1000}, "does not know 'alpha'"),
-        ({"type": "yarn", "factor": 2, "attn_factor": 2}, "Did you mean 'attention_factor'"),
-        ({"type": "yarn", "factor": 2, "llama_4_scaling_beta": 0.1}, "llama_4_scaling_beta"),
+        ({"type": "deepseek_yarn", "factor": 2}, "unknown type 'deepseek_yarn'"),
+        ({"type": "axial"}, "its row and its column"),
+        ({"type": "default", "mrope_section": 3}, "list of sizes"),
+        ({"type": "default", "interleaved": True}, "does not know 'interleaved'"),
+        ({"type": "linear", "factor": 1, "alpha": 1000}, "does not know 'alpha'"),
+        ({"type": "dynamic", "factor": 2, "mscale": 2}, "does not know 'mscale'"),
+        ({"type": "dynamic"}, "'factor' or 'alpha'"),
+        ({"type": "yarn", "factor": 2, "extrapolation_factor": 2}, "does not know 'extrapolation_factor'"),
+        ({"type": "default", "partial_rotary_factor": 4.0}, "turns 64 columns"),
         ({"type": "linear", "rope_type": "yarn", "factor": 2}, "'rope_type' or 'type' alone"),
-        ({"full_attention": {"type": "linear", "factor": 2}}, r"Pass one: rope_scaling\['full_attention'\]"),
+        ({"full": {"type": "linear", "factor": 2}, "sliding": {}}, "each type of layer: 'full', 'sliding'"),
         ({"type": "linear"}, "needs 'factor'"),
         ({"type": "linear", "factor": "2"}, "positive number"),
         ({"type": "linear", "factor": 0}, "positive number"),
@@ -140,8 +145,9 @@ def test_scaling_dropped_phis_old_name_and_magnitudes(max_position, magnitude):
 )
 def test_scaling_dropped_what_cannot_be_honoured_is_refused(scaling, message):
     for make in (get_rope, RotaryEmbedding):
-        with pytest.raises(OpirError, match=message):
+        with pytest.raises(OpirError, match=message) as refusal:
             make(16, 8, 16, 10000, rope_scaling=scaling)
+        assert "Did you mean" not in str(refusal.value)  # a key or a type that looks alike makes another table
 
 
 @each_type
