@@ -14,12 +14,22 @@ from opir.runtime.config import CompilationConfig, CUDAGraphMode, checked_config
 
 @attrs.frozen
 class BatchDescriptor:
-    num_tokens: int = attrs.field()
+    """What kind of batch a call has. `num_tokens` picks the capture size; the other fields are for ops to read."""
 
-    @num_tokens.validator
-    def _check(self, _: Any, given: Any) -> None:
-        if not isinstance(given, int) or given < 0:
-            raise ArgumentError(f"BatchDescriptor: num_tokens is {given!r}. Pass the batch's number of tokens.")
+    num_tokens: int
+    num_reqs: int | None = None
+    uniform: bool = False
+    num_active_loras: int = 0
+    has_lora: bool = attrs.field(default=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        # It is part of a CUDA graph's key, so it holds only what compares by value.
+        counts = {"tokens": self.num_tokens, "reqs": 0 if self.num_reqs is None else self.num_reqs}
+        for name, given in (*counts.items(), ("active_loras", self.num_active_loras)):
+            if not isinstance(given, int) or given < 0:
+                raise ArgumentError(f"BatchDescriptor: num_{name} is {given!r}. Pass the batch's number of {name}.")
+        checked_type("BatchDescriptor", "uniform", self.uniform, bool)
+        checked_type("BatchDescriptor", "has_lora", self.has_lora, bool)
 
 
 @attrs.frozen
@@ -27,6 +37,11 @@ class ForwardContext:
     metadata: Any = None
     cudagraph_runtime_mode: CUDAGraphMode | None = None
     batch_descriptor: BatchDescriptor | None = None
+
+    @property
+    def attn_metadata(self) -> Any:
+        """vLLM's name for `metadata`."""
+        return self.metadata
 
 
 class _Context(threading.local):
@@ -66,11 +81,20 @@ def set_forward_context(
     *,
     cudagraph_runtime_mode: CUDAGraphMode | None = None,
     batch_descriptor: BatchDescriptor | None = None,
+    attn_metadata: Any = None,
+    num_tokens: int | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """For the calls within the block: `metadata` for splitting ops to read, and which CUDA graphs to use.
 
-    The mode defaults to the config's, and the token count to that of the first tensor argument.
+    The mode defaults to the config's, and the token count to that of the first tensor argument. As in vLLM,
+    `attn_metadata` is another name for `metadata`, and `num_tokens` makes a descriptor if none is given.
     """
+    if attn_metadata is not None:
+        if metadata is not None:
+            raise ArgumentError("set_forward_context has metadata and attn_metadata. They mean the same, so pass one.")
+        metadata = attn_metadata
+    if batch_descriptor is None and num_tokens is not None:
+        batch_descriptor = BatchDescriptor(num_tokens)
     if cudagraph_runtime_mode is not None:
         checked_type("set_forward_context", "cudagraph_runtime_mode", cudagraph_runtime_mode, CUDAGraphMode)
     if batch_descriptor is not None:
