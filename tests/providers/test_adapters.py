@@ -1,5 +1,6 @@
 """The adapters, against stand-ins with their libraries' signatures and arithmetic, which refuse what those misread."""
 
+import math
 import sys
 from types import SimpleNamespace
 
@@ -35,7 +36,8 @@ class FlashInfer:
     """The signatures of flashinfer-python 0.7.6."""
 
     def rmsnorm(self, input, weight, eps=1e-6, out=None, enable_pdl=None):
-        usable(input, weight)
+        usable(weight)
+        usable(input, alignment=math.gcd(128, input.shape[-1] * input.itemsize))
         assert input.dim() in (2, 3) and input.dtype == weight.dtype != torch.float32
         return (normed(input, eps) * weight.float()).to(input.dtype)
 
@@ -45,6 +47,7 @@ class FlashInfer:
 
     def apply_rope_with_cos_sin_cache_inplace(self, positions, query, key, head_size, cos_sin_cache, is_neox=True):
         assert cos_sin_cache.dtype == torch.float32 != query.dtype and key is not None
+        assert is_neox or len(cos_sin_cache) > len(positions)  # it loads past the end of a row
         rotate(positions, query, key, head_size, cos_sin_cache, is_neox)
 
 
@@ -134,6 +137,28 @@ def test_a_norm_is_served_only_in_the_order_that_the_library_rounds(adapters, pr
     with ir.set_priority([provider]):
         assert ops.rms_norm.dispatch(*args, **options).provider == (provider if serves else "native")
         assert_identical(ops.rms_norm(*args, **options), ops.rms_norm.native(*args, **options))
+
+
+@pytest.mark.parametrize("provider", ["flashinfer", "vllm"])
+@pytest.mark.parametrize("width", [8, 48, 64, 4096])
+@pytest.mark.parametrize("start", [0, 1, 8, 16, 32, 64])
+def test_a_slice_of_one_token_is_served_only_at_the_librarys_alignment(adapters, provider, width, start):
+    y = randn(1, width + 128)
+    y = y[:, -y.data_ptr() % 128 // 2 :]
+    args, options = (y[:, start : start + width], randn(width), 1e-6), {"multiply_in_fp32": True}
+    alignment = {8: 16, 48: 32, 64: 128, 4096: 128}[width] if provider == "flashinfer" else 16
+    with ir.set_priority([provider]):
+        assert ops.rms_norm.dispatch(*args, **options).provider == ("native" if 2 * start % alignment else provider)
+        assert_identical(ops.rms_norm(*args, **options), ops.rms_norm.native(*args, **options))
+
+
+@pytest.mark.parametrize("provider", ["flashinfer", "vllm"])
+@pytest.mark.parametrize("neox", [True, False])
+def test_a_rotary_kernel_gets_aligned_copies_of_slices_of_one_token(adapters, provider, neox):
+    y, positions = randn(1, 200), torch.ones(1, dtype=torch.int64, device=DEVICE)
+    args = positions, y[:, 1:129], y[:, 129:193], 64, randn(5, 65)[:, 1:], neox
+    with ir.set_priority([provider], strict=True):
+        assert_identical(ops.rotary_embedding(*args), ops.rotary_embedding.native(*args))
 
 
 @pytest.mark.parametrize("provider", ["flashinfer", "vllm"])

@@ -6,8 +6,10 @@ types, where that shows, so they serve no call of those ops.
 
 import functools
 import importlib
+import math
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from opir.ir import Reject, ops
@@ -43,7 +45,9 @@ def _takes_norm(
         and needs.rounds_once(x, multiply_in_fp32)
         and needs.contiguous(x=x, weight=weight)
         and (x.shape[-1] % 8 == 0 or Reject("needs rows of a multiple of 8 columns"))
-        and needs.aligned(16, x=x, weight=weight)
+        and needs.aligned(16, weight=weight)
+        # Its kernel for contiguous rows is compiled for this alignment, and a slice of one row counts as contiguous.
+        and needs.aligned(math.gcd(128, x.shape[-1] * x.itemsize), x=x)
     )
 
 
@@ -77,6 +81,8 @@ def _rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
 ) -> tuple[Tensor, Tensor | None]:
     positions, table = needs.looked_up(positions, cos_sin_cache)
+    if not is_neox:
+        table = F.pad(table, (0, 0, 0, 1))  # for neighbouring pairs it loads half a vector past the end of a row
     heads = [x for x in (query, key) if x is not None]
     queries, keys = (needs.as_matrix(x, len(positions)) for x in heads)
     _library().apply_rope_with_cos_sin_cache_inplace(positions, queries, keys, head_size, table.float(), bool(is_neox))
