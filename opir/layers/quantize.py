@@ -1,5 +1,7 @@
 """Converting a model's linear layers to fp8, in place."""
 
+import collections
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from opir.errors import ArgumentError, OpirError
 from opir.ir import ops
 from opir.ir.ops.linear import has_fp8
-from opir.layers import survey
+from opir.layers import lora, survey
 from opir.layers.fp8 import Fp8Linear, check_saved
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ def quantize_fp8(
     *,
     calibration: Iterable[Any] | Callable[[nn.Module], Any] | None = None,
 ) -> Conversion:
-    """Replace each `nn.Linear` in `model` with an `Fp8Linear`, one at a time. If it refuses, nothing has changed.
+    """Replace each `nn.Linear` in `model` with an `Fp8Linear`. If a layer cannot be made, nothing has changed.
 
     `skip` names layers, or modules that hold them, by any run of the parts of their dotted names. Activations get a
     scale for each token. With `calibration` they get a static one, from the largest input that each layer sees in it:
@@ -52,19 +54,54 @@ def quantize_fp8(
     for names in places:
         _check_weight(names[0], model.get_submodule(names[0]).weight)  # type: ignore[arg-type]
     scales = {} if calibration is None else _calibrate(model, [names[0] for names in places], calibration)
-    for names in places:
-        layer = Fp8Linear.from_linear(model.get_submodule(names[0]), scales.get(names[0]))  # type: ignore[arg-type]
-        for name in names:
-            model.set_submodule(name, layer)
-    _share_equal_scales(model)
-    read = tuple(name for name, why in skipped.items() if why == survey.READ)
+    made = [_parked(model.get_submodule(names[0]), scales.get(names[0])) for names in places]
+    read = tuple(name for name, why in skipped.items() if why in (survey.READ, survey.EXTRA))
+    steps: list[Callable[[], Any]] = []
     if places or read:
-        model.register_load_state_dict_pre_hook(functools.partial(_before_loading, read))
-        model.register_load_state_dict_post_hook(_share_equal_scales)
+        steps += [functools.partial(_watch_loading, model, read)]
+    steps += [functools.partial(_install, model, names, layer) for names, layer in zip(places, made, strict=True)]
+    _to_the_end([*steps, functools.partial(_share_equal_scales, model)])
     done = Conversion(tuple(name for names in places for name in names), skipped)
-    if set(skipped.values()) - {survey.SKIPPED} or not places:
+    if set(skipped.values()) - {survey.SKIPPED, lora.ADAPTER} or not places:
         log.warning("%s", done)
     return done
+
+
+def _parked(linear: Any, input_scale: Tensor | None) -> Fp8Linear:
+    """The new layer, which waits in the host's memory so that a GPU never holds both copies of the model."""
+    layer = Fp8Linear.from_linear(linear, input_scale)
+    # The model's code may have left notes of its own on the layer.
+    vars(layer).update({name: value for name, value in vars(linear).items() if not hasattr(layer, name)})
+    return layer if layer.weight.is_meta else _moved(layer, torch.device("cpu"))
+
+
+@torch.inference_mode(False)  # as in from_linear
+def _moved(layer: Fp8Linear, device: torch.device) -> Fp8Linear:
+    return layer.to(device)
+
+
+def _install(model: nn.Module, names: list[str], layer: Fp8Linear) -> None:
+    _moved(layer, model.get_submodule(names[0]).weight.device)  # type: ignore[arg-type]
+    for name in names:
+        lora.protect(model.get_submodule(name.rpartition(".")[0]))
+        model.set_submodule(name, layer)
+
+
+def _watch_loading(model: nn.Module, read: tuple[str, ...]) -> None:
+    model.register_load_state_dict_pre_hook(functools.partial(_before_loading, read))
+    model.register_load_state_dict_post_hook(_share_equal_scales)
+
+
+def _to_the_end(steps: list[Callable[[], Any]]) -> None:
+    """Each step frees an old weight, so there is no way back: an interrupt is raised after the last. Any may repeat."""
+    pending = collections.deque(steps)
+    try:
+        while pending:
+            pending[0]()
+            pending.popleft()
+    finally:
+        for step in pending:
+            step()
 
 
 def check_device(device: torch.device) -> None:
@@ -108,18 +145,16 @@ def _calibrate(model: nn.Module, names: list[str], calibration: Any) -> dict[str
 
         return model.get_submodule(name).register_forward_pre_hook(record, with_kwargs=True)
 
-    hooks, training = list(map(watch, names)), {module: module.training for module in model.modules()}
-    try:
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        for name in names:
+            undo.enter_context(watch(name))
         model.eval()  # so that running statistics stay as they are
         if callable(calibration):
             calibration(model)
         for inputs in () if callable(calibration) else calibration:
             model(**inputs) if isinstance(inputs, Mapping) else model(*inputs if type(inputs) is tuple else [inputs])
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, was in training.items():
-            module.training = was
     if names and not largest:
         raise ArgumentError("quantize_fp8: the calibration reached no layer. Pass at least one input.")
     for name, seen in largest.items():

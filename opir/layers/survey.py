@@ -1,23 +1,20 @@
 """Which of a model's linear layers can be replaced with no change but the rounding."""
 
 import collections
-import dis
-import functools
 import inspect
-import re
-import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
 
 from opir import _torch
 from opir.errors import ArgumentError, UnknownNameError, choices
+from opir.layers import lora, weight_reads
 
 USUAL_SKIP = ("lm_head",)
 SKIPPED = "named in skip"
 READ = "a module that holds it may read its weight directly"
+EXTRA = "it holds more than a weight and a bias"
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -29,10 +26,13 @@ def layers(model: nn.Module, skip: Iterable[str]) -> tuple[list[list[str]], dict
         if isinstance(module, nn.Linear):
             names_of[module].append(name)
     owners = collections.Counter(id(own) for module in model.modules() for own in module.parameters(recurse=False))
+    suspects = weight_reads.suspects(model, trusted=lora.own_modules(model))
     places, skipped = [], dict[str, str]()
     for layer, names in names_of.items():
         wanted = not any(_covers(pattern, name) for pattern in patterns for name in names)
-        if why := _against(model, layer, names, owners) if wanted else SKIPPED:
+        holders = [holder for name in names for holder in _holders(model, name)]
+        why = (lora.against(layer, holders) or _against(layer, holders, owners)) if wanted else SKIPPED
+        if why := why or (READ if any(_is_read(model, name, suspects) for name in names) else None):
             skipped |= dict.fromkeys(names, why)
         else:
             places.append(names)
@@ -55,53 +55,35 @@ def _checked_skip(model: nn.Module, skip: Iterable[str]) -> tuple[str, ...]:
     return patterns  # type: ignore[return-value]
 
 
-def _against(model: nn.Module, layer: nn.Linear, names: list[str], owners: Mapping[int, int]) -> str | None:
+def _against(layer: nn.Linear, holders: list[nn.Module], owners: Mapping[int, int]) -> str | None:
     if type(layer) is not nn.Linear:
         return f"it is a {type(layer).__name__}, which may do more than nn.Linear"
     if _torch.has_hooks(layer) or "forward" in vars(layer):
         return "it has hooks, which would be lost"
     if type(layer.weight) is not nn.Parameter or layer.weight.dtype not in _DTYPES:
         return "its weight is not a plain parameter in float16, bfloat16 or float32"
+    if layer.weight.is_meta and any(_torch.has_hooks(holder) or "_hf_hook" in vars(holder) for holder in holders):
+        return "its weight is offloaded, and a hook may load it"
     if any(owners[id(own)] > 1 for own in layer.parameters()):
         return "its weight is tied to another module's"
     if any(size == 0 or size % 16 for size in layer.weight.shape):
         return f"fp8 products need multiples of 16, and it is {layer.out_features} by {layer.in_features}"
-    return READ if any(_weight_is_read(model, name) for name in names) else None
+    own = (*layer.named_parameters(), *layer.named_buffers(), *layer.named_children())
+    return EXTRA if {name for name, _ in own} - {"weight", "bias"} else None
 
 
-def _weight_is_read(model: nn.Module, name: str) -> bool:
-    """Code that goes round the layer's `forward` would take the fp8 values without their scale."""
+def _holders(model: nn.Module, name: str) -> list[nn.Module]:
     parts = name.split(".")
-    for depth in range(len(parts)):
-        holder: Any = type(model.get_submodule(".".join(parts[:depth])))
-        code = getattr(inspect.unwrap(holder.forward), "__code__", None)
-        # The parent may reach the weight through a variable. Elsewhere only the path as a whole counts.
-        if code and depth == len(parts) - 1 and {parts[-1], "weight"} <= set(code.co_names):
-            return True
-        path = [part for part in parts[depth:] if not part.isdigit()]
-        if path and f".self.{'.'.join(path)}.weight." in _attributes_read(holder):
-            return True
-    return False
+    return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
 
 
-@functools.lru_cache(maxsize=64)
-def _attributes_read(holder: type) -> str:
-    """The attributes that `forward` and the methods that it calls look up, in order and between dots."""
-    methods, names = ["forward"], []
-    for method in methods:  # it grows as they are found
-        for function in (vars(owner)[method] for owner in holder.__mro__ if method in vars(owner)):
-            function = inspect.unwrap(getattr(function, "fget", function))
-            found = list(_lookups(function.__code__)) if inspect.isfunction(function) else []
-            methods += [name for name in dict.fromkeys(found) if name not in methods and not hasattr(nn.Module, name)]
-            names += [*found, ""]
-    # These are the same in fp8.
-    return re.sub(r"\.weight\.(?=(device|shape|size)\.)", ".", f".{'.'.join(names)}.")
-
-
-def _lookups(code: types.CodeType) -> Iterator[str]:
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR") or step.argval == "self":
-            yield step.argval
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _lookups(inner)
+def _is_read(model: nn.Module, name: str, suspects: set[nn.Module]) -> bool:
+    """A wrapper hands out its base layer's weight as its own, so the base layer is judged in the wrapper's place."""
+    outer, _, last = name.rpartition(".")
+    parent = model.get_submodule(outer)
+    if model.get_submodule(name) in suspects:
+        return True
+    if lora.is_wrapper(parent):
+        return bool(outer) and _is_read(model, outer, suspects)
+    code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
+    return code is not None and {last, "weight"} <= set(code.co_names)

@@ -166,21 +166,22 @@ def test_a_gpu_without_fp8_is_named(monkeypatch):
         opir.quantize_fp8(mlp()) if DEVICE == "cuda" else quantize.check_device(torch.device("cuda"))
 
 
-def test_each_old_weight_is_freed_before_the_next_layer_is_converted(monkeypatch):
-    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
-    old, alive, convert = [weakref.ref(layer.weight) for layer in model], [], Fp8Linear.from_linear
+def test_each_old_weight_is_freed_before_the_next_layer_goes_to_its_device(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))).to(DEVICE)
+    old, alive, install = [weakref.ref(layer.weight) for layer in model], [], quantize._install
 
-    def counting(*args):
-        alive.append(sum(weight() is not None for weight in old))
-        return convert(*args)
+    def counting(model, names, layer):
+        alive.append((sum(weight() is not None for weight in old), layer.weight.device.type))
+        return install(model, names, layer)
 
-    monkeypatch.setattr(Fp8Linear, "from_linear", counting)
+    monkeypatch.setattr(quantize, "_install", counting)
     gc.disable()
     try:
-        opir.quantize_fp8(model, calibration=[torch.ones(1, 16)])
+        opir.quantize_fp8(model, calibration=[torch.ones(1, 16, device=DEVICE)])
     finally:
         gc.enable()
-    assert alive == [4, 3, 2, 1]
+    assert alive == [(count, "cpu") for count in (4, 3, 2, 1)]
+    assert {parameter.device.type for parameter in model.parameters()} == {DEVICE}
 
 
 @pytest.mark.parametrize("static", [False, True])

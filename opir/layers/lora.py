@@ -1,0 +1,46 @@
+"""What a conversion needs to know of peft's wrappers. They are told by their attributes, so peft is not imported."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from torch import nn
+
+from opir.errors import OpirError
+
+ADAPTER = "it belongs to an adapter"
+_USE_THE_WEIGHT = {"merge": "merge an adapter into", "update_layer": "add an adapter to"}
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return hasattr(type(module), "adapter_layer_names")
+
+
+def own_modules(model: nn.Module) -> set[nn.Module]:
+    """The wrappers and peft's modules within them. `against` answers for the weights that their code reads."""
+    wrappers = set(filter(is_wrapper, model.modules()))
+    within = (module for wrapper in wrappers for module in wrapper.modules())
+    return wrappers | {module for module in within if type(module).__module__.startswith("peft.")}
+
+
+def against(layer: nn.Module, holders: Iterable[Any]) -> str | None:
+    """Why `layer` must stay. Of all that a wrapper holds, only the base layer of a plain LoRA is merely called."""
+    for wrapper in filter(is_wrapper, holders):
+        if dict(wrapper.named_children()).get("base_layer") is not layer:
+            return ADAPTER
+        kind = type(wrapper)
+        if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or wrapper.lora_variant:
+            return "its adapter is not a plain LoRA, and may read its weight; call merge_and_unload() first"
+        if wrapper.merged:
+            return "an adapter is merged into it, and could not be taken out again; call merge_and_unload() first"
+    return None
+
+
+def protect(parent: nn.Module) -> None:
+    """Make the wrapper of a converted layer refuse what would treat the fp8 values as the weight."""
+    for method, action in _USE_THE_WEIGHT.items() if is_wrapper(parent) else ():
+        setattr(parent, method, functools.partial(_refuse, action))
+
+
+def _refuse(action: str, /, *_: Any, **__: Any) -> NoReturn:
+    raise OpirError(f"Cannot {action} a layer whose weight is in fp8. Do that before quantize_fp8.")
