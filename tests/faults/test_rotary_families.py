@@ -68,9 +68,10 @@ def own_table(layer, length=ROWS, **layer_type):
             layer.mrope_section = [pairs - pairs // 3 * 2, pairs // 3, pairs // 3]  # the default fits another head
         sections = layer.mrope_section
         positions = positions.expand(len(sections) if isinstance(sections, list) else 3, 1, -1)
-    elif hasattr(layer, "recomposition_frequencies"):  # a row and a column
-        positions = positions.expand(2, 1, -1)
-    result = layer(torch.zeros(1), positions, **layer_type)
+    try:
+        result = layer(torch.zeros(1), positions, **layer_type)
+    except IndexError:  # it takes a row and a column
+        result = layer(torch.zeros(1), positions.expand(2, 1, -1), **layer_type)
     if isinstance(result, torch.Tensor):  # complex
         return torch.cat([result.real[0], result.imag[0]], -1)
     cos, sin = (half.reshape(length, -1) for half in result)

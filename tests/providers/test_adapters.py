@@ -14,6 +14,8 @@ from opir.ir import ops, plugins, registry
 from opir.providers.adapters import _common, flashinfer, liger, vllm
 from tests.helpers import DEVICE, assert_identical, randn
 
+NORM_ALIGNMENT = flashinfer._NORM_ALIGNMENT
+
 
 def usable(*tensors, alignment=16):
     assert all(t.numel() and t.is_contiguous() and t.data_ptr() % alignment == 0 for t in tensors)
@@ -37,7 +39,7 @@ class FlashInfer:
 
     def rmsnorm(self, input, weight, eps=1e-6, out=None, enable_pdl=None):
         usable(weight)
-        usable(input, alignment=math.gcd(128, input.shape[-1] * input.itemsize))
+        usable(input, alignment=math.gcd(flashinfer._NORM_ALIGNMENT, input.shape[-1] * input.itemsize))
         assert input.dim() in (2, 3) and input.dtype == weight.dtype != torch.float32
         return (normed(input, eps) * weight.float()).to(input.dtype)
 
@@ -111,6 +113,8 @@ def adapters(monkeypatch):
     )
     monkeypatch.setattr(_common, "has_gpu", lambda: True)
     monkeypatch.setattr(_common, "DEVICE_TYPE", DEVICE)
+    if DEVICE == "cpu":  # where a new tensor is aligned to 64 bytes, and to 128 by chance
+        monkeypatch.setattr(flashinfer, "_NORM_ALIGNMENT", 64)
     monkeypatch.setattr(vllm, "_C", Vllm())
     monkeypatch.setitem(sys.modules, "flashinfer", FlashInfer())
     for name in liger._MODULES:
@@ -142,7 +146,8 @@ def test_a_norm_is_served_only_in_the_order_that_the_library_rounds(adapters, pr
 @pytest.mark.parametrize("provider", ["flashinfer", "vllm"])
 @pytest.mark.parametrize("width", [8, 48, 64, 4096])
 @pytest.mark.parametrize("start", [0, 1, 8, 16, 32, 64])
-def test_a_slice_of_one_token_is_served_only_at_the_librarys_alignment(adapters, provider, width, start):
+def test_a_slice_of_one_token_is_served_only_at_the_librarys_alignment(adapters, monkeypatch, provider, width, start):
+    monkeypatch.setattr(flashinfer, "_NORM_ALIGNMENT", NORM_ALIGNMENT)
     y = randn(1, width + 128)
     y = y[:, -y.data_ptr() % 128 // 2 :]
     args, options = (y[:, start : start + width], randn(width), 1e-6), {"multiply_in_fp32": True}

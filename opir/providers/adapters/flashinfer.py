@@ -18,6 +18,7 @@ from opir.providers.adapters import _common as needs
 from opir.providers.rows.flow import FLOATS, HALVES
 
 _HEAD_SIZES = (64, 128, 256, 512)
+_NORM_ALIGNMENT = 128
 
 
 def _available() -> Verdict:
@@ -47,7 +48,7 @@ def _takes_norm(
         and (x.shape[-1] % 8 == 0 or Reject("needs rows of a multiple of 8 columns"))
         and needs.aligned(16, weight=weight)
         # Its kernel for contiguous rows is compiled for this alignment, and a slice of one row counts as contiguous.
-        and needs.aligned(math.gcd(128, x.shape[-1] * x.itemsize), x=x)
+        and needs.aligned(math.gcd(_NORM_ALIGNMENT, x.shape[-1] * x.itemsize), x=x)
     )
 
 
