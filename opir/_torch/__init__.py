@@ -9,6 +9,7 @@ from opir._torch.distributed import *
 from opir._torch.dynamo import *
 from opir._torch.eager import *
 from opir._torch.fakes import *
+from opir._torch.guards import *
 from opir._torch.inductor import *
 from opir._torch.modules import *
 from opir._torch.ops import *

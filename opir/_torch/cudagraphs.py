@@ -24,6 +24,12 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
 
 
+def tree_contexts(structure: Any) -> list[Any]:
+    """What a pytree's structure holds besides its types, such as the keys of its dictionaries."""
+    below = [context for child in structure.children() if child.num_children for context in tree_contexts(child)]
+    return [structure.context, *below] if structure.context else below
+
+
 def unowned_view(tensor: Tensor) -> Tensor:
     """The same memory, which the allocator may hand out again all the same."""
     storage = tensor.untyped_storage()

@@ -7,14 +7,14 @@ import itertools
 import threading
 import time
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from opir._torch.eager import F
-from opir._torch.inductor import _in_cache_key
+from opir._torch.inductor import _in_cache_key, inductor_mode_options
 from opir._torch.patches import _size_oblivious_helpers
 from opir.errors import OpirError
 
@@ -117,12 +117,23 @@ def follow_graph_breaks() -> None:
         frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
 
 
-def last_compiled(function: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The rewritten bytecode that Dynamo last ran for `function`, callable with no guard check."""
+def compiled_for(function: Callable[..., Any], *args: Any) -> Callable[..., Any] | None:
+    """Dynamo's rewritten `function` whose guards hold for these arguments, callable with no guard check.
+
+    The order of Dynamo's entries says nothing of which one ran last, since a process can turn its reordering off.
+    """
     from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
-    entries = _debug_get_cache_entry_list(function.__code__)  # most recently used first
-    return types.FunctionType(entries[0].code, function.__globals__, closure=function.__closure__) if entries else None
+    given = dict(zip(function.__code__.co_varnames, args, strict=False))
+    for entry in _debug_get_cache_entry_list(function.__code__):
+        if entry.code is not None and entry.guard_manager.check(given):
+            return types.FunctionType(entry.code, function.__globals__, closure=function.__closure__)
+    return None
+
+
+def is_internal(kind: type) -> bool:
+    """Is the class part of PyTorch's machinery, such as an op or a compiler's context?"""
+    return kind.__module__.startswith("torch._")
 
 
 class _Compiling(threading.local):
@@ -145,8 +156,9 @@ def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Ca
         # The end first, so that no thread starts what would not be undone.
         callbacks.register_end_callback(lambda _: _UNDO.close())
         callbacks.register_start_callback(_on_compile_start)
-    outer, _COMPILING.setting = _COMPILING.setting, setting
+    outer = _COMPILING.setting
     try:
+        _COMPILING.setting = setting
         return compiled(*args)
     except Exception as error:
         # Dynamo wraps what a backend raises.
@@ -160,15 +172,40 @@ def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Ca
 @contextlib.contextmanager
 def marked_as_compiling() -> Iterator[None]:
     """As torch 2.13 does itself. Unmarked, a backend's FX tracing makes other threads' compiled functions raise."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    before = torch.compiler._is_compiling_flag
     try:
+        torch.compiler._is_compiling_flag = True
         yield
     finally:
         torch.compiler._is_compiling_flag = before
 
 
+@contextlib.contextmanager
+def settings_survive_interrupt() -> Iterator[None]:
+    """A compile changes many of PyTorch's settings for a while, and an interrupt can skip the undoing of one."""
+    import torch._dynamo
+    import torch._functorch.config
+    import torch._inductor.config
+
+    configs: list[Any] = [torch._dynamo.config, torch._functorch.config, torch._inductor.config, torch.compiler.config]
+    before = [config.get_config_copy() for config in configs]
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        for config, settings in zip(configs, before, strict=True):
+            for name, held in config.get_config_copy().items():
+                if held != settings[name]:
+                    setattr(config, name, settings[name])
+        raise
+
+
 def is_compile_error(error: Exception) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def is_tracing_error(error: Exception) -> bool:
+    """Did Dynamo refuse the code itself, before any backend ran?"""
+    return isinstance(error, torch._dynamo.exc.Unsupported | torch._dynamo.exc.UserError)
 
 
 @contextlib.contextmanager
@@ -195,8 +232,31 @@ def varying(dims: Sequence[tuple[Tensor, int]], oblivious: bool) -> Iterator[Non
 
 def is_static_input(node: fx.Node) -> bool:
     """Did Dynamo reach this graph input through a module, or was its address marked as fixed?"""
-    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    marked = node.meta.get(_STATIC) or node.meta.get("tensor_dict", {}).get(_STATIC)
     return bool(marked) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+
+
+_STATIC = "_dynamo_static_input_type"
+
+
+def alignment_checked(graph: fx.Graph) -> contextlib.AbstractContextManager[None]:
+    """Have Inductor, within the block, check the alignment of the graph's weights at each call, as of other inputs.
+
+    Its GPU kernels take a static input to stay 16-byte aligned, and nothing guards that. So the marks are moved to
+    where only `is_static_input` finds them. Inductor then runs on an aligned copy of a weight that needs one.
+    """
+    for node in graph.find_nodes(op="placeholder"):
+        if _STATIC in (marks := node.meta.get("tensor_dict", {})):
+            node.meta["tensor_dict"] = marks = dict(marks)
+            node.meta[_STATIC] = marks.pop(_STATIC)
+    return _in_cache_key("alignment checked")
+
+
+def has_own_cudagraphs(mode: str | None, options: Mapping[str, Any] | None) -> bool:
+    """Do these arguments of `torch.compile` ask Inductor for CUDA graphs?"""
+    from torch._inductor import config
+
+    return bool({**inductor_mode_options(mode), **(options or {})}.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
 def seconds_in_dynamo() -> float:

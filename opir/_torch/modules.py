@@ -43,6 +43,11 @@ def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:
     """The hooks that run before or after the `forward` of `root` and its submodules."""
     yield from torch.nn.modules.module._global_forward_pre_hooks.values()
     yield from torch.nn.modules.module._global_forward_hooks.values()
-    for module in root.modules():
-        yield from module._forward_pre_hooks.values()
-        yield from module._forward_hooks.values()
+    # It may run at each token, and `root.modules()` takes several times as long.
+    seen, pending = set(), [root]
+    while pending:
+        if id(module := pending.pop()) not in seen:
+            seen.add(id(module))
+            pending += [child for child in module._modules.values() if child is not None]
+            if module._forward_pre_hooks or module._forward_hooks:
+                yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())

@@ -4,6 +4,7 @@ Sliding-window layers are kept at full length here, and the model's mask makes t
 layers count in Python and roll their rows, which one fixed graph cannot follow.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,27 @@ def fill(cache: Any, history: History) -> None:
             # A mask does not hide a NaN that an earlier sequence left.
             target.zero_()[: len(source), :, : source.shape[2]] = source
     set_length(cache, history[0][0].shape[2])
+
+
+def clear(cache: Any, length: int) -> None:
+    """Make a static cache hold `length` tokens of zeros."""
+    for layer in cache.layers:
+        layer.keys.zero_(), layer.values.zero_()
+    set_length(cache, length)
+
+
+def windows(model: Any) -> list[int | None]:
+    """How many tokens each layer of the model's usual cache shows to a step, the new one included. None for all."""
+    return [getattr(layer, "sliding_window", None) for layer in transformers().DynamicCache(config=model.config).layers]
+
+
+def spoil_hidden_rows(cache: Any, length: int, windows: Sequence[int | None]) -> None:
+    """Put large values in the rows that the step after `length` tokens must not see."""
+    for layer, window in itertools.zip_longest(cache.layers, windows[: len(cache.layers)]):
+        # Not a constant, which a norm could take away again.
+        large = 1000 * torch.arange(layer.values.shape[3], device=layer.values.device).cos()
+        layer.values[:, :, length + 1 :] = large
+        layer.values[:, :, : max(length + 1 - window, 0) if window else 0] = large
 
 
 def set_length(cache: Any, length: int) -> None:

@@ -1,7 +1,8 @@
 """The compiled decode step of a model, with the static cache that it runs on."""
 
+import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -11,14 +12,17 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import NoProviderError, UnknownNameError
 from opir.hf import caches
+from opir.hf.failures import Failures
 from opir.hf.library import cache_keyword, first_line
 from opir.hf.support import Unsupported
-from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
+from opir.runtime.guards import GuardedBackend
 
 _SHORTEST_CACHE = 1024
 _TOKENS_IN_SHORTEST_CACHE = 32768
 """Large batches start with a shorter cache."""
+_MOST_STEPS = 8
+"""A decoder keeps the compiled steps of this many states of the model."""
 
 
 @attrs.frozen
@@ -31,6 +35,9 @@ class Progress:
     positions: Tensor
     """`[batch or 1, 1]`: those of the tokens that come next."""
 
+    def copy(self) -> "Progress":
+        return Progress(*_torch.tree_map_only(Tensor, Tensor.clone, (self.history, self.mask, self.positions)))
+
 
 def _step(model: Any, keyword: str, cache: Any, tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, keyword: cache}
@@ -42,9 +49,10 @@ def _step(model: Any, keyword: str, cache: Any, tokens: Tensor, positions: Tenso
 class Decoder:
     """Serves up to `rows` sequences of up to `capacity` tokens. All inputs of its graph keep their addresses."""
 
-    def __init__(self, model: Any, backend: Backend, like: caches.History, rows: int, capacity: int) -> None:
+    def __init__(self, model: Any, backend: GuardedBackend, like: caches.History, rows: int, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         device = like[0][0].device
+        self._model, self._backend = model, backend
         self._cache = caches.static_cache(model, like, rows, capacity)
         self._tokens, self._positions = (torch.zeros(rows, 1, dtype=torch.long, device=device) for _ in range(2))
         self._mask = torch.ones(rows, capacity, dtype=torch.bool, device=device)
@@ -53,15 +61,17 @@ class Decoder:
         for buffer in buffers:
             _torch.keeps_address(buffer)
         self._arguments = model, cache_keyword(model), self._cache, *buffers
-        self._source = _torch.with_own_code(_step)
-        self._guarded = self._unguarded = self._source
-        if backend.config.mode is CompilationMode.COMPILE:
-            mode = "reduce-overhead" if device.type == "cuda" else None
-            self._guarded = torch.compile(self._source, backend=backend, mode=mode, fullgraph=True, dynamic=False)
-        self._reports = backend.reports
+        self._compiles = backend.config.mode is CompilationMode.COMPILE
+        # Each is compiled once, so Dynamo's limit on recompiles never comes into it.
+        self._sources: collections.deque[Callable[..., Tensor]] = collections.deque(maxlen=_MOST_STEPS)
+        self._unguarded: Callable[..., Tensor] = _step
 
     def start(self, progress: Progress) -> None:
-        """Take over these sequences, and compile if the model is not as it was at the last start."""
+        """Take over these sequences, and compile if there is no step for the model as it is."""
+        if not self._compiles:
+            self._check_rows(_step)
+        elif not self.follow_model():
+            self._compile()
         batch, _, self.length, _ = progress.history[0][0].shape
         caches.fill(self._cache, progress.history)
         self._used = self._tokens.zero_()[:batch, 0]
@@ -70,25 +80,54 @@ class Decoder:
         if progress.mask is not None:
             self._mask[:batch, : self.length] = progress.mask
         self._positions.zero_()[:batch] = progress.positions
-        # Dynamo's guards are checked here, once: at each token they would cost more than the step's launch.
-        if self._trial_compiles() and self._trial_compiles():
-            raise Unsupported("the model's forward changes Python state at each step")
-        self._unguarded = _torch.last_compiled(self._source) or self._source
 
-    def _trial_compiles(self) -> bool:
-        """Take a step and go back. Did that need a new graph?"""
-        graphs = len(self._reports)
-        with _torch.no_recompile_limit():
-            _torch.call_compiled(self._guarded, self._arguments, contextlib.nullcontext)
-        self._positions.sub_(1)
-        caches.set_length(self._cache, self.length)
-        return len(self._reports) > graphs
+    def follow_model(self) -> bool:
+        """Switch to the step whose guards hold for the model as it is. Is there one?"""
+        with _as_compiled():
+            for source in self._sources:
+                if found := _torch.compiled_for(source, *self._arguments):
+                    self._unguarded = found
+                    return True
+        return not self._compiles
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """The fp32 logits that follow one more token in each sequence."""
+    def _compile(self) -> None:
+        mode = "reduce-overhead" if self._tokens.is_cuda else None
+        # The first step may set something up, so a second graph is allowed.
+        for _ in range(2):
+            source = _torch.with_own_code(_step)
+            compiled = torch.compile(source, backend=self._backend, mode=mode, fullgraph=True, dynamic=False)
+            self._prepare_trial(0)
+            with _torch.settings_survive_interrupt():
+                _torch.call_compiled(compiled, self._arguments, _torch.no_guard_shortcuts)
+            if found := _torch.compiled_for(source, *self._arguments):
+                self._check_rows(found)
+                self._sources.appendleft(source)
+                self._unguarded = found
+                return
+        raise Unsupported("the model's forward changes Python state at each step")
+
+    def _prepare_trial(self, length: int) -> None:
+        """No prompt has a part in a trial, so that none can make it fail."""
+        caches.clear(self._cache, length)
+        self._tokens.zero_(), self._positions.zero_(), self._mask.fill_(True)
+
+    def _check_rows(self, step: Callable[..., Tensor]) -> None:
+        """Refuse a step that reads a row which transformers' own cache would not have: unwritten, or past a window."""
+        windows = caches.windows(self._model)
+        length = min(2 * max((w for w in windows if w and w < self.capacity), default=0), self.capacity - 2)
+        self._prepare_trial(length)
+        clean = step(*self._arguments).nan_to_num()
+        self._prepare_trial(length)
+        caches.spoil_hidden_rows(self._cache, length, windows)
+        # Rows that are attended to swamp the logits. The margin is for kernels whose sums have no fixed order.
+        if not (step(*self._arguments).nan_to_num() - clean).norm() <= 0.05 * clean.norm():
+            raise Unsupported("the model's attention reads rows of a static cache that are empty or past its window")
+
+    def step(self, tokens: Tensor, eagerly: bool = False) -> Tensor:
+        """The fp32 logits that follow one more token in each sequence. No guard is checked."""
         self._used.copy_(tokens)
         self.length += 1
-        return self._unguarded(*self._arguments)[: tokens.shape[0]]
+        return (_step if eagerly else self._unguarded)(*self._arguments)[: tokens.shape[0]]
 
     def progress(self) -> Progress:
         """As views, which hold until the next `start`."""
@@ -103,41 +142,31 @@ class Decoders:
     def __init__(self, model: Any, config: CompilationConfig) -> None:
         # Every step is captured, and the loop may keep its logits.
         config = attrs.evolve(config, cudagraph_capture_sizes=(), cudagraph_borrow_outputs=False)
-        self.backend = Backend(config, tag=type(model).__name__)
+        self.backend = GuardedBackend(config, tag=type(model).__name__)
+        self.failures = Failures(model)
         self._model = model
         self._setting: Any = None
-        self._shapes: list[tuple[int, int]] = []
         self._by_rows: dict[int, Decoder] = {}
-        self._failure: str | None = None
-
-    def follow_model(self) -> None:
-        """Start afresh if the cache would now be of another kind. Otherwise, repeat an earlier refusal."""
-        model, kind = self._model, self._model.device.type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        setting = model.device, model.dtype, autocast, model.config._attn_implementation
-        if setting != self._setting:
-            self._setting, self._by_rows, self._failure = setting, {}, None
-        if self._failure:
-            raise Unsupported(self._failure)
 
     def started(self, progress: Progress, length: int) -> Decoder:
         """A decoder that has taken over these sequences, and has room for `length` tokens in each."""
         rows = _power_of_two(len(progress.history[0][0]))
         capacity = _power_of_two(max(length, min(_SHORTEST_CACHE, _TOKENS_IN_SHORTEST_CACHE // rows)))
-        shapes = [(held.shape[1], held.shape[3]) for pair in progress.history for held in pair]
-        if shapes != self._shapes:
-            self._shapes, self._by_rows = shapes, {}
-        # Tensors made in inference mode could not be written outside it, and it would need a graph of its own.
-        with torch.inference_mode(False), torch.no_grad(), self._refusing_on_failure():
+        held = [(t.shape[1], t.shape[3], t.dtype, t.device) for pair in progress.history for t in pair]
+        if (setting := (held, cache_keyword(self._model), caches.windows(self._model))) != self._setting:
+            self._setting, self._by_rows = setting, {}
+        self.failures.repeat((rows, capacity))
+        with _as_compiled(), self._refusing_on_failure((rows, capacity)):
             if rows in self._by_rows and self._by_rows[rows].capacity < capacity:
                 del self._by_rows[rows]
             if rows not in self._by_rows:
                 self._by_rows[rows] = Decoder(self._model, self.backend, progress.history, rows, capacity)
             self._by_rows[rows].start(progress)
+        self.failures.forget((rows, capacity))
         return self._by_rows[rows]
 
     @contextlib.contextmanager
-    def _refusing_on_failure(self) -> Iterator[None]:
+    def _refusing_on_failure(self, size: tuple[int, int]) -> Iterator[None]:
         try:
             yield
         except (NoProviderError, UnknownNameError):
@@ -146,10 +175,21 @@ class Decoders:
             self._by_rows = {}
             raise Unsupported("there is no memory for a static cache") from error
         except Exception as error:
-            cause = first_line(error)
-            self._by_rows = {}
-            self._failure = cause if isinstance(error, Unsupported) else f"the decode step cannot be compiled ({cause})"
-            raise Unsupported(self._failure) from error
+            refused, why = isinstance(error, Unsupported), first_line(error)
+            why = why if refused else f"the decode step cannot be compiled ({why})"
+            self._by_rows.pop(size[0], None)
+            self.failures.note(size, why, of_the_model=refused or _torch.is_tracing_error(error))
+            raise Unsupported(why) from error
+
+
+@contextlib.contextmanager
+def _as_compiled() -> Iterator[None]:
+    """Tensors made in inference mode could not be written outside it, and it would need a graph of its own."""
+    with (
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
+        torch.no_grad(),
+    ):
+        yield
 
 
 def _power_of_two(least: int) -> int:

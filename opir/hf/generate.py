@@ -59,7 +59,7 @@ class _Generate:
     def __init__(self, model: Any, config: CompilationConfig) -> None:
         self.model, self.config = model, config
         self.decoders = Decoders(model, config)
-        self._turn, self._running = threading.RLock(), False
+        self._turn = threading.RLock()
         self._said: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,13 +78,20 @@ class _Generate:
         try:
             return self._fast(args, kwargs)
         except Unsupported as refusal:
-            why = str(refusal)
-        if why and why not in self._said:
-            warnings.warn(f"opir leaves this call of generate to transformers' own loop: {why}.", stacklevel=2)
-            self._said.add(why)  # not before: where the warning is an error, it must be one at every call
-        return self.__wrapped__(*args, **kwargs)
+            why, streamed_prompt = str(refusal), refusal.streamed_prompt
+        call = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+        if streamed_prompt:
+            call.arguments["streamer"] = _PastPrompt(call.arguments["streamer"])
+        try:
+            if why and why not in self._said:
+                warnings.warn(f"opir leaves this call of generate to transformers' own loop: {why}.", stacklevel=2)
+                self._said.add(why)  # not before: where the warning is an error, it must be one at every call
+            return self.__wrapped__(*call.args, **call.kwargs)
+        finally:
+            self.decoders.failures.after_call()
 
     def _fast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.decoders.failures.before_call()
         if why := support.against_model(self.model):
             raise Unsupported(why)
         arguments = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
@@ -92,17 +99,37 @@ class _Generate:
         if why := support.against_arguments(self.model, arguments):
             raise Unsupported(why)
         _move_stop_strings(self.model, arguments)
-        # `generate` gives a custom loop no streamer. Holding it back also keeps the prompt from going out twice.
+        # `generate` gives a custom loop no streamer, and would send it the prompt.
         arguments["custom_generate"] = functools.partial(loop.run, self.decoders, arguments.pop("streamer", None))
+        if self._is_nested():
+            raise Unsupported("it was called from within another call on the same model")
         with self._turn:
-            if self._running:
-                raise Unsupported("it was called from within another call on the same model")
-            self.decoders.follow_model()
-            self._running = True
-            try:
-                return self.__wrapped__(**arguments)
-            finally:
-                self._running = False
+            result = self.__wrapped__(**arguments)
+        self.decoders.failures.after_call()
+        return result
+
+    def _is_nested(self) -> bool:
+        """Is this thread already in the model's fast loop? An interrupt could leave a flag set, but not a frame."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code is loop.run.__code__ and frame.f_locals["decoders"] is self.decoders:
+                return True
+        return False
+
+
+class _PastPrompt:
+    """Stands in for a streamer that has had the prompt, which transformers' loop would send again."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._skips = streamer, True
+
+    def put(self, tokens: Any) -> None:
+        if not self._skips:
+            self._streamer.put(tokens)
+        self._skips = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
 
 
 def _move_stop_strings(model: Any, arguments: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
 """Importing transformers, what differs between its releases, and its errors."""
 
+import functools
 import inspect
+import os
 from typing import Any
 
 from opir.errors import OpirError
@@ -19,6 +21,12 @@ def transformers() -> Any:
 def cache_keyword(model: Any) -> str:
     """The name under which the model's `forward` takes its KV cache."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+@functools.cache
+def folder() -> str:
+    """Where transformers' source lies, with a separator at the end."""
+    return os.path.join(os.path.dirname(transformers().__file__), "")
 
 
 def first_line(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 On a GPU the next step is queued before the host asks whether to go on, so the device never waits for the answer. Only
 that step is ever wasted: processors, criteria, the streamer and the random generator see what they would have seen.
+A streamer of the user's may write to a weight, which no guard would show, so the next step waits for it.
 """
 
 import math
@@ -11,14 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opir.errors import OpirError
-from opir.hf import caches, support
-from opir.hf.decoder import Decoder, Decoders, Progress
+from opir.hf import support
+from opir.hf.decoder import Decoders
 from opir.hf.library import cache_keyword, transformers
+from opir.hf.reply import Reply
 from opir.hf.support import Unsupported
-
-_FORESEEN_TOKENS = 2048
-"""`max_new_tokens` is often far more than a reply takes. The cache grows if a reply does pass this."""
 
 
 def run(
@@ -35,23 +33,33 @@ def run(
     config, library = generation_config, transformers()
     limits = [criterion for criterion in stopping_criteria if type(criterion) is library.MaxLengthCriteria]
     criteria = [criterion for criterion in stopping_criteria if type(criterion) is not library.MaxLengthCriteria]
-    limit = min((criterion.max_length for criterion in limits), default=1 << 62)
+    limit = _least(limits)
     if why := support.against_inputs(model, ids, config, inputs, limit - 1):
         raise Unsupported(why)
     if limit <= ids.shape[1] + 1:
         raise Unsupported  # with no step after the prompt, there is nothing to gain and nothing to say
-    foreseen = max(min(limit - 1, ids.shape[1] + _FORESEEN_TOKENS), getattr(config, "max_cache_len", None) or 0)
-    logits, decoder = _prefill(decoders, model, ids, inputs, foreseen)
+    own_streamer = support.runs_user_code(streamer)
+    watches = own_streamer or any(map(support.runs_user_code, (*logits_processor, *stopping_criteria)))
+    reply = Reply(decoders, model, inputs, watches)
+    try:
+        if streamer is not None:
+            streamer.put(ids.cpu())
+        if own_streamer and (why := support.against_model(model)):
+            raise Unsupported(why)
+        logits = reply.prefill(ids, limit, getattr(config, "max_cache_len", None) or 0)
+    except Unsupported as refusal:
+        refusal.streamed_prompt = streamer is not None
+        raise
 
-    processors = [_cheaper(processor, logits) for processor in logits_processor]
+    # The user's code may also change the settings of transformers' own processors and criteria.
+    processors = logits_processor if watches else [_cheaper(processor, logits) for processor in logits_processor]
     # A lone row ends the loop as it finishes.
     pads = len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     raw: Any = () if config.return_dict_in_generate and config.output_logits else None
     finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
     readback = _Readback(finished, streamer)
-    if streamer is not None:
-        streamer.put(ids.cpu())
+    runs_ahead = _runs_ahead(ids) and not own_streamer
     try:
         while True:
             processed = logits
@@ -65,46 +73,23 @@ def run(
             for criterion in criteria:
                 finished = finished | criterion(ids, scores)
             readback.send(finished := finished.bool(), tokens)
-            ahead = _runs_ahead(ids) and ids.shape[1] < limit and decoder.length < decoder.capacity
-            if ahead:
-                logits = decoder.step(tokens)
+            limit = _least(limits) if watches else limit
+            ahead = reply.step_ahead(tokens) if runs_ahead and ids.shape[1] < limit else None
             if readback.all_finished() or ids.shape[1] >= limit:
                 break
-            if not ahead:
-                decoder = decoder if decoder.length < decoder.capacity else _grown(decoders, decoder)
-                logits = decoder.step(tokens)
+            logits = reply.step(tokens) if ahead is None else ahead
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
             return ids
-        # The caller gets the cache that `generate` made, since the next call overwrites the decoder's.
-        keyword, held = cache_keyword(model), ids.shape[1] - 1
-        for layer, (keys, values) in enumerate(decoder.progress().history):
-            inputs[keyword].update(keys[:, :, :held], values[:, :, :held], layer)
-        output = library.generation.GenerateDecoderOnlyOutput
-        return output(sequences=ids, scores=scores, logits=raw, **{keyword: inputs[keyword]})
+        output, cache = library.generation.GenerateDecoderOnlyOutput, reply.cache(ids.shape[1] - 1)
+        return output(sequences=ids, scores=scores, logits=raw, **{cache_keyword(model): cache})
     finally:
         readback.close()
 
 
-def _prefill(
-    decoders: Decoders, model: Any, ids: Tensor, inputs: dict[str, Any], foreseen: int
-) -> tuple[Tensor, Decoder]:
-    mask, positions = inputs.get("attention_mask"), inputs["position_ids"]
-    logits, history = caches.prefill(
-        model, input_ids=ids, attention_mask=mask, position_ids=positions, **support.last_logits_only(model)
-    )
-    if not history or any(keys is None or keys.shape[2] != ids.shape[1] for keys, _ in history):
-        raise Unsupported("the model does not cache one key for each token in each layer")
-    return logits, decoders.started(Progress(history, mask, positions[:, -1:] + 1), foreseen)
-
-
-def _grown(decoders: Decoders, full: Decoder) -> Decoder:
-    try:
-        return decoders.started(full.progress(), full.capacity + 1)
-    except Unsupported as why:
-        # Tokens have gone out, so the stock loop cannot start again.
-        raise OpirError(f"Cannot go past {full.capacity} tokens, since {why}. Lower max_new_tokens.") from why
+def _least(limits: Sequence[Any]) -> int:
+    return min((criterion.max_length for criterion in limits), default=support.NO_LIMIT)
 
 
 def _runs_ahead(ids: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """What the fast loop can do. Each `against_` function gives the reason for the stock loop, or None."""
 
 import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.hf import caches
-from opir.hf.library import CACHE_KEYWORDS, cache_keyword, transformers
+from opir.hf.library import CACHE_KEYWORDS, cache_keyword, folder, transformers
 
 _OLDEST_RELEASE = (5, 17)
 _LOOP_METHODS = ("generate", "_sample", "_prefill", "_update_model_kwargs_for_generation")
@@ -25,10 +26,16 @@ _STOCK_SETTINGS = (
 )
 _KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_KEYWORDS)
 _LONGEST_PROBE = 1 << 20
+_INERT_PACKAGES = ("builtins", "collections", "queue", "asyncio", "numpy", "torch", "tokenizers")
+"""Their objects run no code of the user's, unless they are callable."""
+_TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
+NO_LIMIT = 1 << 62
 
 
 class Unsupported(Exception):
-    """The call is for the stock loop. Raised before a streamer, a processor or the random generator has seen it."""
+    """The call is for the stock loop. Raised before a processor or the random generator has seen it."""
+
+    streamed_prompt = False
 
 
 def setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
@@ -64,14 +71,19 @@ def against_model(model: Any) -> str | None:
         return why
     if own := next((name for name in _LOOP_METHODS if _overrides(model, name)), None):
         return f"{type(model).__name__} has its own {own}"
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return "the model lies on several devices"
+    return against_state(model)
+
+
+def against_state(model: Any) -> str | None:
+    """For what the user's code may change between two tokens."""
     if (attention := model.config.get_text_config(decoder=True)._attn_implementation) not in ("sdpa", "eager"):
         return f"the model's attention is {attention!r}; load it with attn_implementation='sdpa'"
     if model.training:
         return "the model is in training mode; call model.eval()"
-    if len({parameter.device for parameter in model.parameters()}) > 1:
-        return "the model lies on several devices"
     # Dynamo would miss a hook that comes after the compile. transformers leaves idle ones of its own behind.
-    if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in _torch.hooks(model)):
+    if not all(map(_is_stock_function, _torch.hooks(model))):
         return "the model has forward hooks"
     return None
 
@@ -106,11 +118,49 @@ def against_inputs(model: Any, ids: Tensor, config: Any, inputs: Mapping[str, An
     return None
 
 
+def position_limit(model: Any) -> int:
+    """The first position that the model may have no embedding for."""
+    return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or NO_LIMIT
+
+
+def runs_user_code(helper: Any) -> bool:
+    """Could this processor, criterion or streamer run code that is not transformers' own?"""
+    if helper is None:
+        return False
+    if not type(helper).__module__.startswith("transformers."):
+        return True
+    members = (member for base in type(helper).__mro__[:-1] for member in vars(base).values())
+    methods = (member for member in members if callable(member) and not isinstance(member, type))
+    if not all(inspect.ismethoddescriptor(m) or inspect.isbuiltin(m) or _is_stock_function(m) for m in methods):
+        return True
+    if isinstance(helper, list) and any(map(runs_user_code, helper)):
+        return True
+    return not all(map(_is_inert, vars(helper).values()))
+
+
+def _is_inert(held: Any) -> bool:
+    package = type(held).__module__.partition(".")[0]
+    if package == "transformers":
+        return not isinstance(held, torch.nn.Module)
+    return package in _INERT_PACKAGES and not callable(held)
+
+
+def _is_stock_function(function: Any) -> bool:
+    """By its file, since `functools.wraps` gives a replacement the module of the original."""
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    if file.startswith(_TORCH_FOLDER):  # such as `torch.no_grad`
+        return _is_stock_function(getattr(function, "__wrapped__", None))
+    return file.startswith(folder())
+
+
 def _overrides(model: Any, method: str) -> bool:
-    on_instance = method != "generate" and method in vars(model)
-    return on_instance or getattr(type(model), method, None) is not getattr(
-        transformers().GenerationMixin, method, None
-    )
+    if method != "generate" and method in vars(model):
+        return True
+    found = getattr(type(model), method, None)
+    if found is not getattr(transformers().GenerationMixin, method, None):
+        return True
+    # The mixin's `generate` is called, whatever it is. The others are passed over.
+    return method != "generate" and found is not None and not _is_stock_function(found)
 
 
 def _extra(inputs: Mapping[str, Any]) -> list[str]:

@@ -14,10 +14,10 @@ from opir import _torch
 from opir.errors import ArgumentError, choices
 from opir.ir.state import STATE, Priorities
 from opir.lowering.report import Note
-from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
 from opir.runtime.context import CONTEXT
-from opir.runtime.cudagraphs.facts import PLAIN, leaves
+from opir.runtime.fingerprint import contents, fingerprint, modes
+from opir.runtime.guards import GuardedBackend
 
 M = TypeVar("M", bound=type[nn.Module])
 Dims = Mapping[str, int | Sequence[int]]
@@ -94,7 +94,7 @@ class CompiledForward:
 
     def __init__(self, module: nn.Module, config: CompilationConfig, tag: str) -> None:
         self.module = module
-        self.backend = Backend(config, tag=tag)
+        self.backend = GuardedBackend(config, tag=tag)
         self._places = _places(type(module), module._opir_dynamic_dims)  # type: ignore[arg-type]
         self._source = _torch.with_own_code(_forward)
         self._compiled = torch.compile(self._source, backend=self.backend, fullgraph=True)
@@ -125,16 +125,16 @@ class CompiledForward:
                 result = self._call_guarded(args, kwargs)
                 self._served.add(STATE.priorities)
             return result
-        # Dynamo sees each new kind of call once. After that, its rewritten bytecode runs with no guard.
+        # The guards are checked until they hold for a kind of call. After that, its rewritten bytecode runs unguarded.
         key = _kind_of_call(args, kwargs)
-        if direct := self._direct.get(key):
-            return direct(self.module, args, kwargs)
-        # Another thread's call would make its own graph the last one.
-        with self._first_call:
-            result = self._call_guarded(args, kwargs)
-            if len(self._direct) < _MOST_SIGNATURES and (direct := _torch.last_compiled(self._source)):
+        if (direct := self._direct.get(key)) is None:
+            with self._first_call:
+                if (direct := _torch.compiled_for(self._source, self.module, args, kwargs)) is None:
+                    return self._call_guarded(args, kwargs)
+                if len(self._direct) >= _MOST_SIGNATURES:
+                    self._direct.clear()
                 self._direct[key] = direct
-        return result
+        return direct(self.module, args, kwargs)
 
     def _call_guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for place, dims in (self._places or {}).items():
@@ -168,27 +168,15 @@ class CompiledForward:
 
 def _kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """All that a graph may have assumed of the arguments and of the modes in force."""
-    seen: dict[int, int] = {}
-    return (
-        STATE.priorities,
-        torch.is_grad_enabled(),
-        _torch.autocast_state(),
-        *kwargs,
-        *[_kind(arg, seen) for arg in (*args, *kwargs.values())],
-    )
+    values, arrays = fingerprint(*args, kwargs)
+    storages: dict[int, int] = {}
+    return modes(), torch.is_grad_enabled(), values, *[_layout(array, storages) for array in arrays]
 
 
-def _kind(arg: Any, seen: dict[int, int]) -> Any:
-    if isinstance(arg, Tensor):
-        # A graph that was given one tensor twice reads only the first.
-        return arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, seen.setdefault(id(arg), len(seen))
-    if isinstance(arg, PLAIN):
-        return type(arg), arg
-    if isinstance(arg, list | tuple | dict):
-        return type(arg), *[_kind(item, seen) for item in (arg.items() if isinstance(arg, dict) else arg)]
-    if inspect.isroutine(arg):
-        return getattr(arg, "__code__", arg)
-    if hasattr(type(arg), "__array_interface__"):
-        array = arg.__array_interface__
-        return array["shape"], array.get("strides"), array["typestr"], array["shape"] or arg.item()
-    return arg if isinstance(arg, type) else (type(arg), *[_kind(leaf, seen) for leaf in leaves(arg)])
+def _layout(array: Any, storages: dict[int, int]) -> tuple[Any, ...]:
+    """A graph reads the values of a tensor or a NumPy array at each call, apart from a lone NumPy number's."""
+    if not isinstance(array, Tensor):
+        return (array.shape, array.strides, array.dtype) if array.shape else contents(array)
+    # A graph that writes to an argument is compiled for the way in which it overlaps the others.
+    memory = storages.setdefault(_torch.storage_id(array), len(storages)), array.storage_offset()
+    return array.shape, array.stride(), array.dtype, array.device, array.requires_grad, array.is_conj(), memory

@@ -14,8 +14,8 @@ from opir.ir.ops.backward import apply_rotary_backward
 from opir.ir.signature import tensors_in
 from tests.faults.calls import assert_all_agree, caller, mapped, table
 from tests.helpers import DEVICE, assert_identical
-from tests.runtime.graphs import captured, captures, every_way, graphs_or_stand_in  # noqa: F401
-from tests.runtime.models import Block, Lambda, eager, fresh, rows
+from tests.runtime.graphs import WAYS, captured, captures, every_way, graphs_or_stand_in  # noqa: F401
+from tests.runtime.models import Block, Lambda, eager, fresh, make, rows
 
 pytestmark = pytest.mark.usefixtures("graphs_or_stand_in")
 
@@ -228,3 +228,62 @@ def test_padding_leaks_no_write(provider):
     for x in (rows(3), rows(1)[0].as_strided((1, 32), (0, 1))):
         expected = ops.rms_norm(x, None, 1.0)
         torch.testing.assert_close((run(x), x), (expected, expected))
+
+
+def test_padding_hides_no_overlap_of_arguments():
+    run, x = CUDAGraphRunner(lambda a, b: (a.add_(1), b + 0)[1], [4], padding=True), rows(3, fill=0)
+    with pytest.warns(UserWarning, match="share memory"):
+        assert run(x, x[:]).unique() == 1
+
+
+# Hidden state
+
+
+HIDDEN = {}
+
+
+def hidden_length():
+    return (opir.get_forward_context().metadata or HIDDEN)["length"]
+
+
+@torch.library.custom_op("tests::times_hidden", mutates_args=())
+def times_hidden(x: torch.Tensor) -> torch.Tensor:
+    return x * hidden_length()
+
+
+@torch.library.custom_op("tests::advance_hidden", mutates_args=())
+def advance_hidden(x: torch.Tensor) -> torch.Tensor:
+    hidden_length().add_(1)
+    return x.clone()
+
+
+for _op in (times_hidden, advance_hidden):
+    _op.register_fake(lambda x: torch.empty_like(x))
+
+
+def op_reads(x, length):
+    length.add_(1)
+    return times_hidden(x + 0) + 1
+
+
+def op_writes(x, length):
+    return advance_hidden(x + 0) * length + 1
+
+
+@pytest.mark.parametrize("function", [op_reads, op_writes])
+@pytest.mark.parametrize(("way", "through"), [("pieces", "context"), ("pieces", "global"), ("full", "context")])
+def test_hidden_state_is_not_parted_from_an_argument(way, through, function, monkeypatch):
+    settings = WAYS[way] | {"splitting_ops": [times_hidden, advance_hidden]}
+    run, x, length = make(Lambda, function, **settings), rows(2, fill=1), rows(2, fill=0)
+    monkeypatch.setitem(HIDDEN, "length", length if through == "global" else None)
+    with opir.set_forward_context({"length": length} if through == "context" else None):
+        run(x, rows(2, fill=0))  # another tensor, which is copied as usual
+        length.zero_()
+        results = [run(x, length).unique().item() for _ in range(3)]
+    assert (results, length.unique().item(), opir.reports(run)[-1].fallbacks) == ([2, 3, 4], 3, [])
+
+
+def test_hidden_state_of_a_plain_callable_is_not_parted_from_an_argument():
+    length = rows(2, fill=0)
+    run = CUDAGraphRunner(lambda given: given.add_(1) * length)
+    assert [run(length).unique().item() for _ in range(3)] == [1, 4, 9]

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import opir
-from opir.hf import decoder, loop
+from opir.hf import decoder, loop, reply
 from opir.hf.library import cache_keyword
 from tests.helpers import DEVICE
 from tests.hf.models import EAGER, Recorder, assert_same_tokens, fast, prompts, stock, tiny
@@ -114,7 +114,7 @@ def test_the_returned_dictionary_has_scores_logits_and_a_cache_of_its_own(model,
 
 def test_the_cache_grows_under_a_long_reply(model, monkeypatch):
     monkeypatch.setattr(decoder, "_SHORTEST_CACHE", 8)
-    monkeypatch.setattr(loop, "_FORESEEN_TOKENS", 1)
+    monkeypatch.setattr(reply, "_FORESEEN_TOKENS", 1)
     assert_same_tokens(model, **prompts(7, 3, 5), max_new_tokens=30)
     assert model.generate.decoders._by_rows[4].capacity == 64
 

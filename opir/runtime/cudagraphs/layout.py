@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from opir import _torch
 from opir.ir import Reject
 from opir.ir.signature import tensors_in
-from opir.lowering.effects import Effects, storages
+from opir.lowering.effects import Effects, is_unknown, storages
 from opir.lowering.nodes import tensor, value
 
 
@@ -35,6 +35,10 @@ class Layout:
     written: frozenset[int] | None
     """The arguments that the function changes, if that is known."""
     padding: Padding | None = None
+    exposed: frozenset[int] | None = None
+    """The arguments that an unknown op could tell from copies, if it reached them another way. None for all."""
+    unknown_code: tuple[Any, ...] = ()
+    """The functions behind the unknown ops, where they can be found."""
 
 
 def of_arguments(args: Sequence[Any], pad_to: tuple[int, ...]) -> Layout | Reject:
@@ -71,7 +75,16 @@ def of_graph(graph: fx.Graph) -> Layout | Reject:
     dims = [(slot, dim) for slot, shape in shapes.items() for dim in range(len(shape))]
     tokens = next((place for place in dims if _torch.symbols(shapes[place[0]][place[1]])), next(iter(dims), None))
     changed = set().union(*Effects(graph).writes.values())
-    return Layout(device, fixed, tokens, frozenset(n for n, node in enumerate(inputs) if storages([node]) & changed))
+    unknown = list(filter(is_unknown, graph.nodes))
+    # A copy is as good as the original if it is only read, and only before the first unknown op.
+    later = [source for node in graph.nodes if unknown and node >= unknown[0] for source in node.all_input_nodes]
+    written, exposed = (
+        frozenset(slot for slot, node in enumerate(inputs) if storages([node]) & memory)
+        for memory in (changed, changed | storages(later) if unknown else set())
+    )
+    names = {_torch.op_name(node.target) for node in unknown}
+    code = tuple(function for name in names for function in _torch.implementations(name))
+    return Layout(device, fixed, tokens, written, None, exposed, code)
 
 
 def needs_gradient(graph: fx.Graph) -> bool:

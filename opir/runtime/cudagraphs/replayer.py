@@ -2,10 +2,13 @@
 
 A recording is found by all that it has baked in: shapes, plain values, the addresses of tensors used in place, and
 the forward context if it was read. So a change leads to a new capture, and never to a stale replay.
+
+Arguments are copied to fixed places, unless the call can also reach their memory in another way: through the forward
+context, or through what its own code holds. A copy would hide the writes on one way from the reads on the other.
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -16,10 +19,11 @@ from opir import _torch
 from opir.ir.overlap import is_expanded
 from opir.runtime.config import CUDAGraphMode
 from opir.runtime.context import CONTEXT
-from opir.runtime.cudagraphs.facts import facts
+from opir.runtime.cudagraphs.keys import addresses, baked_in, describe
 from opir.runtime.cudagraphs.layout import Layout, Padding
 from opir.runtime.cudagraphs.pool import Pool, address
 from opir.runtime.cudagraphs.recording import ACTIVE, Recording
+from opir.runtime.fingerprint import Fingerprint, fingerprint
 
 _LARGE_BYTES = 1 << 20
 _MOST_RECORDINGS = 64
@@ -49,11 +53,31 @@ class _Kind:
 
     large: list[int]
     """Arguments that are used in place though the caller passes them, such as a KV cache."""
+    shared: tuple[int, ...]
+    """Those of them that the call also reaches in another way."""
     entries: dict[Any, _Entry] = attrs.Factory(dict)
 
 
+@attrs.define
+class _Surroundings:
+    """What a call can reach besides its tensor arguments."""
+
+    state: Any
+    memory: set[int]
+    """The storages of what the function holds."""
+    _metadata: Fingerprint | None = None
+
+    def metadata(self) -> Fingerprint:
+        if self._metadata is None:
+            self._metadata = fingerprint(CONTEXT.forward.metadata)
+        return self._metadata
+
+
 class Replayer:
-    """Wraps a function from flat arguments to a flat sequence of results."""
+    """Wraps a function from flat arguments to a flat sequence of results.
+
+    `state` is given the arguments. It returns a key for what the function holds, and the storages among that.
+    """
 
     def __init__(
         self,
@@ -64,12 +88,15 @@ class Replayer:
         arity: int,
         has_pieces: bool,
         warn: Callable[[str], None],
-        state: Callable[[], Any] | None = None,
+        state: Callable[[Sequence[Any]], tuple[Any, set[int]]] | None = None,
     ) -> None:
         self._function, self._layout, self._settings = function, layout, settings
         self._has_pieces, self._warn, self._state = has_pieces, warn, state
         self._fixed = list(layout.fixed)
         self._passed = sorted(set(range(arity)) - set(layout.fixed))
+        self._exposed = [slot for slot in self._passed if layout.exposed is None or slot in layout.exposed]
+        self._held_by_ops: set[int] = set()
+        self._look_into_ops()
         self._last_addresses: tuple[list[int | None], bytes] | None = None
         self._kinds: dict[Any, _Kind] = {}
         self._buffers: dict[Any, Tensor] = {}
@@ -86,39 +113,63 @@ class Replayer:
         tokens = context.batch_descriptor.num_tokens if context.batch_descriptor else rows
         piecewise = mode is CUDAGraphMode.PIECEWISE and self._has_pieces
         padding = self._layout.padding
-        if padding and rows and rows not in sizes and (at := bisect.bisect(padding.sizes, rows)) < len(padding.sizes):
-            return self._padded(args, padding, rows, padding.sizes[at], piecewise)
-        if sizes and tokens not in sizes:
+        pads = (
+            padding and rows and rows not in sizes and (at := bisect.bisect(padding.sizes, rows)) < len(padding.sizes)
+        )
+        if not pads and sizes and tokens not in sizes:
             return self._run(args, None)
-        return self._replay(args, rows, piecewise)
+        around = self._surroundings(args)
+        if padding and pads:
+            return self._padded(args, around, padding, rows, padding.sizes[at], piecewise)
+        return self._replay(args, around, rows, piecewise)
 
     def _run(self, args: Sequence[Any], recording: Recording | None, whole: bool = False) -> Sequence[Any]:
         outer = ACTIVE.recording, ACTIVE.inside_call
-        ACTIVE.recording, ACTIVE.inside_call = None if whole else recording, outer[1] or recording is not None
         try:
+            ACTIVE.recording, ACTIVE.inside_call = None if whole else recording, outer[1] or recording is not None
             return recording.run_graph(self._function, args) if recording and whole else self._function(*args)
         finally:
             ACTIVE.recording, ACTIVE.inside_call = outer
 
-    def _replay(self, args: Sequence[Any], rows: int, piecewise: bool) -> Sequence[Any]:
+    def _surroundings(self, args: Sequence[Any]) -> _Surroundings:
+        return _Surroundings(*self._state(args)) if self._state else _Surroundings(None, self._held_by_ops)
+
+    def _look_into_ops(self) -> None:
+        """This may lead through a whole engine, so it is done for each recording and not for each call."""
+        if self._exposed:
+            self._held_by_ops |= addresses(fingerprint(self._layout.unknown_code).arrays)
+
+    def _shared(self, args: Sequence[Any], around: _Surroundings) -> tuple[int, ...]:
+        if not self._exposed:
+            return ()
+        memory = around.memory | addresses(around.metadata().arrays)
+        return tuple(slot for slot in self._exposed if memory and _on_gpu(args[slot]) and address(args[slot]) in memory)
+
+    def _find(
+        self, args: Sequence[Any], around: _Surroundings, rows: int, piecewise: bool
+    ) -> tuple[Any, _Kind, _Entry | None]:
         with _torch.no_function_modes():
-            shape = (piecewise, *[_describe(args[slot]) for slot in self._passed])
-            kind = self._kinds.get(shape) or _Kind(self._large(args, rows))
-            entry = kind.entries.get(self._key(args, kind, piecewise))
-        if entry is None and self._room <= 0:
-            self._warn("shapes, addresses or the forward context keep changing, so further calls run uncaptured")
-            return self._run(args, None)
+            shared = self._shared(args, around)
+            shape = (piecewise, shared, *[describe(args[slot]) for slot in self._passed])
+            kind = self._kinds.get(shape) or _Kind(sorted({*self._large(args, rows), *shared}), shared)
+            return shape, kind, kind.entries.get(self._key(args, around, kind, piecewise))
+
+    def _replay(self, args: Sequence[Any], around: _Surroundings, rows: int, piecewise: bool) -> Sequence[Any]:
+        shape, kind, entry = self._find(args, around, rows, piecewise)
+        if entry is None:
+            if self._room <= 0:
+                self._warn("shapes, addresses, values or the forward context keep changing, so calls run uncaptured")
+                return self._run(args, None)
+            self._look_into_ops()
+            shape, kind, entry = self._find(args, around, rows, piecewise)
         written = self._layout.written if entry is None else [slot for slot, _ in entry.written]
-        if written != [] and _aliased(
-            args, self._passed if written is None else written, kind.large, self._layout.fixed
-        ):
-            self._warn("arguments that may be written share memory")
+        if self._aliased(args, written, kind.large):
             return self._run(args, None)
         with self._pool.lock:
             self._pool.follow_last_call()
             if entry is None:  # another thread may have recorded it meanwhile
                 kind = self._kinds.setdefault(shape, kind)
-                entry = kind.entries.get(self._key(args, kind, piecewise))
+                entry = kind.entries.get(self._key(args, self._surroundings(args), kind, piecewise))
             if entry is None:
                 entry, results = self._record(args, kind, rows, piecewise)
             else:
@@ -128,13 +179,29 @@ class Replayer:
                 args[slot].copy_(buffer)
             return [out.clone() if copied else out for out, copied in zip(results, entry.copied_out, strict=True)]
 
-    def _key(self, args: Sequence[Any], kind: _Kind, piecewise: bool) -> Any:
+    def _aliased(self, args: Sequence[Any], written: Collection[int] | None, large: Collection[int]) -> bool:
+        """Would copying the arguments apart hide a write to one from a read of another? If so, this warns."""
+        if written is not None and not written:
+            return False
+        copied = [slot for slot in self._passed if _on_gpu(args[slot]) and slot not in large]
+        aliased = any(
+            _torch.shares_storage(args[slot], args[other])
+            for slot in (self._passed if written is None else written)
+            if _on_gpu(args[slot])
+            for other in (range(len(args)) if slot in copied else copied)
+            if other != slot and _on_gpu(args[other])
+        )
+        if aliased:
+            self._warn("arguments that may be written share memory")
+        return aliased
+
+    def _key(self, args: Sequence[Any], around: _Surroundings, kind: _Kind, piecewise: bool) -> Any:
         context, baked = CONTEXT.forward, self._reads_context and not piecewise
         return (
             tuple([_data_ptr(args[slot]) for slot in kind.large]),
             self._fixed_addresses(args),
-            baked and (context.metadata is None or facts(context.metadata), context.batch_descriptor),
-            self._state and self._state(),
+            baked and (baked_in(around.metadata()), context.batch_descriptor),
+            around.state,
         )
 
     def _fixed_addresses(self, args: Sequence[Any]) -> bytes:
@@ -161,7 +228,8 @@ class Replayer:
             # A large argument that has moved will move again: copy it from now on, unless it is a cache.
             before = next(iter(kind.entries))[0]
             moved = [slot for slot, was in zip(kind.large, before, strict=True) if was != _data_ptr(args[slot])]
-            if copied := {slot for slot in moved if slot not in (known or ()) and not is_expanded(args[slot])}:
+            stay = {*(known or ()), *kind.shared}
+            if copied := {slot for slot in moved if slot not in stay and not is_expanded(args[slot])}:
                 kind.large, kind.entries = [slot for slot in kind.large if slot not in copied], {}
         recording = Recording(self._pool, self._buffers, rows, max(self._settings.sizes, default=0))
         in_place = [args[slot] for slot in (*self._layout.fixed, *kind.large)]
@@ -186,24 +254,32 @@ class Replayer:
         ]
         own = set(map(address, in_place))
         copies = [_on_gpu(out) and address(out) not in own and not self._settings.borrow_outputs for out in results]
-        entry = kind.entries[self._key(args, kind, piecewise)] = _Entry(recording, slots, buffers, written, copies)
+        key = self._key(args, self._surroundings(args), kind, piecewise)
+        entry = kind.entries[key] = _Entry(recording, slots, buffers, written, copies)
         self._room -= 1
         # Borrowed results must not hold on to their memory either.
         return entry, [self._pool.lend(out) if _on_gpu(out) and recording.in_pool(out) else out for out in results]
 
-    def _padded(self, args: Sequence[Any], padding: Padding, rows: int, size: int, piecewise: bool) -> Sequence[Any]:
+    def _padded(
+        self, args: Sequence[Any], around: _Surroundings, padding: Padding, rows: int, size: int, piecewise: bool
+    ) -> Sequence[Any]:
         def real(tensor: Tensor, dims: Sequence[int]) -> Tensor:
             for dim in dims:
                 tensor = tensor.narrow(dim, 0, rows)
             return tensor
 
+        if not padding.inputs.keys().isdisjoint(self._shared(args, around)):
+            self._warn("an argument that needs padding is also reached through the forward context or a global")
+            return self._run(args, None)
+        if self._aliased(args, self._layout.written, [slot for slot in self._passed if slot not in padding.inputs]):
+            return self._run(args, None)
         padded = list(args)
         for slot, dims in padding.inputs.items():
             padded[slot] = size
             if dims:
                 padded[slot] = args[slot].new_zeros([size if d in dims else n for d, n in enumerate(args[slot].shape)])
                 real(padded[slot], dims).copy_(args[slot])
-        results = self._replay(padded, size, piecewise)
+        results = self._replay(padded, around, size, piecewise)
         for slot, dims in padding.inputs.items():
             if dims and (self._layout.written is None or slot in self._layout.written) and not is_expanded(args[slot]):
                 args[slot].copy_(real(padded[slot], dims))
@@ -215,30 +291,12 @@ def _on_gpu(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_cuda
 
 
-def _describe(arg: Any) -> Any:
-    if isinstance(arg, Tensor):
-        return (arg.shape, arg.stride(), arg.dtype) if arg.is_cuda else (arg.item(), arg.dtype)
-    return arg if type(arg) is int else (type(arg), facts(arg))
-
-
 def _staged(args: Sequence[Any], slots: list[int], buffers: list[Tensor]) -> list[Any]:
     inputs = list(args)
     for slot, buffer in zip(slots, buffers, strict=True):
         inputs[slot] = buffer
     _torch.copy_all(buffers, [args[slot].detach() if args[slot].requires_grad else args[slot] for slot in slots])
     return inputs
-
-
-def _aliased(args: Sequence[Any], written: Any, large: Sequence[int], fixed: Sequence[int]) -> bool:
-    """Would copying the arguments apart hide a write to one from a read of another?"""
-    copied = [s for s, arg in enumerate(args) if _on_gpu(arg) and s not in large and s not in fixed]
-    return any(
-        _torch.shares_storage(args[slot], args[other])
-        for slot in written
-        if _on_gpu(args[slot])
-        for other in (range(len(args)) if slot in copied else copied)
-        if other != slot and _on_gpu(args[other])
-    )
 
 
 def _bits(tensor: Tensor) -> Tensor:

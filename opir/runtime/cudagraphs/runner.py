@@ -1,8 +1,10 @@
 """CUDA graphs for a plain callable, with no Dynamo."""
 
+import enum
 import functools
+import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +13,21 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir import Reject
-from opir.ir.state import STATE
 from opir.runtime.config import CUDAGraphMode, checked_sizes
 from opir.runtime.cudagraphs import layout
-from opir.runtime.cudagraphs.facts import PLAIN, facts, needs_gradient
+from opir.runtime.cudagraphs.keys import addresses, held_array
 from opir.runtime.cudagraphs.replayer import Replayer, Settings
+from opir.runtime.fingerprint import fingerprint, modes
+
+_PLAIN = (bool, int, float, str, types.NoneType, enum.Enum, torch.dtype, torch.device)
+_MOST_STATES = 1024
 
 
 class CUDAGraphRunner:
     """Call it like `function`. Each token count in `capture_sizes` is captured at its first call; all, if empty.
 
-    Tokens are the first dimension of the first tensor argument. Tensors that `function` holds, such as a module's
-    weights, may be rebound, which captures again. Python values that it holds are frozen at capture.
+    Tokens are the first dimension of the first tensor argument. A change to what `function` holds, such as a module's
+    weights and attributes, captures again. Its own Python side effects do not happen in a replay.
     """
 
     def __init__(
@@ -36,42 +41,80 @@ class CUDAGraphRunner:
         if not callable(function):
             raise ArgumentError(f"CUDAGraphRunner takes a function or a module, not {function!r}.")
         self.function = function
-        self._settings = Settings(CUDAGraphMode.FULL, checked_sizes(capture_sizes), borrow_outputs)
-        self._pad_to = self._settings.sizes if padding else ()
+        sizes = checked_sizes(capture_sizes)
+        self._pad_to = sizes if padding else ()
+        # One row broadcasts and is squeezed away, which a padded call would not repeat.
+        sizes = tuple(sorted({1, *sizes})) if self._pad_to else sizes
+        self._settings = Settings(CUDAGraphMode.FULL, sizes, borrow_outputs)
+        self._held = _Held(function)
         self._replayers: dict[Any, Replayer] = {}
         self._warn = functools.cache(lambda why: warnings.warn(f"No CUDA graph is used: {why}.", stacklevel=3))
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = _torch.tree_flatten((args, kwargs))
         found = layout.of_arguments(leaves, self._pad_to)
-        if torch.is_grad_enabled() and needs_gradient((self.function, leaves)):
+        if torch.is_grad_enabled() and _needs_gradient(self.function, leaves):
             found = Reject("gradients are needed; call under torch.no_grad()")
         if isinstance(found, Reject):
             self._warn(found.reason)
-            return self.function(*args, **kwargs)
-        key = (structure, found.device, found.fixed, found.tokens, found.padding and tuple(found.padding.inputs))
+            return self._held.call(args, kwargs)
+        # Python takes the dictionary keys 1, 1.0 and True for equal.
+        names = fingerprint(*_torch.tree_contexts(structure)).values
+        key = (structure, names, found.device, found.fixed, found.tokens, found.padding and tuple(found.padding.inputs))
         if key not in self._replayers:
-            flat = functools.partial(_call_flat, self.function, structure)
-            state = functools.partial(_state, self.function)
+            flat = functools.partial(_call_flat, self._held, structure)
             made = Replayer(
-                flat, found, self._settings, arity=len(leaves), has_pieces=False, warn=self._warn, state=state
+                flat,
+                found,
+                self._settings,
+                arity=len(leaves),
+                has_pieces=False,
+                warn=self._warn,
+                state=self._held.state,
             )
             self._replayers.setdefault(key, made)  # another thread may have been first
         *results, shape = self._replayers[key](*leaves)
         return _torch.tree_unflatten(results, shape)
 
 
-def _state(function: Callable[..., Any]) -> Any:
-    return facts(function, values=False), STATE.priorities, _torch.autocast_state()
+class _Held:
+    """Follows what a function holds. What the function changes itself, such as a count of its calls, is no change."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._tokens: dict[Any, object] = {}
+
+    def state(self, args: Sequence[Any]) -> tuple[Any, set[int]]:
+        """A key for what the function holds, and the storages that it and the objects among the arguments reach."""
+        values, arrays = fingerprint(self._function)
+        if len(self._tokens) > _MOST_STATES:
+            self._tokens.clear()
+        key = self._tokens.setdefault(values, object()), modes(), *map(held_array, arrays)
+        return key, addresses([*arrays, *fingerprint(*[arg for arg in args if not isinstance(arg, Tensor)]).arrays])
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        before = fingerprint(self._function).values if self._tokens else None
+        result = self._function(*args, **kwargs)
+        if token := self._tokens.pop(before, None):
+            self._tokens[fingerprint(self._function).values] = token
+        return result
 
 
-def _call_flat(function: Callable[..., Any], structure: Any, *leaves: Any) -> list[Any]:
+def _needs_gradient(*roots: Any) -> bool:
+    return any(isinstance(array, Tensor) and array.requires_grad for array in fingerprint(*roots).arrays)
+
+
+def _call_flat(held: _Held, structure: Any, *leaves: Any) -> list[Any]:
     args, kwargs = _torch.tree_unflatten(list(leaves), structure)
     # Autocast's cached copies of the weights would be freed under the graph.
     with _torch.no_autocast_cache():
-        results, shape = _torch.tree_flatten(function(*args, **kwargs))
+        results, shape = _torch.tree_flatten(held.call(args, kwargs))
     for result in results:
-        if not isinstance(result, (Tensor, *PLAIN)):
+        if not isinstance(result, (Tensor, *_PLAIN)):
             raise ArgumentError(
                 f"CUDAGraphRunner cannot copy a {type(result).__name__} out of a graph. "
                 "Return tensors and numbers, in tuples, lists and dictionaries."

@@ -1,0 +1,200 @@
+"""Keys for the code that runs without Dynamo's guards: compiled code that is called directly, and CUDA graphs.
+
+A fingerprint compares by value what it can see into, and anything else by identity.
+"""
+
+import contextlib
+import copyreg
+import enum
+import functools
+import inspect
+import logging
+import struct
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opir import _torch
+from opir.ir import Op, registry
+from opir.ir.state import STATE
+
+_EXACT = frozenset({bool, int, str, bytes, range, types.NoneType, types.CodeType, torch.dtype, torch.device})
+"""Two values of one of these types are interchangeable if `==` holds. That is not so for floats, or for tuples."""
+_BY_IDENTITY = (type, types.ModuleType, enum.Enum, Op, logging.Logger, torch.Generator, torch.cuda.Stream)
+_HOLDERS = (Tensor, nn.Module, dict, list, tuple, types.SimpleNamespace)
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_float_bits = struct.Struct("d").pack
+Parts = Callable[[Any], Sequence[Any]]
+
+
+class Fingerprint(NamedTuple):
+    values: tuple[Any, ...]
+    """Equal for two objects only if they differ in nothing but their arrays."""
+    arrays: list[Any]
+    """Its tensors and NumPy arrays, each once. What matters of them is for the caller to say."""
+
+
+def fingerprint(*roots: Any) -> Fingerprint:
+    """All that the objects hold, at any depth. A class stands for itself: its attributes are not looked at."""
+    values: list[Any] = []
+    arrays = []
+    seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so that no id is used twice
+    pending = list(roots)
+    while pending:
+        kind = type(item := pending.pop())
+        if kind in _EXACT:
+            values += kind, item
+        elif kind is float:
+            values += kind, _float_bits(item)
+        elif kind is tuple:
+            values += kind, len(item)
+            pending += item
+        elif kind is _Same:
+            values += kind, item
+        elif id(item) in seen:
+            values += None, seen[id(item)][0]
+        else:
+            seen[id(item)] = len(seen), item
+            parts_of, is_array = _reader(kind)
+            parts = parts_of(item)
+            values += kind, len(parts)
+            pending += parts
+            if is_array:
+                arrays.append(item)
+    return Fingerprint(tuple(values), arrays)
+
+
+def modes() -> tuple[Any, ...]:
+    """The settings in force that change what a call computes, and the definitions of the ops."""
+    return STATE.priorities, STATE.never_wrap, definitions(), _torch.autocast_state(), torch.get_default_dtype()
+
+
+def definitions() -> int:
+    """A number that changes whenever an op is replaced."""
+    return registry.revision()
+
+
+def contents(array: Any) -> tuple[Any, ...]:
+    """The values in a tensor or a NumPy array on the host."""
+    if isinstance(array, Tensor):
+        return array.dtype, array.shape, repr(array.tolist())  # as text, 0.0 is not -0.0 and NaN equals itself
+    return array.dtype, array.shape, array.tobytes()
+
+
+class _Same:
+    """Equal to another only for the very same object, which it keeps alive."""
+
+    __slots__ = ("item",)
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.item is self.item
+
+
+@functools.lru_cache(maxsize=4096)
+def _reader(kind: type) -> tuple[Parts, bool]:
+    """How to take an instance apart, and whether it is an array."""
+    if issubclass(kind, nn.Module):
+        return _module_parts, False
+    if issubclass(kind, _BY_IDENTITY) or (_torch.is_internal(kind) and not issubclass(kind, Tensor | tuple | dict)):
+        return lambda item: (_Same(item),), False
+    if kind.__module__.startswith("opir.") and hasattr(kind, "__wrapped__"):
+        return lambda item: (item.__wrapped__,), False  # it stands in for a method, and the rest is its caches
+    native = next(base for base in kind.__mro__ if _is_native(base))
+    is_array = issubclass(kind, Tensor) or (native.__module__, native.__name__) == ("numpy", "ndarray")
+    inner = _array_parts if is_array else _NATIVE_PARTS.get(native, _pickled_parts)
+    if kind is native:
+        return inner, is_array
+    slots = [slot for base in kind.__mro__ if "__slots__" in vars(base) for slot in _slots_of(base)]
+
+    def parts(item: Any) -> Sequence[Any]:
+        found = [*inner(item)]
+        if fields := getattr(item, "__dict__", None):
+            found += *fields, *fields.values()
+        for slot in slots:
+            with contextlib.suppress(AttributeError):  # it is not set
+                found += slot.__name__, slot.__get__(item)
+        return [*found, kind.__call__] if callable(item) and inspect.isfunction(kind.__call__) else found
+
+    return parts, is_array
+
+
+def _is_native(kind: type) -> bool:
+    """Is the class written in C, where it may keep state that no attribute shows?"""
+    made_in_python = kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE
+    return not made_in_python or inspect.isbuiltin(vars(kind).get("__new__"))
+
+
+def _slots_of(kind: type) -> list[Any]:
+    return [member for member in vars(kind).values() if isinstance(member, types.MemberDescriptorType)]
+
+
+def _array_parts(array: Any) -> Sequence[Any]:
+    return () if isinstance(array, Tensor) or not array.dtype.hasobject else (array.tolist(),)
+
+
+def _module_parts(module: nn.Module) -> Sequence[Any]:
+    fields = vars(module)
+    parts = [type(module).forward, *[part for pair in fields.items() if pair[0] not in _BOOKKEEPING for part in pair]]
+    for name in _TABLES:
+        if table := fields[name]:
+            parts += name, *table, *table.values()
+    return parts
+
+
+def _function_parts(function: types.FunctionType) -> Sequence[Any]:
+    """Of its globals, this looks into data and into what its own module defines. Others would lead everywhere."""
+    scope = function.__globals__
+    home = scope.get("__name__")
+    parts = [function.__code__, function.__defaults__, function.__kwdefaults__, function.__closure__]
+    for found in (scope[name] for name in _torch.names_in(function.__code__) if name in scope):
+        near = isinstance(found, _HOLDERS) or getattr(found, "__module__", "builtins") in (home, "builtins")
+        parts.append(found if near else _Same(found))
+    return *parts, function.__dict__
+
+
+def _builtin_parts(function: types.BuiltinFunctionType) -> Sequence[Any]:
+    """A bound one, such as `tensor.add`, is a new object at each mention."""
+    owner = function.__self__
+    return (_Same(function),) if isinstance(owner, types.ModuleType | None) else (owner, function.__qualname__)
+
+
+def _pickled_parts(item: Any) -> Sequence[Any]:
+    """What a copy would be made from: the items of a deque, the bounds of a slice, the function of a partial."""
+    try:
+        reduce = copyreg.dispatch_table.get(type(item))
+        recipe = reduce(item) if reduce else item.__reduce_ex__(4)
+    except Exception:  # each type has its own way to refuse
+        recipe = ""
+    if isinstance(recipe, str):
+        return (_Same(item),)
+    maker, *state = recipe
+    return _Same(maker) if inspect.isfunction(maker) else maker, *state[:2], *(list(more or ()) for more in state[2:4])
+
+
+_NATIVE_PARTS: dict[type, Parts] = {
+    object: lambda item: (_Same(item),) if type(item) is object else (),
+    tuple: lambda items: [*tuple.__iter__(items)],
+    list: list.copy,
+    set: tuple,
+    frozenset: tuple,
+    slice: lambda item: (item.start, item.stop, item.step),
+    dict: lambda items: (*dict.keys(items), *dict.values(items)),
+    types.MappingProxyType: lambda items: (*items, *items.values()),
+    types.FunctionType: _function_parts,
+    types.MethodType: lambda method: (method.__self__, method.__func__),
+    types.BuiltinFunctionType: _builtin_parts,
+    weakref.ref: lambda reference: (reference(),),
+    types.CellType: lambda cell: (cell.cell_contents,) if _torch.is_filled(cell) else (),
+}

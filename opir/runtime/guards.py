@@ -1,0 +1,102 @@
+"""Closing the gaps in Dynamo's guards, through which a graph could serve a call that it was not compiled for."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate, map_arg
+
+from opir import _torch
+from opir.lowering.effects import Effects, function_name, storages
+from opir.lowering.nodes import described, value
+from opir.runtime.backend import Backend
+from opir.runtime.cudagraphs.layout import needs_gradient
+
+
+class GuardedBackend(Backend):
+    """A backend whose graphs also follow replaced code, the sign of a zero, sizes 0 and 1, and a weight's alignment."""
+
+    def __call__(
+        self,
+        graph: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        _torch.add_missing_guards()
+        if _torch.sizes_are_oblivious():
+            _guard_small_sizes(graph)
+        # Inductor's own CUDA graphs would copy each weight that is not marked as static, at every call.
+        keeps_marks = _torch.has_own_cudagraphs(mode, options) and needs_gradient(graph.graph)
+        with contextlib.nullcontext() if keeps_marks else _torch.alignment_checked(graph.graph):
+            return super().__call__(graph, example_inputs, mode=mode, options=options)
+
+
+def _guard_small_sizes(module: fx.GraphModule) -> None:
+    """Keep sizes 0 and 1 out of a graph in which an op would act differently at them, as `squeeze` does.
+
+    With those sizes left open, PyTorch answers "is this size 1?" with no, and adds no guard.
+    """
+    inputs = _torch.tree_leaves([value(node) for node in module.graph.find_nodes(op="placeholder")])
+    every = (size for held in inputs for size in (held.shape if isinstance(held, Tensor) else [held]))
+    sizes = {str(size): size for size in every if _torch.symbols(size) and _torch.has_value(size)}
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    written = {memory for graph in graphs for memory in Effects(graph).writers}
+    # The layers of a model repeat, so few of its calls are distinct.
+    calls = {
+        (node.target, described(map_arg([*node.args, *node.kwargs.items()], value)), _is_written(node, written)): node
+        for graph in graphs
+        for node in graph.nodes
+        if (function_name(node) or _torch.op_name(node.target)) and _has_dynamic_tensor(node)
+    }
+    for size, number in ((size, number) for size in sizes.values() for number in (0, 1)):
+        if not _torch.guards_allow(size, number):
+            continue
+        traced_so = _torch.hint(size) == number
+        for (*_, is_written), node in calls.items():
+            try:
+                agrees = _agrees(node, size, number, is_written)
+            except Exception:  # the op refuses this size, or needs real values
+                agrees = traced_so
+            if not agrees and traced_so:
+                raise RuntimeError(f"{node.name} acts differently at size {number}")
+            if not agrees:
+                _torch.rule_out(size, number)
+                break
+
+
+def _is_written(node: fx.Node, written: set[int]) -> bool:
+    return not written.isdisjoint(storages([node, *node.all_input_nodes]))
+
+
+def _has_dynamic_tensor(node: fx.Node) -> bool:
+    """Does it take a tensor of a dynamic size, and no size that depends on data?"""
+    given = _torch.tree_leaves([value(source) for source in node.all_input_nodes])
+    dynamic = any(_torch.symbols(size) for held in given if isinstance(held, Tensor) for size in held.shape)
+    tensors = [held for held in (*given, *_torch.tree_leaves(value(node))) if isinstance(held, Tensor)]
+    numbers = [held for held in given if isinstance(held, torch.SymInt | torch.SymFloat)]
+    return dynamic and all(map(_torch.is_plain_fake, tensors)) and _torch.has_value([*tensors, *numbers])
+
+
+def _agrees(node: fx.Node, size: torch.SymInt, number: int, is_written: bool) -> bool:
+    """Given this size, does the call return the traced shapes and, where a write would show it, the traced views?"""
+
+    def fixed(held: Any) -> Any:
+        if not isinstance(held, Tensor):
+            return _torch.with_size(held, size, number)
+        shape, strides = ([*map(fixed, sizes)] for sizes in (held.shape, held.stride()))
+        return torch.empty_strided(shape, strides, dtype=held.dtype, device=held.device)
+
+    def outcome(result: Any, given: Any) -> list[Any]:
+        memory = {_torch.storage_id(held) for held in _torch.tree_leaves(given) if isinstance(held, Tensor)}
+        tensors = [held for held in _torch.tree_leaves(result) if isinstance(held, Tensor)]
+        return [([*map(fixed, held.shape)], is_written and _torch.storage_id(held) in memory) for held in tensors]
+
+    traced = map_arg((node.args, node.kwargs), value)
+    with _torch.separate_fake_mode():
+        args, kwargs = map_aggregate(traced, fixed)  # type: ignore[misc]
+        function = node.target if callable(node.target) else getattr(Tensor, node.target)
+        return outcome(function(*args, **kwargs), (args, kwargs)) == outcome(value(node), traced)
