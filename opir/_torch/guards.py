@@ -1,5 +1,6 @@
 """Guards on what Dynamo takes for granted."""
 
+import bisect
 import contextlib
 import functools
 import inspect
@@ -135,12 +136,30 @@ def rule_out(size: torch.SymInt, number: int) -> None:
     bool(size != number)
 
 
-def with_size(value: Any, size: torch.SymInt, number: int) -> Any:
-    """The number that a symbolic one would be if `size` were `number`, and other sizes as in this trace."""
-    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return value
-    node = value.node
-    return node.pytype(node.expr.subs(size.node.expr, number).xreplace(node.shape_env.backed_var_to_val))
+def rule_out_empty(size: torch.SymInt) -> None:
+    """Guard that a size symbol is not 0. SymPy is told that it is positive, so no comparison would add that guard."""
+    from torch.utils._sympy.numbers import int_oo
+
+    if size.node.expr.is_Symbol:
+        size.node.shape_env.constrain_symbol_range(size.node.expr, 1, int_oo)
+
+
+def where_size_is(size: torch.SymInt, number: int) -> Callable[[Any], Any] | None:
+    """A map from symbolic numbers to their values in some call in which `size` is `number`, if one is found."""
+    expression, traced = size.node.expr, size.node.shape_env.backed_var_to_val
+
+    def all_at(common: int) -> dict[Any, int]:
+        return dict.fromkeys(expression.free_symbols, common)
+
+    # A size seldom falls as its symbols rise.
+    least = bisect.bisect_left(range(1 << 20), number, lo=1, key=lambda common: int(expression.subs(all_at(common))))
+    chosen = {} if size.node.hint == number else all_at(least)
+
+    def value_of(held: Any) -> Any:
+        symbolic = isinstance(held, torch.SymInt | torch.SymFloat | torch.SymBool)
+        return held.node.pytype(held.node.expr.subs(chosen).xreplace(traced)) if symbolic else held
+
+    return value_of if value_of(size) == number else None
 
 
 @contextlib.contextmanager

@@ -61,17 +61,19 @@ class Decoder:
         for buffer in buffers:
             _torch.keeps_address(buffer)
         self._arguments = model, cache_keyword(model), self._cache, *buffers
-        self._compiles = backend.config.mode is CompilationMode.COMPILE
+        self._is_eager = False
         # Each is compiled once, so Dynamo's limit on recompiles never comes into it.
         self._sources: collections.deque[Callable[..., Tensor]] = collections.deque(maxlen=_MOST_STEPS)
         self._unguarded: Callable[..., Tensor] = _step
 
     def start(self, progress: Progress) -> None:
         """Take over these sequences, and compile if there is no step for the model as it is."""
-        if not self._compiles:
-            self._check_rows(_step)
-        elif not self.follow_model():
+        self._is_eager = self._backend.config.mode is not CompilationMode.COMPILE
+        if not self.follow_model():
             self._compile()
+        if self._is_eager:
+            self._unguarded = _step
+            self._check_rows(_step)
         batch, _, self.length, _ = progress.history[0][0].shape
         caches.fill(self._cache, progress.history)
         self._used = self._tokens.zero_()[:batch, 0]
@@ -88,7 +90,7 @@ class Decoder:
                 if found := _torch.compiled_for(source, *self._arguments):
                     self._unguarded = found
                     return True
-        return not self._compiles
+        return self._is_eager
 
     def _compile(self) -> None:
         mode = "reduce-overhead" if self._tokens.is_cuda else None
@@ -97,8 +99,12 @@ class Decoder:
             source = _torch.with_own_code(_step)
             compiled = torch.compile(source, backend=self._backend, mode=mode, fullgraph=True, dynamic=False)
             self._prepare_trial(0)
+            graphs = len(self._backend.reports)
             with _torch.settings_survive_interrupt():
                 _torch.call_compiled(compiled, self._arguments, _torch.no_guard_shortcuts)
+            if len(self._backend.reports) == graphs:  # the process has turned Dynamo off
+                self._is_eager = True
+                return
             if found := _torch.compiled_for(source, *self._arguments):
                 self._check_rows(found)
                 self._sources.appendleft(source)

@@ -145,6 +145,8 @@ class CompiledForward:
                     f"{tuple(given.shape)}. Name dimensions that it has."
                 )
         inputs = (self.module, args, kwargs)
+        if _is_empty_batch(args, kwargs):
+            return _forward(*inputs)
         try:
             return _torch.call_compiled(self._compiled, inputs, lambda: self._varying(args, kwargs, oblivious=True))
         except Exception as error:
@@ -164,6 +166,14 @@ class CompiledForward:
             tensors = [leaf for leaf in _torch.tree_leaves(given) if isinstance(leaf, Tensor) and leaf.dim()]
             varying += [(tensor, dim % tensor.dim()) for tensor in tensors for dim in dims]
         return _torch.varying(varying, oblivious)
+
+
+def _is_empty_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Are there tensors, and all of them empty? Such a call is not worth a graph of its own."""
+    if any(isinstance(arg, Tensor) and arg.numel() for arg in (*args, *kwargs.values())):
+        return False
+    tensors = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    return bool(tensors) and not any(tensor.numel() for tensor in tensors)
 
 
 def _kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

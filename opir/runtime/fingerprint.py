@@ -149,7 +149,7 @@ def _module_parts(module: nn.Module) -> Sequence[Any]:
     parts = [type(module).forward, *[part for pair in fields.items() if pair[0] not in _BOOKKEEPING for part in pair]]
     for name in _TABLES:
         if table := fields[name]:
-            parts += name, *table, *table.values()
+            parts += name, *table.keys(), *table.values()
     return parts
 
 

@@ -1,7 +1,8 @@
 """Closing the gaps in Dynamo's guards, through which a graph could serve a call that it was not compiled for."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,13 +37,15 @@ class GuardedBackend(Backend):
 
 
 def _guard_small_sizes(module: fx.GraphModule) -> None:
-    """Keep sizes 0 and 1 out of a graph in which an op would act differently at them, as `squeeze` does.
+    """Keep size 0 out of the graph, and size 1 too where an op would act differently at it, as `squeeze` does.
 
-    With those sizes left open, PyTorch answers "is this size 1?" with no, and adds no guard.
+    With those sizes left open, PyTorch answers "is this size 0?" and many an "is it 1?" with no, and adds no guard.
+    If the trace itself had such a size, this raises, so that the caller traces again with the sizes fixed.
     """
-    inputs = _torch.tree_leaves([value(node) for node in module.graph.find_nodes(op="placeholder")])
-    every = (size for held in inputs for size in (held.shape if isinstance(held, Tensor) else [held]))
-    sizes = {str(size): size for size in every if _torch.symbols(size) and _torch.has_value(size)}
+    for size in _dynamic_sizes(module.graph.find_nodes(op="placeholder")).values():
+        if _torch.hint(size) == 0:
+            raise RuntimeError("a dynamic size is 0")
+        _torch.rule_out_empty(size)
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     written = {memory for graph in graphs for memory in Effects(graph).writers}
     # The layers of a model repeat, so few of its calls are distinct.
@@ -50,15 +53,17 @@ def _guard_small_sizes(module: fx.GraphModule) -> None:
         (node.target, described(map_arg([*node.args, *node.kwargs.items()], value)), _is_written(node, written)): node
         for graph in graphs
         for node in graph.nodes
-        if (function_name(node) or _torch.op_name(node.target)) and _has_dynamic_tensor(node)
+        if function_name(node) or _torch.op_name(node.target)
     }
-    for size, number in ((size, number) for size in sizes.values() for number in (0, 1)):
-        if not _torch.guards_allow(size, number):
-            continue
-        traced_so = _torch.hint(size) == number
-        for (*_, is_written), node in calls.items():
+    by_size: dict[str, tuple[torch.SymInt, list[tuple[fx.Node, bool]]]] = {}
+    for (*_, is_written), node in calls.items():
+        for name, size in _dynamic_sizes(node.all_input_nodes).items() if _can_be_checked(node) else ():
+            by_size.setdefault(name, (size, []))[1].append((node, is_written))
+    for (size, users), number in itertools.product(by_size.values(), (0, 1)):
+        value_of, traced_so = _torch.where_size_is(size, number), _torch.hint(size) == number
+        for node, is_written in users if value_of else ():
             try:
-                agrees = _agrees(node, size, number, is_written)
+                agrees = _agrees(node, value_of, is_written)
             except Exception:  # the op refuses this size, or needs real values
                 agrees = traced_so
             if not agrees and traced_so:
@@ -68,25 +73,30 @@ def _guard_small_sizes(module: fx.GraphModule) -> None:
                 break
 
 
+def _dynamic_sizes(nodes: Iterable[fx.Node]) -> dict[str, torch.SymInt]:
+    held = _torch.tree_leaves([value(node) for node in nodes])
+    sizes = (size for tensor in held if isinstance(tensor, Tensor) for size in tensor.shape)
+    return {str(size): size for size in sizes if _torch.symbols(size) and _torch.has_value(size)}
+
+
 def _is_written(node: fx.Node, written: set[int]) -> bool:
     return not written.isdisjoint(storages([node, *node.all_input_nodes]))
 
 
-def _has_dynamic_tensor(node: fx.Node) -> bool:
-    """Does it take a tensor of a dynamic size, and no size that depends on data?"""
-    given = _torch.tree_leaves([value(source) for source in node.all_input_nodes])
-    dynamic = any(_torch.symbols(size) for held in given if isinstance(held, Tensor) for size in held.shape)
-    tensors = [held for held in (*given, *_torch.tree_leaves(value(node))) if isinstance(held, Tensor)]
-    numbers = [held for held in given if isinstance(held, torch.SymInt | torch.SymFloat)]
-    return dynamic and all(map(_torch.is_plain_fake, tensors)) and _torch.has_value([*tensors, *numbers])
+def _can_be_checked(node: fx.Node) -> bool:
+    """Does it take and return plain tensors, and no size that depends on data?"""
+    held = _torch.tree_leaves([value(other) for other in (node, *node.all_input_nodes)])
+    tensors = [tensor for tensor in held if isinstance(tensor, Tensor)]
+    numbers = [number for number in held if isinstance(number, torch.SymInt | torch.SymFloat)]
+    return all(map(_torch.is_plain_fake, tensors)) and _torch.has_value([*tensors, *numbers])
 
 
-def _agrees(node: fx.Node, size: torch.SymInt, number: int, is_written: bool) -> bool:
-    """Given this size, does the call return the traced shapes and, where a write would show it, the traced views?"""
+def _agrees(node: fx.Node, value_of: Any, is_written: bool) -> bool:
+    """At these sizes, does the call return the traced shapes and, where a write would show it, the traced views?"""
 
     def fixed(held: Any) -> Any:
         if not isinstance(held, Tensor):
-            return _torch.with_size(held, size, number)
+            return value_of(held)
         shape, strides = ([*map(fixed, sizes)] for sizes in (held.shape, held.stride()))
         return torch.empty_strided(shape, strides, dtype=held.dtype, device=held.device)
 

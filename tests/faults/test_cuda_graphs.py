@@ -273,6 +273,8 @@ def op_writes(x, length):
 @pytest.mark.parametrize("function", [op_reads, op_writes])
 @pytest.mark.parametrize(("way", "through"), [("pieces", "context"), ("pieces", "global"), ("full", "context")])
 def test_hidden_state_is_not_parted_from_an_argument(way, through, function, monkeypatch):
+    if (DEVICE, way, function) == ("cpu", "full", op_writes):
+        pytest.skip("the stand-in for a capture cannot undo a write that no schema declares")
     settings = WAYS[way] | {"splitting_ops": [times_hidden, advance_hidden]}
     run, x, length = make(Lambda, function, **settings), rows(2, fill=1), rows(2, fill=0)
     monkeypatch.setitem(HIDDEN, "length", length if through == "global" else None)

@@ -65,12 +65,22 @@ def test_the_order_of_dynamos_entries_does_not_matter(no_inductor):
         torch._C._dynamo.eval_frame._set_lru_cache(True)
 
 
+def test_modes_in_force_keep_the_step_fast(no_inductor):
+    model = small()
+    for mode in (torch.device(DEVICE), torch.inference_mode()):
+        with mode:
+            assert_same_tokens(model, **prompts(5), **CALL, streamer=Recorder())
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_tokens(small(), **prompts(5), **CALL, streamer=Recorder())
+
+
 class Changing(Recorder):
     """Calls `change` with the count of its calls, as a processor, a criterion or a streamer."""
 
     def __init__(self, change):
         super().__init__()
-        self.tick = lambda count=itertools.count(1): change(next(count))
+        count = itertools.count(1)
+        self.tick = lambda: change(next(count))
 
     def put(self, tokens):
         super().put(tokens)

@@ -140,7 +140,8 @@ def test_unguarded_calls_follow_slices_functions_and_mutations(no_inductor):
 
     model, x, held = make(Lambda, function, check_guards=False), rows(2), Slotted(torch.relu, 2)
     for _ in range(3):
-        for columns, held.a, held.b in [(slice(0, 2), torch.relu, 2), (slice(3, 5), torch.relu, 2)]:
+        held.a = torch.relu
+        for columns in (slice(0, 2), slice(3, 5)):
             assert_identical(model(x, columns, held), function(x, columns, held))
         held.a = torch.tanh
         assert_identical(model(x, columns, held), function(x, columns, held))
@@ -190,7 +191,7 @@ def test_a_method_replaced_on_its_class_takes_effect(way, no_inductor):
 @pytest.mark.usefixtures("graphs_or_stand_in")
 class TestRunner:
     def test_functions_and_zeros_as_arguments(self):
-        run, x = CUDAGraphRunner(lambda x, function, zero: function(x) + 1 / torch.full_like(x, zero).sub(0)), rows(2)
+        run, x = CUDAGraphRunner(lambda x, function, zero: function(x) + 1 / torch.full_like(x, zero)), rows(2)
         apply = CUDAGraphRunner(lambda x, function: function(x))
         with captures(4):
             for function, zero in [(torch.relu, 0.0), (torch.tanh, -0.0)] * 2:
@@ -255,6 +256,7 @@ AT_SIZE_1 = {
     "squeeze in place": lambda x: (x * 2).squeeze_(0),
     "squeeze, then rank": lambda x: x * x.squeeze(0).dim(),
     "squeeze a difference": lambda x: x[1:].squeeze(0) * 2,
+    "squeeze a quotient": lambda x: x[::3].squeeze(0) * 2,
     "branch": lambda x: x + 1 if len(x) == 1 else x - 1,
     "contiguity": lambda x: x + 1 if x.t().is_contiguous() else x - 1,
     "copy or view": writes_through_a_copy,
@@ -278,6 +280,15 @@ def test_what_differs_at_size_1_or_0(case, sizes, no_inductor, monkeypatch):
 def test_size_1_is_squeezed_under_inductor():
     model = make(Lambda, AT_SIZE_1["squeeze"])
     assert [model(torch.ones(size, 3, device=DEVICE)).shape for size in (5, 1)] == [(5, 3), (3,)]
+
+
+@GUARDS
+def test_one_argument_may_be_empty(check_guards, no_inductor):
+    model = make(Lambda, lambda x, more: x + more.sum() if len(more) else -x, check_guards=check_guards)
+    for size in (3, 0, 2, 0, 1):
+        x, more = rows(2), rows(size)
+        assert_identical(model(x, more), model.function(x, more))
+    assert len(opir.reports(model)) == 2
 
 
 def test_one_row_broadcasts(no_inductor):
