@@ -88,9 +88,9 @@ def _code_check(values: list[Any], traced: set[types.CodeType], known: set[str])
                     callables.append((scope, name, weakref.ref(found)))
                 pending += [found] if inspect.isfunction(found) else []
     bound = [
-        (weakref.ref(kind), name, weakref.ref(function))
+        (weakref.ref(kind), name, weakref.ref(method))
         for kind, name in set(methods)
-        if (function := _function_of(getattr(kind, name, None)))
+        if (method := _function_of(getattr(kind, name, None)))
     ]
     callables = list({(id(entry[0]), entry[1]): entry for entry in callables}.values())
 

@@ -178,7 +178,7 @@ def _is_empty_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """All that a graph may have assumed of the arguments and of the modes in force."""
-    values, arrays = fingerprint(*args, kwargs)
+    values, arrays = fingerprint(*args, kwargs or None)
     storages: dict[int, int] = {}
     return modes(), torch.is_grad_enabled(), values, *[_layout(array, storages) for array in arrays]
 

@@ -5,6 +5,7 @@ A fingerprint compares by value what it can see into, and anything else by ident
 
 import contextlib
 import copyreg
+import ctypes
 import enum
 import functools
 import inspect
@@ -47,7 +48,7 @@ def fingerprint(*roots: Any) -> Fingerprint:
     seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so that no id is used twice
     pending = list(roots)
     while pending:
-        kind = type(item := pending.pop())
+        kind: Any = type(item := pending.pop())
         if kind in _EXACT:
             values += kind, item
         elif kind is float:
@@ -59,6 +60,10 @@ def fingerprint(*roots: Any) -> Fingerprint:
             values += kind, item
         elif id(item) in seen:
             values += None, seen[id(item)][0]
+        elif kind is Tensor and not item.__dict__:  # the usual argument, spared a few calls
+            seen[id(item)] = len(seen), item
+            values += kind, 0
+            arrays.append(item)
         else:
             seen[id(item)] = len(seen), item
             parts_of, is_array = _reader(kind)
@@ -82,9 +87,12 @@ def definitions() -> int:
 
 def contents(array: Any) -> tuple[Any, ...]:
     """The values in a tensor or a NumPy array on the host."""
-    if isinstance(array, Tensor):
-        return array.dtype, array.shape, repr(array.tolist())  # as text, 0.0 is not -0.0 and NaN equals itself
-    return array.dtype, array.shape, array.tobytes()
+    if not isinstance(array, Tensor):
+        return array.dtype, array.shape, array.tobytes()
+    dense = array.resolve_conj().resolve_neg().contiguous()
+    if type(dense) in (Tensor, nn.Parameter) and dense.is_cpu and dense.data_ptr():
+        return array.dtype, array.shape, ctypes.string_at(dense.data_ptr(), dense.nbytes)
+    return array.dtype, array.shape, repr(array.tolist())  # as text, 0.0 is not -0.0 and NaN equals itself
 
 
 class _Same:
@@ -157,7 +165,7 @@ def _function_parts(function: types.FunctionType) -> Sequence[Any]:
     """Of its globals, this looks into data and into what its own module defines. Others would lead everywhere."""
     scope = function.__globals__
     home = scope.get("__name__")
-    parts = [function.__code__, function.__defaults__, function.__kwdefaults__, function.__closure__]
+    parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__, function.__closure__]
     for found in (scope[name] for name in _torch.names_in(function.__code__) if name in scope):
         near = isinstance(found, _HOLDERS) or getattr(found, "__module__", "builtins") in (home, "builtins")
         parts.append(found if near else _Same(found))

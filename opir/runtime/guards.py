@@ -75,7 +75,7 @@ def _guard_small_sizes(module: fx.GraphModule) -> None:
 
 def _dynamic_sizes(nodes: Iterable[fx.Node]) -> dict[str, torch.SymInt]:
     held = _torch.tree_leaves([value(node) for node in nodes])
-    sizes = (size for tensor in held if isinstance(tensor, Tensor) for size in tensor.shape)
+    sizes: list[Any] = [size for tensor in held if isinstance(tensor, Tensor) for size in tensor.shape]
     return {str(size): size for size in sizes if _torch.symbols(size) and _torch.has_value(size)}
 
 

@@ -66,12 +66,12 @@ def test_the_order_of_dynamos_entries_does_not_matter(no_inductor):
 
 
 def test_modes_in_force_keep_the_step_fast(no_inductor):
-    model = small()
+    model, call = small(), CALL | {"logits_processor": [lambda ids, scores: scores]}
     for mode in (torch.device(DEVICE), torch.inference_mode()):
         with mode:
-            assert_same_tokens(model, **prompts(5), **CALL, streamer=Recorder())
+            assert_same_tokens(model, **prompts(5), **call)
     with torch.compiler.set_stance("force_eager"):
-        assert_same_tokens(small(), **prompts(5), **CALL, streamer=Recorder())
+        assert_same_tokens(small(), **prompts(5), **call)
 
 
 class Changing(Recorder):
