@@ -15,8 +15,8 @@ from opir.hf import caches
 from opir.hf.failures import Failures
 from opir.hf.library import cache_keyword, first_line
 from opir.hf.support import Unsupported
+from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
-from opir.runtime.guards import GuardedBackend
 
 _SHORTEST_CACHE = 1024
 _TOKENS_IN_SHORTEST_CACHE = 32768
@@ -49,7 +49,7 @@ def _step(model: Any, keyword: str, cache: Any, tokens: Tensor, positions: Tenso
 class Decoder:
     """Serves up to `rows` sequences of up to `capacity` tokens. All inputs of its graph keep their addresses."""
 
-    def __init__(self, model: Any, backend: GuardedBackend, like: caches.History, rows: int, capacity: int) -> None:
+    def __init__(self, model: Any, backend: Backend, like: caches.History, rows: int, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         device = like[0][0].device
         self._model, self._backend = model, backend
@@ -148,7 +148,7 @@ class Decoders:
     def __init__(self, model: Any, config: CompilationConfig) -> None:
         # Every step is captured, and the loop may keep its logits.
         config = attrs.evolve(config, cudagraph_capture_sizes=(), cudagraph_borrow_outputs=False)
-        self.backend = GuardedBackend(config, tag=type(model).__name__)
+        self.backend = Backend(config, tag=type(model).__name__)
         self.failures = Failures(model)
         self._model = model
         self._setting: Any = None

@@ -17,7 +17,7 @@ from opir.ir import gradients, inplace, registry
 from opir.ir.dispatch import Choice, LoweredOrder, Order, Watcher
 from opir.ir.impl import NATIVE, Impl, Verdict
 from opir.ir.schemas import Variant
-from opir.ir.signature import Args, Signature, tensors_in, with_tensors
+from opir.ir.signature import Args, Signature, tensors_in
 from opir.ir.state import STATE
 
 if TYPE_CHECKING:
@@ -244,11 +244,15 @@ def fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None, 
 def _native_code(op: "Op", args: Args) -> str | None:
     """What native traces to on these fake arguments, helpers in other files included. None if it cannot be traced."""
 
-    def native(*tensors: torch.Tensor) -> Any:
-        return op.impls[NATIVE].runner(args)(with_tensors(args, iter(tensors)))
+    leaves, structure = _torch.tree_flatten(args)
+    traced = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor | torch.SymInt)}
+
+    def native(*inputs: Any) -> Any:
+        given = dict(enumerate(leaves)) | dict(zip(traced, inputs, strict=True))
+        return op.impls[NATIVE].runner(args)(_torch.tree_unflatten(list(given.values()), structure))
 
     try:
-        graph = _torch.trace(native, [tensor.detach() for tensor in tensors_in(args)])
+        graph = _torch.trace(native, _torch.tree_map_only(torch.Tensor, torch.Tensor.detach, list(traced.values())))
     except Exception:
         if not op.has_own_fake:
             raise

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def recompute(op: "Op", args: Args) -> Any:
     """Native's result. For a user's function that is not pure, an error, raised before it changes any tensor."""
-    if all(map(registry.is_built_in, op._members)):
+    if not registry.has_users_code(op):
         return op.signature.call(op.native, args)
     first = _Run(op, args)
     try:
@@ -63,15 +63,13 @@ class _Run:
         if not self._made.issuperset(map(_torch.storage_id, written)):
             raise self.error("writes to an argument or to another lasting tensor", "Return the new value instead")
         read = {_torch.storage_id(tensor): tensor for tensor in tensors_in(list(named.values()))}
-        if any(
-            t.requires_grad and memory not in self._given and memory not in self._made for memory, t in read.items()
-        ):
+        if any(read[memory].requires_grad for memory in read.keys() - self._given - self._made):
             raise self.error("reads a tensor that needs a gradient and is no argument", "Pass it in, or detach it")
         if _torch.draws_random_numbers(target, named):
             self.draws.append(self.is_traced or _state_of(named.get("generator")))
-        if (inner := registry.op_of(target)) and not all(map(registry.is_built_in, inner._members)):
-            if not (self.is_traced and inner.has_own_fake):
-                recompute(inner, inner.signature.complete(args, kwargs))
+        inner = registry.op_of(target)
+        if inner and registry.has_users_code(inner) and not (self.is_traced and inner.has_own_fake):
+            recompute(inner, inner.signature.complete(args, kwargs))
         result = target(*args, **kwargs)
         made = set(map(_torch.storage_id, tensors_in([result])))
         # `torch.tensor(...)` first shows its new tensor as the argument of this op.

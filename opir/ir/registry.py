@@ -72,6 +72,11 @@ def is_built_in(op: "Op") -> bool:
     return (getattr(op.native, "__module__", None) or "").startswith("opir.")
 
 
+def has_users_code(op: "Op") -> bool:
+    """Did a user declare it, or one of its members?"""
+    return not all(map(is_built_in, op._members))
+
+
 def revision() -> int:
     """How many definitions have been replaced. Compiled code that runs without Dynamo's guards is keyed on it."""
     return len(_REPLACED)

@@ -96,7 +96,7 @@ class PrioritySource:
 
         # A user's op may have been replaced, or one that its function calls.
         revision = registry.revision()
-        replaceable = not all(registry.is_built_in(member) for op, _ in asked for member in op._members)
+        replaceable = any(registry.has_users_code(op) for op, _ in asked)
 
         def unchanged() -> bool:
             if replaceable and registry.revision() != revision:

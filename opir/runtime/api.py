@@ -11,7 +11,6 @@ from opir.lowering import Report
 from opir.runtime.backend import Backend, shared_backend
 from opir.runtime.config import CompilationConfig, CompilationMode, checked_config
 from opir.runtime.decorators import CompiledForward
-from opir.runtime.guards import GuardedBackend
 
 
 def compile(model: Any, config: CompilationConfig | None = None, **torch_compile_kwargs: Any) -> Any:
@@ -20,7 +19,7 @@ def compile(model: Any, config: CompilationConfig | None = None, **torch_compile
         raise ArgumentError("opir.compile sets the backend itself. Drop backend=, or call torch.compile.")
     if checked_config(config).mode is CompilationMode.NONE:
         return model
-    return torch.compile(model, backend=GuardedBackend(config), **torch_compile_kwargs)
+    return torch.compile(model, backend=Backend(config), **torch_compile_kwargs)
 
 
 def reports(compiled: Any) -> list[Report]:

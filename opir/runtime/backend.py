@@ -38,6 +38,7 @@ from opir.runtime.config import (
 from opir.runtime.context import CONTEXT
 from opir.runtime.dump import dump
 from opir.runtime.executable import build
+from opir.runtime.guards import guarding
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,14 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        if self.config.mode is CompilationMode.NONE:
-            return graph.forward
+        with guarding(graph, mode, options):
+            if self.config.mode is CompilationMode.NONE:
+                return graph.forward
+            return self._lower_and_compile(graph, example_inputs, mode, options)
+
+    def _lower_and_compile(
+        self, graph: fx.GraphModule, example_inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any] | None
+    ) -> Callable[..., Any]:
         limit = rewrite_limit(self.config.pass_config)
         report = Report(tag=self.tag, seconds={"trace": _torch.seconds_in_dynamo()}, max_rewrites=limit)
         for phase, graph_pass in self._passes().items():

@@ -14,10 +14,10 @@ from opir import _torch
 from opir.errors import ArgumentError, choices
 from opir.ir.state import STATE, Priorities
 from opir.lowering.report import Note
+from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
 from opir.runtime.context import CONTEXT
 from opir.runtime.fingerprint import contents, fingerprint, modes
-from opir.runtime.guards import GuardedBackend
 
 M = TypeVar("M", bound=type[nn.Module])
 Dims = Mapping[str, int | Sequence[int]]
@@ -94,7 +94,7 @@ class CompiledForward:
 
     def __init__(self, module: nn.Module, config: CompilationConfig, tag: str) -> None:
         self.module = module
-        self.backend = GuardedBackend(config, tag=tag)
+        self.backend = Backend(config, tag=tag)
         self._places = _places(type(module), module._opir_dynamic_dims)  # type: ignore[arg-type]
         self._source = _torch.with_own_code(_forward)
         self._compiled = torch.compile(self._source, backend=self.backend, fullgraph=True)

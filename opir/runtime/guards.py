@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,28 +12,19 @@ from torch.fx.node import map_aggregate, map_arg
 from opir import _torch
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import described, value
-from opir.runtime.backend import Backend
 from opir.runtime.cudagraphs.layout import needs_gradient
 
 
-class GuardedBackend(Backend):
-    """A backend whose graphs also follow replaced code, the sign of a zero, sizes 0 and 1, and a weight's alignment."""
-
-    def __call__(
-        self,
-        graph: fx.GraphModule,
-        example_inputs: Sequence[Any],
-        *,
-        mode: str | None = None,
-        options: Mapping[str, Any] | None = None,
-    ) -> Callable[..., Any]:
-        _torch.add_missing_guards()
-        if _torch.sizes_are_oblivious():
-            _guard_small_sizes(graph)
-        # Inductor's own CUDA graphs would copy each weight that is not marked as static, at every call.
-        keeps_marks = _torch.has_own_cudagraphs(mode, options) and needs_gradient(graph.graph)
-        with contextlib.nullcontext() if keeps_marks else _torch.alignment_checked(graph.graph):
-            return super().__call__(graph, example_inputs, mode=mode, options=options)
+def guarding(
+    graph: fx.GraphModule, mode: str | None, options: Mapping[str, Any] | None
+) -> contextlib.AbstractContextManager[Any]:
+    """What is compiled in the block follows replaced code, a zero's sign, sizes 0 and 1, and weights' alignment."""
+    _torch.add_missing_guards()
+    if _torch.sizes_are_oblivious():
+        _guard_small_sizes(graph)
+    # Inductor's own CUDA graphs would copy each weight that is not marked as static, at every call.
+    keeps_marks = _torch.has_own_cudagraphs(mode, options) and needs_gradient(graph.graph)
+    return contextlib.nullcontext() if keeps_marks else _torch.alignment_checked(graph.graph)
 
 
 def _guard_small_sizes(module: fx.GraphModule) -> None:

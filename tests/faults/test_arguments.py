@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import pytest
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 import opir
@@ -32,13 +33,13 @@ for _op in (times, signed):
 
 @providers.triton.register_stage(times)
 @triton.jit
-def _times(x, factor, width):
+def _times(x, factor, width: tl.constexpr):
     return widen(x) * widen(factor)
 
 
 @providers.triton.register_stage(signed)
 @triton.jit
-def _signed(x, zero, width):
+def _signed(x, zero, width: tl.constexpr):
     return widen(x) * zero
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 import opir
@@ -70,9 +71,8 @@ def test_a_faulty_definition_changes_nothing(name, x):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor", "opir", "passes"])
 def test_compiled_code_and_its_backward_follow(name, x, backend):
     op = declare(name, 2)
-    compiled = torch.compile(
-        lambda x: op(x) + 0, backend=PassesOnly(LoweringPass()) if backend == "passes" else backend
-    )
+    backend = PassesOnly(LoweringPass()) if backend == "passes" else backend
+    compiled = torch.compile(lambda x: op(x) + 0, backend=backend)
     for power, value, slope in ((2, 4, 4), (3, 8, 12)):
         if power == 3:
             declare(name, power)
@@ -95,11 +95,11 @@ def test_an_op_that_calls_the_replaced_one_follows(name, x):
 
 def test_stages_and_composed_ops_follow(name, x, kernel):
     @triton.jit
-    def square(x, width):
+    def square(x, width: tl.constexpr):
         return widen(x) * widen(x)
 
     @triton.jit
-    def cube(x, width):
+    def cube(x, width: tl.constexpr):
         return widen(x) * widen(x) * widen(x)
 
     for power, stage in ((2, square), (3, cube)):

@@ -47,7 +47,7 @@ def _context(device: int) -> Any:
 
 
 def _enter(device: int) -> None:
-    """A thread that has not yet touched CUDA has no context. One that the caller has set, such as a green one, stays."""
+    """A thread that has not yet touched CUDA has no context. The caller's own, such as a green one, stays."""
     if not int(checked(driver.cuCtxGetCurrent(), "Opening the GPU")):
         checked(driver.cuCtxSetCurrent(_context(device)), "Opening the GPU")
 

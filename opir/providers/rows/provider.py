@@ -168,9 +168,8 @@ class RowKernels:
         device, index = flow.device, flow.device.index
         if any(self.form_of(step.op) is forms.plain_form(step.op) for step in flow.steps):
             self._check_outputs(flow, args)
-        launch: Launch = (
-            (lambda _: None) if _is_idle(flow) else self.provider.launcher(self.plan(args, targets), device)
-        )
+        idle = _is_idle(flow)
+        launch: Launch = (lambda _: None) if idle else self.provider.launcher(self.plan(args, targets), device)
         if device.type == "cpu":
             launch = _with_checked_lookups(launch, flow)
         empty = _torch.allocator(device)
