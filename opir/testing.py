@@ -47,8 +47,8 @@ class TestBackend:
         graph = self.graph_pre_pass if before else self.graph_post_pass
         if graph is None:
             raise OpirError("This TestBackend has compiled nothing yet. Call the compiled function first.")
-        target = op.torch_op.overloadpacket if isinstance(op, Op) else op
-        return sum(_torch.calls(node, target) for node in graph.nodes)
+        targets = op._torch_ops.values() if isinstance(op, Op) else [op]
+        return sum(_torch.calls(node, target) for node in graph.nodes for target in targets)
 
     def _run(self, graph: fx.Graph, post_grad: bool) -> None:
         self.graph_pre_pass = copy.deepcopy(graph)

@@ -31,23 +31,26 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
 def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None) -> _torch.OpOverload:
-    """Define `torch.ops.opir.<name>[.<overload>]`. Without a fake it is visible: compilers trace through it."""
+    """Define `torch.ops.opir.<name>`. Without a fake it is visible: compilers trace through it."""
     _LIBRARY.define(name + schema, tags=_TAGS)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
     if fake:
         torch.library.register_fake(f"opir::{name}", fake, lib=_LIBRARY)
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.opir, packet), overload or "default")
+    return getattr(torch.ops.opir, name).default
+
+
+def _free(name: str) -> str:
+    """Names are joined from users' names, so another torch op may have this one."""
+    while hasattr(torch.ops.opir, name):
+        name += "_other"
+    return name
 
 
 def _define_once(name: str, meaning: Any, make: Callable[[str], _torch.OpOverload]) -> _torch.OpOverload:
-    """The torch op that stands for `meaning`. Names are joined from users' names, so another may have this one."""
+    """The torch op that stands for `meaning`."""
     with registry.LOCK:
         if (name, meaning) not in _DERIVED:
-            free = name
-            while hasattr(torch.ops.opir, free):
-                free += "_other"
-            _DERIVED[name, meaning] = make(free)
+            _DERIVED[name, meaning] = make(_free(name))
         return _DERIVED[name, meaning]
 
 
@@ -124,15 +127,17 @@ def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
     return _define_once(name, impl, lambda name: define(name, schema, kernel, fake))
 
 
-def define_op(op: "Op", replaces: _torch.OpOverload | None) -> dict[Variant, _torch.OpOverload]:
-    """The op's own torch ops, which select a provider at each call. They are overloads of one name."""
-    if replaces is None:
-        name, overload = f"{op.name}_own" if registry.get(op.name) or registry.is_keyword(op.name) else op.name, ""
-        if hasattr(torch.ops.opir, name):
-            raise RegistrationError(f"torch.ops.opir.{name} is taken. Choose another name with register_op(name=...).")
-    else:
+def define_op(op: "Op", replacing: bool) -> dict[Variant, _torch.OpOverload]:
+    """The op's own torch ops, which select a provider at each call.
+
+    They are not overloads of one name: PyTorch aborts at exit if several overloads have the same parameters.
+    """
+    name = f"{op.name}_own" if registry.get(op.name) or registry.is_keyword(op.name) else op.name
+    if replacing:
         # PyTorch's caches on disk know an op by its name alone, so no other process may have used this one.
-        name, overload = replaces.overloadpacket.__name__, f"v{uuid.uuid4().hex[:12]}"
+        name = f"{op.name}__{uuid.uuid4().hex[:12]}"
+    if hasattr(torch.ops.opir, name):
+        raise RegistrationError(f"torch.ops.opir.{name} is taken. Choose another name with register_op(name=...).")
     signature = op.signature
 
     def order() -> Order:
@@ -140,8 +145,7 @@ def define_op(op: "Op", replaces: _torch.OpOverload | None) -> dict[Variant, _to
         return op.order(STATE.priorities)
 
     def named(variant: Variant) -> str:
-        words = [overload] if variant is None else [overload, "exact", *(signature.names[n] for n in variant)]
-        return f"{name}.{'_'.join(filter(None, words))}".removesuffix(".")
+        return name if variant is None else _free("_".join([f"{name}__exact", *(signature.names[n] for n in variant)]))
 
     return {variant: _define_opaque(named(variant), op, variant, order, None) for variant in signature.schemas.variants}
 

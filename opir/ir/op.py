@@ -67,7 +67,7 @@ class Op:
         rowwise: Rowwise | None,
         inplace_names: Sequence[str | None] | None,
     ) -> None:
-        self._define(name, native, rowwise, inplace_names, None)
+        self._define(name, native, rowwise, inplace_names, replacing=False)
 
     def _define(
         self,
@@ -75,7 +75,7 @@ class Op:
         native: Callable[..., Any],
         rowwise: Rowwise | None,
         inplace_names: Sequence[str | None] | None,
-        replaces: _torch.OpOverload | None,
+        replacing: bool,
     ) -> None:
         functools.update_wrapper(self, native, updated=())
         self.name = self.__name__ = name
@@ -98,9 +98,9 @@ class Op:
         self._default: tuple[str, ...] | None = None
         self._orders: dict[Priorities, Order] = {}
         with registry.LOCK:
-            if replaces is None:
+            if not replacing:
                 registry.check_free(name)
-            self._torch_ops = library.define_op(self, replaces)
+            self._torch_ops = library.define_op(self, replacing)
             self.torch_op = self._torch_ops[None]
             self._complete()
             registry.add(self)
@@ -114,7 +114,7 @@ class Op:
         """Start afresh in the same object, so that whoever holds the op gets the new definition."""
         before = dict(vars(self))
         try:
-            self._define(self.name, native, rowwise, inplace_names, self.torch_op)
+            self._define(self.name, native, rowwise, inplace_names, replacing=True)
         except BaseException:
             vars(self).update(before)
             raise

@@ -15,6 +15,7 @@ LOCK = threading.RLock()
 
 _BY_NAME: dict[str, "Op"] = {}
 _BY_TORCH_OP: dict[Any, "Op"] = {}
+_FIRST_TORCH_OP: dict["Op", Any] = {}
 _GIVING_WAY: set["Op"] = set()
 _REPLACED: list["Op"] = []
 
@@ -41,7 +42,9 @@ def add(op: "Op") -> None:
         _BY_NAME[f"builtin_{op.name}"] = holder
         holder.name = f"builtin_{op.name}"
     _BY_NAME[op.name] = op
-    _BY_TORCH_OP.update(dict.fromkeys([*op._torch_ops.values(), op.torch_op.overloadpacket], op))
+    for torch_op in op._torch_ops.values():
+        _BY_TORCH_OP[torch_op] = _BY_TORCH_OP[torch_op.overloadpacket] = op
+    _FIRST_TORCH_OP.setdefault(op, op.torch_op)
     if holder:
         forget_orders()
 
@@ -97,6 +100,11 @@ def find(name: str) -> "Op":
 def op_of(target: Any) -> "Op | None":
     """The op whose torch op is this graph node's target."""
     return _BY_TORCH_OP.get(target)
+
+
+def principal(target: Any) -> Any:
+    """The one torch op that stands for all of an op's, in every definition. Any other target stands for itself."""
+    return _FIRST_TORCH_OP[op] if (op := op_of(target)) else target
 
 
 def all_ops() -> list["Op"]:

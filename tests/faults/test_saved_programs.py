@@ -16,7 +16,8 @@ class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.fused = ir.compose(ops.fused_add_rms_norm, ops.dynamic_quant)
-        self.linear = opir.quantize_fp8(torch.nn.Sequential(torch.nn.Linear(64, 32, device=DEVICE).bfloat16()))
+        self.linear = torch.nn.Sequential(torch.nn.Linear(64, 32, device=DEVICE).bfloat16())
+        opir.quantize_fp8(self.linear)
 
     def forward(self, x):
         q, scale, total = self.fused(x, x, None, 1e-6, scale_ub=2.0)

@@ -120,7 +120,7 @@ def test_other_parameters(name, x):
         return rows * factor
 
     assert scaled(x, 3.0).eq(6).all() and after(x, 3.0, x).eq(8).all()
-    assert getattr(torch.ops.opir, name)(x, 3.0).eq(6).all()
+    assert scaled.torch_op(x, 3.0).eq(6).all()
     with pytest.raises(OpirError, match="before it was replaced"):
         old_torch_op(x)
     with pytest.raises(OpirError, match="Compose it again"):
