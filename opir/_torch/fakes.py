@@ -42,6 +42,16 @@ def values_of(constant: Tensor) -> Any:
         return getattr(constant, "constant", constant).tolist()
 
 
+def known_values(fake: Tensor) -> Any:
+    """The numbers in a fake that was made from a small constant, which code can read while tracing; else None."""
+    return None if getattr(fake, "constant", None) is None else values_of(fake)
+
+
+def expression(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """What a symbolic number stands for, as a value that can be hashed and compared without a guard."""
+    return number.node.expr
+
+
 def fake_mode_of(values: Any) -> Any:
     """The mode of the fake tensors among `values`. A backend's own mode is not that of its graph's values."""
     from torch._subclasses.fake_tensor import FakeTensorMode, maybe_get_fake_mode
@@ -143,11 +153,11 @@ def rebuild_size(size: torch.SymInt, known: Sequence[tuple[torch.SymInt, Any]], 
     """`size` as sums and products of what stands for the `known` sizes, made by `call(function, a, b)`; or None."""
     table = {symbol.node.expr: stand_in for symbol, stand_in in known}
 
-    def build(expression: Any) -> Any:
-        if expression.is_Integer or expression in table:
-            return table.get(expression) or int(expression)
-        parts = [build(part) for part in expression.args] if expression.is_Mul or expression.is_Add else [None]
-        function = operator.mul if expression.is_Mul else operator.add
+    def build(term: Any) -> Any:
+        if term.is_Integer or term in table:
+            return table.get(term) or int(term)
+        parts = [build(part) for part in term.args] if term.is_Mul or term.is_Add else [None]
+        function = operator.mul if term.is_Mul else operator.add
         return None if None in parts else functools.reduce(functools.partial(call, function), parts)
 
     return build(size.node.expr)

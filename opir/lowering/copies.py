@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from opir import _torch
-from opir.lowering.effects import is_input, storages, written
+from opir.lowering.effects import is_input, is_unknown, storages, written
 from opir.lowering.nodes import same_shape, tensor, value
 
 aten = torch.ops.aten
@@ -76,6 +76,6 @@ def drop_round_trips(graph: fx.Graph) -> None:
 
 
 def _has_own_memory(node: Any) -> bool:
-    """Is it a new tensor, or one of the new tensors that a call returns?"""
+    """Is it a new tensor, or one of the new tensors that a call returns? An unknown op may return one that it keeps."""
     call = node.args[0] if node.args and isinstance(value(node.args[0]), list | tuple) else node
-    return not is_input(call) and not storages([node]) & storages(call.all_input_nodes)
+    return not is_input(call) and not is_unknown(call) and not storages([node]) & storages(call.all_input_nodes)

@@ -29,7 +29,9 @@ class CounterPass(Pass):
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
-            steps = _last_steps(graph)
+            if sum(map(_is_step, graph.nodes)) < 2:
+                continue
+            steps = _last_steps(graph, effects := Effects(graph))
             if len(steps) < 2 or report.at_limit:
                 continue
             counters = [step.args[0] for step in steps]
@@ -38,21 +40,18 @@ class CounterPass(Pass):
             report.record(Note("advance_counters", f"{len(steps)} in one launch", source_line(steps[0])))
             for step in steps:
                 graph.erase_node(step)
-            rewrite(graph, [_indexing_with(set(counters))], report)
+            rewrite(graph, [_indexing_with(set(counters), effects)], report)
 
 
-def _last_steps(graph: fx.Graph) -> list[Node]:
-    """Each `counter.add_(constant)` that is the only write to an integer input, and that nothing after it sees."""
-    steps = list(filter(_is_step, graph.nodes))
-    if len(steps) < 2:
-        return []
-    effects = Effects(graph)
+def _last_steps(graph: fx.Graph, effects: Effects) -> list[Node]:
+    """Each `counter.add_(constant)` that is the only write to an integer input, and that nothing after it may see."""
     last_use = {memory: node for node in graph.nodes for memory in storages(node.all_input_nodes)}
     return [
         step
-        for step in steps
+        for step in filter(_is_step, graph.nodes)
         if all(effects.writers[memory][0] is last_use[memory] is step for memory in effects.writes[step])
         and not (effects.switches and step < effects.switches[-1])
+        and not any(effects.barriers_after(step, effects.writes[step]))
     ]
 
 
@@ -69,7 +68,7 @@ def _is_step(node: Node) -> bool:
     )
 
 
-def _indexing_with(counters: set[Any]) -> Any:
+def _indexing_with(counters: set[Any], effects: Effects) -> Any:
     def index_with_counter(node: Node) -> Replace | None:
         """`arange(1) + counter` is the counter, now that it keeps its value to the end."""
         kind, *terms = spell(node)
@@ -77,6 +76,10 @@ def _indexing_with(counters: set[Any]) -> Any:
             return None
         counter, zero = terms if terms[0] in counters else terms[::-1]
         if tensor(zero) is None or zero.target is not torch.arange or zero.args != (1,) or len(zero.users) > 1:
+            return None
+        if not zero.kwargs.keys() <= {"dtype", "device"}:
+            return None
+        if any(effects.barriers_after(node, storages([counter]), max(node.users, default=node))):
             return None
         alike = (value(node).dtype, value(node).device) == (value(counter).dtype, value(counter).device)
         only_an_index = all(

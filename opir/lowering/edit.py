@@ -70,7 +70,7 @@ class Editor:
         self.graph = graph
         self.sizes = Sizes(graph)
         self._vet = vet
-        self._outputs: dict[tuple[Any, str], Any] = {}
+        self._outputs: dict[Any, Any] = {}
 
     @functools.cached_property
     def effects(self) -> Effects:
@@ -91,7 +91,7 @@ class Editor:
     def force(self, change: Replace, source_of: Node) -> Applied | Reject:
         """`apply` with no regard for effects, for a change that moves no read or write."""
         graph, covered, inputs = self.graph, change.covered, change.inputs
-        readers = [reader for result in change.results for reader in result.users if reader not in covered]
+        readers = {reader for result in change.results for reader in result.users}.difference(covered)
         place = min([covered[-1].next, *readers])
         if any(node >= place for node in inputs):
             return Reject("one result is read before all inputs are ready")

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opir import _torch
-from opir.lowering.nodes import needs_gradient, value
+from opir.lowering.nodes import needs_gradient, subgraphs, value
 
 RESHAPED = "one of its tensors is reshaped in place, or detached"
 _WRITES_FIRST = re.compile(r".*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?")
@@ -25,6 +25,7 @@ _RESHAPES = {
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")
 _KNOWN_NAMESPACES = ("aten", "prims", "opir", "_c10d_functional")
 _KNOWN_PACKAGES = ("torch", "opir", "builtins", "math")
+_GIVEN = ("placeholder", "get_attr")
 _STAYS = "opir_stays"
 _TARGETS_KEPT = 1024
 _signature = functools.lru_cache(_TARGETS_KEPT)(inspect.signature)
@@ -66,21 +67,33 @@ def _name_of(target: Any) -> str | None:
     if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
         packet = getattr(target, "overloadpacket", target)
         return packet.__name__ if str(packet).startswith("aten.") else None
-    owner = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
+    owner = _module_of(target)
     known = owner in (operator.add.__module__, "torch", "torch._C", "torch._C._nn", "torch.functional", "torch._tensor")
     return getattr(target, "__name__", None) if known or owner == "torch.nn.functional" else None
+
+
+def _module_of(target: Any) -> str:
+    """Where the code was written. A user's wrapper may have copied the `__module__` of a function of PyTorch's."""
+    home = getattr(target, "__globals__", {}).get("__name__", "torch")
+    if home.partition(".")[0] not in _KNOWN_PACKAGES:
+        return home
+    return getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
 
 
 def is_unknown(node: Node) -> bool:
     """Does the node run code that is neither PyTorch's nor opir's? That may read or write any lasting tensor."""
     if node.op != "call_function":
         return node.op == "call_module"
-    if name := _torch.op_name(node.target):
+    if name := _torch.op_name(_torch.called_op(node)):
         return name.partition("::")[0] not in _KNOWN_NAMESPACES
     if _torch.runs_a_subgraph(node.target):
-        return True
-    owner = getattr(node.target, "__module__", None) or ""
-    return function_name(node) is None and owner.partition(".")[0] not in _KNOWN_PACKAGES
+        # One with no graph to look into runs something else, such as a Triton kernel.
+        graphs = subgraphs(node)
+        return not graphs or any(is_unknown(inner) for graph in graphs for inner in graph.nodes)
+    if function_name(node) is not None or _torch.converts_dtensor(node):
+        return False
+    module = _module_of(node.target)
+    return module.partition(".")[0] not in _KNOWN_PACKAGES or _torch.calls_user_code(module)
 
 
 def written(node: Node) -> set[int]:
@@ -123,12 +136,25 @@ def switches_mode(node: Node) -> bool:
 
 @contextlib.contextmanager
 def keeping(module: GraphModule, stays: Callable[[Node], bool]) -> Iterator[None]:
-    """Within the block, no rewrite takes away a node that `stays`."""
-    module.meta[_STAYS] = stays
+    """Within the block, a node that `stays` is a barrier, and no rewrite takes it away."""
+    modules = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+    for inner in modules:
+        inner.meta[_STAYS] = stays
     try:
         yield
     finally:
-        del module.meta[_STAYS]
+        for inner in modules:
+            del inner.meta[_STAYS]
+
+
+def _stays(node: Node) -> bool:
+    module = node.graph.owning_module
+    return module is not None and _STAYS in module.meta and module.meta[_STAYS](node)
+
+
+def is_barrier(node: Node) -> bool:
+    """Is it an unknown op or a splitting op? Work on a lasting tensor must stay on its own side of those."""
+    return is_unknown(node) or _stays(node)
 
 
 class Effects:
@@ -138,10 +164,15 @@ class Effects:
         self.writes: dict[Node, set[int]] = {}
         self.writers: dict[int, list[Node]] = {}
         """For each storage that is written, the nodes that do so, in order."""
+        self.barriers: list[Node] = []
+        self.lasting = {m: node for node in graph.nodes if node.op in _GIVEN for m in storages([node])}
+        """The storages that a barrier can reach without being given them, each with the node from which on it can.
+
+        They are the graph's inputs, and whatever a barrier took or returned, since it may have kept that.
+        """
         self.follow(graph.nodes, ())
         self.reshaped = set(reshaped_in_place(graph))
         self.switches = list(filter(switches_mode, graph.nodes))
-        self._stays = graph.owning_module and graph.owning_module.meta.get(_STAYS)
         functions = {node.target for node in graph.nodes if node.op == "call_function"}
         # After a graph break, the tangents come in with the inputs.
         self._has_tangents = _torch.transformed() or any("_dual" in str(function) for function in functions)
@@ -151,7 +182,14 @@ class Effects:
         for node in erased:
             for memory in self.writes.pop(node, ()):
                 self.writers[memory].remove(node)
+            place = bisect.bisect_left(self.barriers, node)
+            if self.barriers[place : place + 1] == [node]:
+                del self.barriers[place]
         for node in created:
+            if is_barrier(node):
+                bisect.insort(self.barriers, node)
+                for memory in storages([node, *node.all_input_nodes]):
+                    self.lasting[memory] = min(node, self.lasting.get(memory, node))
             if found := written(node):
                 self.writes[node] = found
                 for memory in found:
@@ -161,26 +199,40 @@ class Effects:
         """The nodes that write to any of these storages after `start`, and before `end`."""
         return (node for storage in memory for node in _between(self.writers.get(storage, []), start, end))
 
+    def barriers_after(self, start: Node, memory: Iterable[int], end: Node | None = None) -> Iterator[Node]:
+        """The barriers after `start`, and before `end`, that may read or write any of these storages."""
+        since = min((self.lasting[storage] for storage in memory if storage in self.lasting), default=None)
+        return iter(()) if since is None else (node for node in _between(self.barriers, start, end) if node >= since)
+
     def obstacle(self, covered: list[Node], inputs: list[Node]) -> str | None:
         """Why the `covered` nodes, in graph order, cannot be computed at one point from `inputs`."""
         if self._has_tangents:
             return "the graph runs under forward-mode AD or a transform, for which only plain PyTorch has rules"
-        if self._stays and any(map(self._stays, covered)):
+        if any(map(_stays, covered)):
             return "one of its nodes is a splitting op"
         first, last, touched = covered[0], covered[-1], storages([*covered, *inputs])
+        inside = set(covered)
         if not touched.isdisjoint(self.reshaped):
             return RESHAPED
-        if any(node not in covered for node in _between(self.switches, first, last)):
+        if not inside.issuperset(_between(self.switches, first, last)):
             return "grad mode, autocast or the stream changes part-way"
-        if writers := [node for node in self.writes_after(first, touched, last) if node not in covered]:
+        if writers := [node for node in self.writes_after(first, touched, last) if node not in inside]:
             return f"{min(writers).name} writes to one of its tensors part-way"
+        if barrier := next((node for node in self.barriers_after(first, touched, last) if node not in inside), None):
+            return f"{barrier.name} runs part-way, and may read or write any tensor that outlives the call"
         node, changed = first, set().union(*(self.writes.get(own, ()) for own in covered))
         while changed and node is not last:
             node = node.next
-            if node not in covered and changed & storages(node.all_input_nodes) and not storages([node]) & changed:
+            if node not in inside and changed & storages(node.all_input_nodes) and not storages([node]) & changed:
                 return f"{node.name} reads a tensor that it writes, part-way"
-        if needs_gradient(last) and any(self.writes_after(last, storages(inputs))):
+        if not needs_gradient(last):
+            return None
+        if any(self.writes_after(last, storages(inputs))):
             return "an input is overwritten later, and the backward would need it"
+        # PyTorch's own backward counts on the model's weights staying as they are, too.
+        arguments = storages(inputs) - storages(filter(_torch.is_static_input, inputs))
+        if barrier := next(self.barriers_after(last, arguments), None):
+            return f"{barrier.name} may overwrite an input later, and the backward would need it"
         return None
 
 

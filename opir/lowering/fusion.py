@@ -11,7 +11,7 @@ from opir import _torch
 from opir.ir import Op, Reject, ops
 from opir.ir.composition import op_of, recipe_of
 from opir.ir.recipe import Port, Recipe, Slot
-from opir.lowering.nodes import Call, needs_gradient, same_shape, tensor, value
+from opir.lowering.nodes import Call, described, needs_gradient, readers_around, same_shape, tensor, value
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass, rewrite
 from opir.lowering.views import is_view, permutation
@@ -95,8 +95,8 @@ def share_quantisation(node: Node) -> Replace | None:
         return None
     if needs_gradient(node):  # autograd would have to add two gradients in fp8
         return None
-    earlier = map(Call.of, sorted(user for user in call["x"].users if user < node))
-    first = next((other for other in earlier if other and (other.op, other.args) == (call.op, call.args)), None)
+    earlier, key = map(Call.of, readers_around(call["x"], node)[0]), described(call.args)
+    first = next((other for other in earlier if other and other.op is call.op and described(other.args) == key), None)
     # An op neither changes nor returns its argument, so it cannot tell a shared one.
     if first is None or not all(
         Call.of(user) for own in (first, call) for _, out in own.outputs() for user in out.users

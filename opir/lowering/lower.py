@@ -14,7 +14,7 @@ from opir.ir.impl import NATIVE
 from opir.ir.recipe import Recipe
 from opir.ir.signature import Args, tensors_in
 from opir.lowering.edit import Editor, Replace
-from opir.lowering.effects import is_input, reshaped_in_place, storages
+from opir.lowering.effects import is_barrier, is_input, reshaped_in_place, storages
 from opir.lowering.nodes import Call, source_line, tensor, value
 from opir.lowering.report import RUNTIME, Note, Report, Selection
 from opir.lowering.rewrite import Pass
@@ -69,7 +69,7 @@ def _leave(call: Call, report: Report) -> Selection:
 def _divide(call: Call, selector: Selector, editor: Editor, report: Report) -> None:
     """Replace a fused op that no kernel takes whole with the largest parts of it that kernels take."""
     op, args = call.op, call.values()
-    if not op.order(selector.priorities).divisible or not selector.is_native(op, args):
+    if is_barrier(call.node) or not op.order(selector.priorities).divisible or not selector.is_native(op, args):
         return
     recipe = recipe_of(op)
     groups = next((groups for groups in recipe.groupings() if _kernels_take(recipe, groups, args, selector)), None)
@@ -147,7 +147,7 @@ def _join_copies(call: Call, selector: Selector) -> None:
     node = call.node
     while node is not max(copies):
         node = node.next
-        if node not in copies and state & storages(node.all_input_nodes):
+        if node not in copies and (is_barrier(node) or state & storages(node.all_input_nodes)):
             return
     fresh = op.inplace_names.index(None)
     call.node.target = selector.target(call, in_place=True)

@@ -1,15 +1,17 @@
 """Reading a graph's nodes: their example values, their source lines, and the op calls among them."""
 
+import bisect
 import functools
 import operator
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from opir import _torch, errors
@@ -17,6 +19,7 @@ from opir.ir import Op, registry
 from opir.ir.signature import Args, tensors_in
 
 _LIBRARIES = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch, errors))
+_PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 def value(node: Any) -> Any:
@@ -29,15 +32,54 @@ def value_key(node: Node) -> str:
     return "example_value" if "example_value" in node.meta else "val"
 
 
-def described(args: Any) -> str:
-    """Equal for fake arguments that an op and its providers cannot tell apart."""
+def attribute(node: Node) -> Any:
+    """What a `get_attr` node fetches."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
-    def facts(arg: Any) -> Any:
-        if isinstance(arg, Tensor):
-            return arg.shape, arg.stride(), arg.storage_offset(), arg.dtype, arg.device, arg.requires_grad
-        return [facts(item) for item in arg] if isinstance(arg, list | tuple) else arg
 
-    return repr(facts(args))
+def subgraphs(node: Node) -> list[Graph]:
+    """The graphs that a higher-order op, such as `cond` or a checkpoint, is given to run."""
+    held = [attribute(source) for source in node.all_input_nodes if source.op == "get_attr"]
+    return [module.graph for module in held if isinstance(module, GraphModule)]
+
+
+@attrs.frozen
+class _Identity:
+    """Equal only for one object, which it keeps alive so that no other gets its address."""
+
+    address: int
+    held: Any = attrs.field(eq=False)
+
+
+def described(args: Any) -> Any:
+    """A key that is equal only for arguments that traced code cannot tell apart.
+
+    Fake tensors are compared by their layout and by which of them share memory, numbers by type and bits, and
+    anything that the key cannot see into by identity.
+    """
+    memories: dict[int, int] = {}
+
+    def key(arg: Any) -> Any:
+        kind = type(arg)
+        if kind in _PLAIN:
+            return kind, arg
+        if kind is float:
+            return kind, struct.pack("d", arg)
+        if isinstance(arg, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return kind, _torch.expression(arg)
+        if isinstance(arg, list | tuple):
+            return isinstance(arg, list), *map(key, arg)
+        if isinstance(arg, dict):
+            return dict, *map(key, arg.items())
+        if kind is slice:
+            return kind, key((arg.start, arg.stop, arg.step))
+        if isinstance(arg, Tensor) and _torch.is_plain_fake(arg):
+            memory = memories.setdefault(_torch.storage_id(arg), len(memories))
+            layout = key((arg.shape, arg.stride(), arg.storage_offset(), _torch.known_values(arg)))
+            return Tensor, memory, layout, arg.dtype, arg.device, arg.requires_grad, arg.is_conj(), arg.is_neg()
+        return _Identity(id(arg), arg)
+
+    return key(args)
 
 
 def evaluate(target: Any, args: Any, kwargs: Any) -> Any:
@@ -50,6 +92,13 @@ def evaluate(target: Any, args: Any, kwargs: Any) -> Any:
 def tensor(node: Any) -> Tensor | None:
     found = value(node)
     return found if isinstance(found, Tensor) else None
+
+
+def readers_around(source: Node, node: Node) -> tuple[list[Node], list[Node]]:
+    """The readers of `source` before `node`, and those from `node` on, in graph order."""
+    readers = sorted(source.users)
+    place = bisect.bisect_left(readers, node)
+    return readers[:place], readers[place:]
 
 
 def needs_gradient(node: Node) -> bool:

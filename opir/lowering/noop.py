@@ -1,25 +1,46 @@
 """Removing views that change nothing."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import fx
 from torch.fx import Node
 
+from opir import _torch
 from opir.lowering.effects import is_input, storages
+from opir.lowering.nodes import value
 from opir.lowering.report import Report
-from opir.lowering.rewrite import Replace, RewritePass
+from opir.lowering.rewrite import Replace, RewritePass, Rule, rewrite
 from opir.lowering.views import is_view, read_sizes_from_inputs, same_view
 
 
-def drop_idle_views(node: Node) -> Replace | None:
-    """A chain of reshapes, whole slices, transpositions and casts that ends where it began is its own input."""
-    chain, source = [], node
-    while is_view(source):
-        chain.append(source)
-        source = source.args[0]  # type: ignore[assignment]
-        if same_view(node, source):
-            return None if _caller_holds_both(node, source) else Replace(chain, [node], lambda same: same, (source,))
-    return None
+def _idle_views() -> Rule:
+    earliest: dict[Any, Node] = {}
+
+    def first_alike(node: Node) -> Node:
+        """The first node seen with this memory and layout. Only where that is another can a chain be idle."""
+        fake = value(node)
+        layout = map(_torch.hint, (*fake.shape, *fake.stride(), fake.storage_offset()))
+        key = _torch.storage_id(fake), *layout
+        earliest[key] = min(node, earliest.get(key, node))
+        return earliest[key]
+
+    def drop_idle_views(node: Node) -> Replace | None:
+        """A chain of reshapes, whole slices, transpositions and casts that ends where it began is its own input."""
+        if not is_view(node) or value(node).layout != torch.strided:
+            return None
+        first_alike(node.args[0])  # type: ignore[arg-type]
+        chain, source, limit = [], node, first_alike(node)
+        while source > limit and is_view(source):
+            chain.append(source)
+            source = source.args[0]  # type: ignore[assignment]
+            if same_view(node, source):
+                held = _caller_holds_both(node, source)
+                return None if held else Replace(chain, [node], lambda same: same, (source,))
+        return None
+
+    return drop_idle_views
 
 
 def _caller_holds_both(view: Node, source: Node) -> bool:
@@ -32,9 +53,7 @@ def _caller_holds_both(view: Node, source: Node) -> bool:
 class NoOpEliminationPass(RewritePass):
     """Removes views and casts that give back the tensor they started from."""
 
-    rules = (drop_idle_views,)
-
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
-        super().run(graphs, report)
+            rewrite(graph, (_idle_views(), *self.rules), report)

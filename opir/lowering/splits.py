@@ -67,10 +67,13 @@ def _region_read(node: Node) -> _Region | None:
 def _layout_is_seen(node: Node) -> bool:
     """Does the node or a view of it leave the graph, get written, or get addressed by its strides?"""
     memory = storages([node])
-    return any(
-        reads_layout(reader) or written(reader) & memory or (storages([reader]) & memory and _layout_is_seen(reader))
-        for reader in node.users
-    )
+    pending = [node]
+    while pending:
+        readers = pending.pop().users
+        if any(reads_layout(reader) or written(reader) & memory for reader in readers):
+            return True
+        pending += [reader for reader in readers if storages([reader]) & memory]
+    return False
 
 
 def merge_equal_splits(node: Node) -> Replace | None:
@@ -96,7 +99,7 @@ def forward_written_region(node: Node) -> Replace | Reject | None:
     if _layout_is_seen(node):
         return Reject("the region is returned or written as a view of the whole tensor")
     if same_shape((read.start, read.end), (write.start, write.end)):
-        return Replace([], [node], lambda written_part: written_part, (source,), keep_strides=False)
+        return Replace([read.whole], [node], lambda written_part: written_part, (source,), keep_strides=False)
     if not (_torch.certainly(read.end <= write.start) or _torch.certainly(write.end <= read.start)):
         return Reject("the read overlaps the write in part")
     reader: Any = node if node.target is aten.slice.Tensor else node.args[0]
@@ -105,7 +108,8 @@ def forward_written_region(node: Node) -> Replace | Reject | None:
         again = reader.target(*args[:-1], **args[-1])
         return again if reader is node else again[node.args[1]]
 
-    return Replace([], [node], read_again, (before, *reader.args[1:], dict(reader.kwargs)), keep_strides=False)
+    args = (before, *reader.args[1:], dict(reader.kwargs))
+    return Replace([read.whole], [node], read_again, args, keep_strides=False)
 
 
 class SplitCoalescingPass(RewritePass):

@@ -69,6 +69,8 @@ class _Forwarder:
         made, memory = _source_call(write), storages([target])
         if not made or len(result.users) > 1 or memory & self.addressed or memory & self.effects.reshaped:
             return
+        if any(self.effects.lasting.get(storage, write) < write for storage in memory):
+            return
         if not self._seen_through_target_alone(target, write):
             return
         readers = [*(reader for reader in target.users if reader > write), *write.users]

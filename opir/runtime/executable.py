@@ -20,7 +20,7 @@ from opir.lowering import Report, ScatterSplitReplacementPass
 from opir.lowering.copies import compute_shared_inputs_once, drop_round_trips
 from opir.lowering.read_only import written_inputs
 from opir.lowering.report import Note
-from opir.runtime import cache, splitting
+from opir.runtime import cache, partition, splitting
 from opir.runtime.config import CompilationConfig, CUDAGraphMode
 from opir.runtime.counter import compilation_counter
 from opir.runtime.cudagraphs import layout, recording
@@ -63,7 +63,12 @@ def build(
     def wrap(function: Callable[..., Any], between: bool) -> Callable[..., Any]:
         return (recording.captured_piece if between else recording.eager_piece)(function) if found else function
 
-    if cuts and not config.use_inductor_graph_partition:
+    whole = not cuts or config.use_inductor_graph_partition
+    if cuts and whole and (refusal := partition.pin_order(graph, cuts)) is not None:
+        why = f"opir makes the cuts in spite of use_inductor_graph_partition: {refusal.reason}."
+        report.fallbacks.append(Note("split", why, ""))
+        whole = False
+    if not whole:
         with report.timing("split"):
             split = splitting.compile_pieces(graph, cuts, inductor, wrap, report)
     else:

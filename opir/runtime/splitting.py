@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.fx.passes.split_module import split_module
@@ -18,9 +18,9 @@ from opir.ir import Op, registry
 from opir.ir.signature import tensors_in
 from opir.lowering import Report
 from opir.lowering.effects import Effects, function_name, storages
-from opir.lowering.nodes import value
+from opir.lowering.nodes import attribute, described, source_line, subgraphs, value
 from opir.lowering.report import Note
-from opir.lowering.views import read_sizes_from_inputs
+from opir.lowering.views import read_sizes_from_inputs, reads_addresses
 
 Function = Callable[..., Any]
 
@@ -44,8 +44,12 @@ def op_names(splitting_ops: Iterable[Any]) -> frozenset[str]:
 
 
 def is_cut(node: Node, names: frozenset[str]) -> bool:
+    """Is it a splitting op, or a higher-order op that holds one? A graph cannot be cut inside of that."""
+    if not names:
+        return False
     target = node.meta.get("lowered_from", node.target)
-    return bool(names) and (_torch.op_name(target) or f"aten::{function_name(node)}") in names
+    own = (_torch.op_name(target) or f"aten::{function_name(node)}") in names
+    return own or any(is_cut(inner, names) for graph in subgraphs(node) for inner in graph.nodes)
 
 
 @attrs.frozen
@@ -66,10 +70,12 @@ def compile_pieces(
     """`wrap` gets each piece's function, and whether it lies between the cuts."""
     read_sizes_from_inputs(module.graph)
     reshaped = Effects(module.graph).reshaped
+    for cut in filter(subgraphs, cuts):
+        report.fallbacks.append(Note("split", f"{cut.name} runs eagerly: it holds a splitting op", source_line(cut)))
     parts = _assign_parts(module.graph, set(cuts))
     whole = split_module(module, torch.nn.Module(), parts.__getitem__, keep_original_order=True)
     calls = list(whole.graph.find_nodes(op="call_module"))
-    compiled: dict[str, Function] = {}
+    compiled: dict[Any, Function] = {}
     capturable = 0
     for call in calls:
         piece: Any = whole.get_submodule(str(call.target))
@@ -98,6 +104,8 @@ def _assign_parts(graph: fx.Graph, cuts: set[Node]) -> dict[Node, int]:
         if node.op.startswith("call_") and (node in cuts) != part % 2:
             part += 1
         parts[node] = part
+    for node in graph.find_nodes(op="get_attr"):
+        parts[node] = parts[min(node.users, default=node)]
     return parts
 
 
@@ -111,11 +119,13 @@ def _obstacle(piece: fx.GraphModule, reshaped: set[int]) -> str | None:
         return "an input is reshaped in place"
     if any(inputs[storage] > 1 for written in Effects(piece.graph).writes.values() for storage in written):
         return "it writes to inputs that overlap"
+    if any(inputs.keys() & storages(node.all_input_nodes) for node in filter(reads_addresses, piece.graph.nodes)):
+        return "it reaches an input's memory by strides or addresses"
     return None
 
 
 def _compile_once(
-    piece: fx.GraphModule, compile: Callable[[fx.GraphModule, Sequence[Any]], Function], compiled: dict[str, Function]
+    piece: fx.GraphModule, compile: Callable[[fx.GraphModule, Sequence[Any]], Function], compiled: dict[Any, Function]
 ) -> Function:
     # Inductor needs a tuple of outputs, where the caller expects a lone one as it is.
     (output,) = piece.graph.find_nodes(op="output")
@@ -123,27 +133,27 @@ def _compile_once(
     if lone:
         output.args = (() if output.args[0] is None else (output.args[0],),)
         piece.recompile()
-    inputs = [value(node) for node in piece.graph.find_nodes(op="placeholder")]
-    key = _structure(piece, inputs)
+    # The key holds all that Inductor is shown. The stand-ins have no offset and share no memory: see `_obstacle`.
+    inputs = _torch.backend_inputs([value(node) for node in piece.graph.find_nodes(op="placeholder")])
+    key = _structure(piece.graph), described(inputs), tuple(given.is_leaf for given in tensors_in(inputs))
     if key not in compiled:
-        compiled[key] = compile(piece, _torch.backend_inputs(inputs))
+        compiled[key] = compile(piece, inputs)
     function = compiled[key]
     return (lambda *args: next(iter(function(*args)), None)) if lone else function
 
 
-def _structure(piece: fx.GraphModule, inputs: Sequence[Any]) -> str:
-    """Equal for pieces that differ in their names alone."""
-    numbers = {node: ("node", number) for number, node in enumerate(piece.graph.nodes)}
-    steps = [
-        (
-            node.op,
-            node.target if isinstance(node.target, str) else id(node.target),
-            map_arg((node.args, node.kwargs), numbers.get),
-        )
-        for node in piece.graph.nodes
-        if node.op != "placeholder"
-    ]
-    layouts = [
-        (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) if isinstance(t, Tensor) else t for t in inputs
-    ]
-    return repr((steps, layouts))
+def _structure(graph: fx.Graph) -> Any:
+    """Equal for graphs that differ in their names alone."""
+    numbers = {node: number for number, node in enumerate(graph.nodes)}
+
+    def step(node: Node) -> Any:
+        if node.op == "placeholder":
+            return None
+        if node.op == "get_attr":
+            held = attribute(node)
+            return _structure(held.graph) if isinstance(held, fx.GraphModule) else (node.op, id(held))
+        target = id(attribute(node)) if node.op == "call_module" else node.target
+        # No argument is a dictionary with this key, so a node is never taken for a constant.
+        return node.op, described((target, map_arg((node.args, node.kwargs), lambda n: {Node: numbers[n]})))
+
+    return tuple(map(step, graph.nodes))

@@ -17,16 +17,17 @@ from hypothesis import strategies as st
 from opir import OpirError, ir
 from opir.ir import ops
 from tests.helpers import DEVICE
+from tests.lowering import hidden
 
 # Blocks read the rows `{x}` and `{y}`, of shape (tokens, 64), and their last line gives such rows. `$a` is a name of
 # the block's own, `<a|b>` is a choice, and `@name` stands for the lines of one of that part's blocks.
 PARTS = {
     "written_norm": [
-        "$a = {x}.float(); $b = $a.pow(2).mean(-1, keepdim=True); $c = $a * torch.rsqrt($b + 0.01);"
+        "$a = {x}.float(); $b = $a.pow(2).mean(-1, keepdim=True); $c = $a * torch.rsqrt($b + <0.01|epsilon>);"
         "<w * $c.to(dtype)|($c * (1.0 + w.float())).type_as({x})|$c.to(dtype)>",
     ],
     "norm": [
-        "ops.rms_norm({x}, <w|None>, 0.01)",
+        "ops.rms_norm({x}, <w|None>, <0.01|epsilon>)",
         "ops.rms_norm.inplace({x}, w, 0.01)",
         "$a, $b = ops.fused_add_rms_norm<|.inplace>({x}, {y}, w, 0.01); $a",
         "@written_norm",
@@ -35,6 +36,7 @@ PARTS = {
     ],
     "gated": [
         "ops.<silu|gelu>_and_mul<|.inplace>({x}, {y})",
+        "$a = F.gelu({x}, approximate=approximate); $a * {y}",
         "$a = F.<silu|gelu>({x}); <$a * {y}|{y} * $a>",
     ],
     "linear": [
@@ -44,6 +46,8 @@ PARTS = {
     ],
     "view": [
         "{x}.<view(-1, 64)|reshape(-1, 64)|contiguous()|to(dtype)|detach()|clone()|flip(-1)>",
+        "$a = {x}<[columns]|.squeeze(0)|[None].squeeze()|.unflatten(-1, shape)|.to(dtype, copy=flag)>;"
+        "$a.reshape(-1, 64)",
         "$a = {x}.<view(-1, 4, 16)|ravel()|unsqueeze(0)>; $a.reshape(-1, 64)",
         "$a = {x}.t(); $a<|.contiguous()>.t()",
         "$a, $b = ({x} * 2).expand(2, -1, -1).unbind(); ops.rms_norm.inplace($a, w, 0.01); $b",
@@ -62,7 +66,7 @@ PARTS = {
     "rotary": [
         "@written_rotary",
         "$a = {x}.reshape(-1, 1, 4, 16); ops.apply_rotary<|.inplace>($a, cos, sin).reshape(-1, 64)",
-        "$a, $b = ops.rotary_embedding<|.inplace>(positions, {x}, {y}, 16, table, <True|False>); $a + $b",
+        "$a, $b = ops.rotary_embedding<|.inplace>(positions, {x}, {y}, 16, table, <True|False|flag>); $a + $b",
     ],
 }
 _ATTEND = (
@@ -78,7 +82,7 @@ SPLITS = [
 PREFILL = (
     "$q = {x}.reshape(1, -1, 4, 16).transpose(1, 2); $k = {y}.reshape(1, -1, 4, 16).transpose(1, 2);"
     "$m = torch.ones(len({x}), len({x}), dtype=dtype, device=DEVICE).tril();"
-    "$a = F.scaled_dot_product_attention($q, $k, $k, <is_causal=True|$m.bool()>);"
+    "$a = F.scaled_dot_product_attention($q, $k, $k, <is_causal=True|$m.bool()|$m.bool(), scale=factor>);"
     "$b = $a.transpose(1, 2).reshape(-1, 64); @linear($b)"
 )
 DECODE = (
@@ -117,11 +121,25 @@ HAZARDS = [
     "torch.set_grad_enabled(not torch.is_grad_enabled())",
     "$r = {t} * 1; {t}.<unsqueeze_(0)|transpose_(0, -1)|detach_()>; $s = {t} * 1",
 ]
+# Ops with hidden state. They reach the inputs, and each tensor that they were given to keep.
+UNKNOWN = [
+    "$r = hidden.<peek|peek|disturb|disturb|disturb_in_graph>(scale)",
+    "$r = hidden.keep({t})",
+]
 MODES = ["torch.no_grad()", "torch.enable_grad()", "torch.autocast(DEVICE, dtype)"]
 _WRITABLE = (torch.float16, torch.float32)
 REFUSALS = (RuntimeError, IndexError, ValueError, OpirError)
-SCOPE = {"torch": torch, "F": F, "ops": ops, "DEVICE": DEVICE}
+SCOPE = {"torch": torch, "F": F, "ops": ops, "hidden": hidden, "DEVICE": DEVICE}
 ARGUMENTS = "x, y, w, m1, m2, wide, m8, scale, cos, sin, table, positions, keys, values, index, count1, count2"
+# The arguments that are not tensors, each with the values that it may have.
+OPTIONS = {
+    "epsilon": (0.01, 1),
+    "factor": (0.5, 0.0, -0.0, -0.5, 1, None),
+    "flag": (True, False),
+    "approximate": ("none", "tanh"),
+    "columns": (slice(None), (..., slice(0, 64)), None),
+    "shape": ((4, 16), [1, 64]),
+}
 # How `x` and `y` lie in memory, given random rows of twice their width.
 LAYOUTS = {
     "apart": lambda rows: [half.clone() for half in rows.chunk(2, -1)],
@@ -141,6 +159,11 @@ class Setting:
     layout: str = "apart"
     provider: str = "cuda"
     dynamic: bool = False
+    options: tuple[int, ...] = (0,) * len(OPTIONS)
+    """Which of its values each of `OPTIONS` has."""
+
+    def keywords(self):
+        return {name: values[place] for (name, values), place in zip(OPTIONS.items(), self.options, strict=True)}
 
     def inputs(self, dtype=None, device=DEVICE):
         """The same values at each call, in `dtype` if one is given."""
@@ -175,7 +198,7 @@ class Program:
     @property
     def source(self):
         body = ("dtype = x.dtype", *self.lines, f"return [{', '.join(self.returned)}]")
-        return "\n    ".join([f"def program({ARGUMENTS}):", *body])
+        return "\n    ".join([f"def program({ARGUMENTS}, *, {', '.join(OPTIONS)}):", *body])
 
     def function(self):
         exec(self.source, scope := dict(SCOPE))
@@ -195,9 +218,10 @@ class Program:
 class _Writer:
     """Runs each line on the CPU as it is written, and so leaves out what PyTorch refuses, such as a bad index."""
 
-    def __init__(self, setting, random):
+    def __init__(self, setting, random, unknown):
         inputs = dict(zip(ARGUMENTS.split(", "), setting.inputs(device="cpu"), strict=True))
-        self.scope = {**SCOPE, **inputs, "dtype": setting.dtype, "DEVICE": "cpu"}
+        self.scope = {**SCOPE, **inputs, **setting.keywords(), "dtype": setting.dtype, "DEVICE": "cpu"}
+        self.inputs, self.unknown = list(inputs.values()), unknown
         self.hazards, self.random = random.choice([0.05, 0.15, 0.3]), random
         self.training = setting.mode == "training"
         self.lines, self.rows, self.returned, self.count = [], ["x", "y"], [], 0
@@ -222,13 +246,15 @@ class _Writer:
                 statement = f"with {self.random.choice(MODES)}: {statement}"
             self._run(statement)
             if self.random.random() < self.hazards:
-                self._add_hazard()
+                self._add_hazard(HAZARDS)
+            if self.random.random() < self.unknown:
+                self._add_hazard(UNKNOWN)
         return result
 
-    def _add_hazard(self):
+    def _add_hazard(self, hazards):
         nearby = re.findall(r"\w+", " ".join(self.lines[-self.random.choice([1, 1, 2, 4]) :]))
         tensors = [name for name in nearby if getattr(self.scope.get(name), "dtype", None) in _WRITABLE]
-        hazard = self.random.choice(HAZARDS).replace("{t}", self.random.choice(tensors or ["x"]))
+        hazard = self.random.choice(hazards).replace("{t}", self.random.choice(tensors or ["x"]))
         if self.training:
             # A write that autograd cannot see leaves eager's own gradients wrong.
             hazard = hazard.replace("|.data>", "|.detach()>")
@@ -247,7 +273,7 @@ class _Writer:
         self.lines.append(statement)
 
 
-def write(first, modes, seed):
+def write(first, modes, seed, unknown):
     source = random.Random(f"{first} {seed}")
     choice = source.choice
     setting = Setting(
@@ -257,19 +283,23 @@ def write(first, modes, seed):
         layout=choice(["apart"] * 4 + list(LAYOUTS)),
         provider=choice(["cuda"] * 5 + ["native"]),
         dynamic=choice([False] * 11 + [True]),
+        options=tuple(source.randrange(len(values)) for values in OPTIONS.values()),
     )
-    writer = _Writer(setting, source)
-    with setting.active(), warnings.catch_warnings(action="ignore"):
+    writer = _Writer(setting, source, unknown)
+    with setting.active(), hidden.reaching(writer.inputs), warnings.catch_warnings(action="ignore"):
         for block in (first, *(choice(BLOCKS) for _ in range(choice([0, 1, 2])))):
             writer.add_block(block)
     return Program(setting, tuple(writer.lines), tuple(dict.fromkeys(writer.returned or ["x"])))
 
 
-def programs(first, modes):
-    """Those that start with this block. One seed makes all choices, since Hypothesis's own cluster in so few draws."""
+def programs(first, modes, unknown=0.0):
+    """Those that start with this block, and have an unknown op after this share of their lines.
+
+    One seed makes all choices, since Hypothesis's own cluster in so few draws.
+    """
 
     @st.composite
     def program(draw):
-        return write(first, modes, draw(st.binary(min_size=4, max_size=4)))
+        return write(first, modes, draw(st.binary(min_size=4, max_size=4)), unknown)
 
     return program()

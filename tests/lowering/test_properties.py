@@ -1,18 +1,22 @@
 """A compiled program does what eager does, whatever lies between the lines that a rule matches."""
 
 import collections
+import functools
 import warnings
+from unittest import mock
 
 import attrs
 import hypothesis
 import pytest
 import torch
+from torch._dynamo.backends.debugging import aot_eager
 from torch.autograd import forward_ad
 
 import opir
 from opir import _torch
 from opir.tools.explain import Explainer
 from tests.helpers import DEVICE, assert_identical
+from tests.lowering import hidden
 from tests.lowering.programs import BLOCKS, DECODE, PREFILL, SPLITS, programs
 
 pytestmark = pytest.mark.usefixtures("cuda_or_stand_in")
@@ -37,7 +41,8 @@ def batched(function):
 def observe(program, backend=None, dtype=None, **options):
     """The results, the inputs after the call, and the gradients."""
     setting = program.setting
-    function = {"forward AD": with_tangents, "vmap": batched}.get(setting.mode, lambda same: same)(program.function())
+    transform = {"forward AD": with_tangents, "vmap": batched}.get(setting.mode, lambda same: same)
+    function = transform(functools.partial(program.function(), **setting.keywords()))
     inputs = setting.inputs(dtype)
     weights = [tensor for tensor in inputs if tensor.requires_grad]
     if backend:
@@ -46,7 +51,7 @@ def observe(program, backend=None, dtype=None, **options):
         if setting.dynamic:
             torch._dynamo.maybe_mark_dynamic(inputs[0], 0)
             torch._dynamo.maybe_mark_dynamic(inputs[1], 0)
-    with setting.active(), warnings.catch_warnings(action="ignore"):
+    with setting.active(), hidden.reaching(inputs), warnings.catch_warnings(action="ignore"):
         results = function(*inputs)
     gradients = [torch.zeros_like(weight) for weight in weights]
     if weights and (losses := [result for result in results if result.requires_grad]):
@@ -150,6 +155,26 @@ def test_the_passes_change_nothing_that_a_caller_can_see(for_all, rewrites, with
     assert len(rewrites) >= 19
     assert rewrites.keys() >= {"forward_write", "drop_idle_views", "lift_written_norm", "lift_rotary", "fuse_epilogue"}
     assert rewrites.keys() >= {"advance_counters", "join_linears", "join_cache_writes"}
+
+
+def test_nor_do_they_move_work_across_an_op_with_hidden_state(for_all, rewrites, without_onednn):
+    check = like_eager(Explainer, "eager", exactly=DEVICE == "cpu")
+    for block in BLOCKS:
+        for_all(programs(block, ["inference"] * 7 + ["training"], unknown=0.2), check, examples=6)
+    assert rewrites.keys() >= {"lift_written_norm", "lift_rotary", "lift_linear", "join_linears"}
+
+
+def test_nor_does_the_split(for_all, without_onednn):
+    def backend():
+        return opir.Backend(opir.CompilationConfig(splitting_ops=[hidden.peek, hidden.disturb, hidden.keep]))
+
+    # AOTAutograd defers each piece's writes to its inputs, as it does under Inductor.
+    with mock.patch.object(_torch, "inductor_compile", lambda graph, inputs, _: aot_eager(graph, inputs)):
+        check, before = like_eager(backend, "eager"), opir.compilation_counter.num_piecewise_graphs_seen
+        for block in (BLOCKS[4], BLOCKS[7], SPLITS[1], DECODE):
+            found = programs(block, ["inference"], unknown=0.2)
+            for_all(found.filter(lambda program: "_in_graph" not in program.source), check, examples=3)
+    assert opir.compilation_counter.num_piecewise_graphs_seen >= before + 24
 
 
 def test_nor_do_the_passes_after_functionalisation(for_all, rewrites):

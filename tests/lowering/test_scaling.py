@@ -1,6 +1,8 @@
 """The passes' work grows linearly with a model's depth. It is counted in Python calls, which no load can change."""
 
 import gc
+import itertools
+import math
 import sys
 
 import pytest
@@ -10,9 +12,12 @@ import torch.nn.functional as F
 from opir.ir import ops
 from opir.lowering import Report
 from tests.helpers import DEVICE, randn
+from tests.lowering import hidden
 from tests.lowering.test_launches import all_passes
 
 pytestmark = pytest.mark.usefixtures("cuda_or_stand_in")
+SHAPES = [shape for shape in itertools.product((1, 2, 4, 8, 16), repeat=4) if math.prod(shape) == 64]
+NEXT_SHAPE = dict(itertools.pairwise([(2, 32), *SHAPES]))
 
 
 def decode_layer(x, residual, norm, weight, keys, values, length):
@@ -35,6 +40,22 @@ def training_layer(x, residual, norm, weight, keys, values, length):
     heads = F.rms_norm(x, (32,), norm).view(1, 1, -1, 32)
     mask = torch.ones(2, 2, dtype=torch.bool, device=DEVICE).tril()
     return F.scaled_dot_product_attention(heads, heads, heads, mask).view(x.shape)
+
+
+def viewing_layer(x, *_):
+    """No two of the chain's views are alike."""
+    for _ in range(4):
+        x = x.view(NEXT_SHAPE[tuple(x.shape)])
+    return x.view(x.shape).view(x.shape)
+
+
+def sibling_layer(x, residual, norm, weight, keys, values, length):
+    """All layers read one tensor."""
+    return x + F.linear(residual, weight) * F.linear(residual, weight)
+
+
+def barrier_layer(x, residual, *state):
+    return hidden.keep(decode_layer(x, residual, *state))
 
 
 def work(layer, depth, dynamic):
@@ -73,7 +94,15 @@ def work(layer, depth, dynamic):
 
 @pytest.mark.parametrize(
     ("layer", "dynamic"),
-    [(decode_layer, False), (decode_layer, True), (in_place_layer, False), (training_layer, False)],
+    [
+        (decode_layer, False),
+        (decode_layer, True),
+        (in_place_layer, False),
+        (training_layer, False),
+        (viewing_layer, False),
+        (sibling_layer, False),
+        (barrier_layer, False),
+    ],
 )
 def test_each_layer_adds_the_same_work(layer, dynamic):
     _, shallow, middle, deep = (work(layer, depth, dynamic) for depth in (3, 3, 9, 15))  # the first fills caches

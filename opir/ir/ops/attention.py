@@ -11,6 +11,8 @@ from opir.errors import ArgumentError
 from opir.ir.op import register_op
 from opir.ir.ops._common import aligned, allow_for_cancellation, check_one_device, check_rows, empty
 
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
 
 @register_op
 def attention(
@@ -29,12 +31,14 @@ def attention(
 
     A lone token that attends to nothing gives zeros. With more tokens, such a row is what PyTorch makes of it.
     """
+    if not fused_kernels_take(scale):
+        query, scale = (-query, -scale) if fused_kernels_take(-scale) else (query * scale, 1.0)  # type: ignore[operator]
     query, key, value = map(_rows_aligned, (query, key, value))
     group = query.shape[1] // key.shape[1]
     if _torch.certainly(query.numel() == 0) or _torch.certainly(value.numel() == 0):
         # cuDNN returns None for these.
         return query @ _repeated(key, group).mT @ _repeated(value, group)
-    if group > 1 and not _takes_grouped_heads(query, value, mask):
+    if group > 1 and not takes_grouped_heads(query, value, query.dtype, mask is not None, is_causal):
         key, value, group = _repeated(key, group), _repeated(value, group), 1
     options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": bool(group > 1)}
     if mask is None or not query.is_cuda:
@@ -54,10 +58,27 @@ def _rows_aligned(heads: Tensor) -> Tensor:
     return aligned(heads.contiguous() if heads.is_cuda and uneven else heads)
 
 
-def _takes_grouped_heads(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Where flash attention does not, PyTorch would write out every score."""
-    flash = mask is None and query.itemsize == 2 and query.shape[-1] == value.shape[-1] <= 256
-    return query.device.type == "cpu" or flash
+def fused_kernels_take(scale: float | None) -> bool:
+    """PyTorch's fused kernels hide a score as -inf and scale it afterwards, which needs a scale above 0 in fp32."""
+    return scale is None or scale >= _SMALLEST_SCALE
+
+
+def takes_grouped_heads(query: Tensor, value: Tensor, dtype: torch.dtype, masked: bool, is_causal: bool) -> bool:
+    """Does a fused kernel take `enable_gqa`? Where flash attention does not, a GPU would write out every score."""
+    if query.is_cuda:
+        if _before_ampere(query.device):
+            return False
+    elif query.device.type == "cpu":
+        return True
+    if masked or dtype.itemsize != 2 or (is_causal and not _torch.certainly(query.shape[2] == value.shape[2])):
+        return False
+    return query.shape[-1] == value.shape[-1] <= 256
+
+
+def _before_ampere(device: torch.device) -> bool:
+    if _torch.dynamo_tracing():  # it folds only this call into a constant
+        return torch.cuda.get_device_properties(device).major < 8
+    return torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def _repeated(heads: Tensor, times: int) -> Tensor:

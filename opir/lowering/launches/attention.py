@@ -14,7 +14,7 @@ from opir.ir.composition import recipe_of
 from opir.ir.ops.attention import cached_attention
 from opir.lowering.effects import function_name, is_input, storages
 from opir.lowering.launches.groups import joined, read_elsewhere, rowwise_producer
-from opir.lowering.nodes import Call, tensor, value
+from opir.lowering.nodes import Call, readers_around, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
 from opir.lowering.views import permutation
@@ -49,8 +49,8 @@ class _Write:
     @classmethod
     def behind(cls, heads: Node, reader: Node) -> "_Write | None":
         """The last write into `heads` before `reader`."""
-        writes = [write for write in map(cls.of, heads.users) if write and write.cache is heads and write.node < reader]
-        return max(writes, key=lambda write: write.node, default=None) or cls.of(heads)
+        writes = map(cls.of, reversed(readers_around(heads, reader)[0]))
+        return next((write for write in writes if write and write.cache is heads), None) or cls.of(heads)
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ from opir.ir import Reject, compose, ops
 from opir.ir.composition import recipe_of
 from opir.lowering.effects import view_chain, written
 from opir.lowering.launches.groups import joined, read_elsewhere, rowwise_producer
-from opir.lowering.nodes import Call, same_shape, tensor, value
+from opir.lowering.nodes import Call, readers_around, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
 from opir.lowering.spelling import dtype, spell
@@ -64,9 +64,9 @@ class LinearRules:
         first = self._on_kernel(node)
         if first is None:
             return None
-        readers = sorted(user for user in first["x"].users if user >= node)
-        siblings = [call for call in map(self._on_kernel, readers) if call and call["x"] is first["x"]]
-        groups = joined(_candidates(siblings[:_MOST_SIBLINGS], [first]), self.selector)
+        calls = map(self._on_kernel, readers_around(first["x"], node)[1])
+        siblings = list(itertools.islice((call for call in calls if call and call["x"] is first["x"]), _MOST_SIBLINGS))
+        groups = joined(_candidates(siblings, [first]), self.selector)
         return itertools.chain(read_elsewhere(first["x"], siblings), groups)
 
     def _takes_residual(self, linear: Call, residual: Any) -> bool:

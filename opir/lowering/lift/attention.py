@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.ir import Reject, ops
+from opir.ir.ops.attention import fused_kernels_take, takes_grouped_heads
 from opir.lowering.effects import Effects, function_name
 from opir.lowering.lift import masks
 from opir.lowering.lift.linear import product_obstacle
@@ -22,6 +23,7 @@ from opir.lowering.spelling import HALVES, dtype, spell
 from opir.lowering.views import is_reshape, is_slicing, permutation
 
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
+_MOST_RESHAPES = 8
 
 
 def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
@@ -40,27 +42,30 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
     effects = functools.cache(Effects)
     is_causal = functools.cache(lambda mask: masks.is_causal(mask, effects(mask.graph)))
 
-    def drop_causal_mask(node: Node) -> Replace | None:
+    def drop_causal_mask(node: Node) -> Replace | Reject | None:
         """It needs no op, so it also serves where a gradient is needed."""
         kind, *operands = spell(node)
         if kind != "attention" or picked:
             return None
-        q, k, v, mask, dropout, causal, *_ = operands
+        q, k, v, mask, dropout, causal, scale, grouped = operands
         if tensor(mask) is None or causal is not False or number(dropout) != 0:
+            return None
+        if any(value(heads).dim() != 4 for heads in (q, k, v)):
             return None
         tokens = value(q).shape[-2]
         square = same_shape((*value(mask).shape[-2:], value(k).shape[-2]), (tokens,) * 3) and value(mask).dim() <= 4
-        return _causal(node, q, k, v, *operands[6:]) if square and value(q).dim() == 4 and is_causal(mask) else None
+        if not square or not is_causal(mask):
+            return None
+        if scale is not None and not fused_kernels_take(number(scale) or 0.0):
+            return Reject("the causal mask stays, since is_causal needs a scale above 0")
+        return _causal(node, q, k, v, scale, grouped)
 
     return drop_causal_mask, lift_attention
 
 
 def _causal(node: Node, q: Node, k: Node, v: Node, scale: Any, grouped: Any) -> Replace:
     keys, values, kind = _repeated(k), _repeated(v), dtype(node)
-    flash = (
-        kind in HALVES and same_shape(value(k).shape, value(v).shape) and _torch.certainly(value(k).shape[-1] <= 256)
-    )
-    if not (flash and keys and values and _torch.certainly(keys.heads == values.heads)):
+    if not (keys and values and _torch.certainly(keys.heads == values.heads) and _may_group(node, q, k, v)):
         keys, values = _Repeated(k, None, [], []), _Repeated(v, None, [], [])
 
     def build(query: Any, key: Any, value: Any, scale: Any) -> Any:
@@ -70,6 +75,20 @@ def _causal(node: Node, q: Node, k: Node, v: Node, scale: Any, grouped: Any) -> 
         return F.scaled_dot_product_attention(*(h if dtype(h.node) == kind else h.to(kind) for h in heads), **options)
 
     return Replace(keys.nodes + values.nodes, [node], build, (q, keys.source, values.source, scale))
+
+
+def _may_group(node: Node, q: Node, k: Node, v: Node) -> bool:
+    """Would flash attention take the call with fewer heads for its keys and values? It broadcasts nothing."""
+    query, keys, values, result = map(value, (q, k, v, node))
+    # Some cards have no backward for larger heads.
+    most = 192 if result.requires_grad else 256
+    return (
+        result.dtype in HALVES
+        and same_shape((*keys.shape, *query.shape), (*values.shape, *result.shape))
+        and same_shape(query.shape[:1], keys.shape[:1])
+        and _torch.certainly(values.shape[-1] <= most)
+        and takes_grouped_heads(query, values, result.dtype, masked=False, is_causal=True)
+    )
 
 
 def _lifted(
@@ -179,7 +198,7 @@ def _repeat(node: Any, dim: int) -> list[Node] | None:
 
 def _reshapes(node: Any) -> list[Any]:
     path = [node]
-    while is_reshape(path[-1]):
+    while len(path) <= _MOST_RESHAPES and is_reshape(path[-1]):
         path.append(path[-1].args[0])
     return path
 

@@ -11,6 +11,8 @@ from opir.lowering.nodes import same_shape, value
 from opir.lowering.spelling import widened
 from opir.lowering.views import viewed
 
+_MOST_VIEWS = 32
+
 
 @attrs.frozen
 class Columns:
@@ -27,7 +29,7 @@ def columns(node: Node) -> Columns | None:
     if (count := width(value(node))) is None:
         return None
     found, path = Columns(node, range(count), [node]), [node]
-    while True:
+    while len(path) < _MOST_VIEWS:
         if path[-1] is found.root and (source := widened(found.root)) is not None:
             path.append(source)
             found = Columns(source, found.picks, list(path))
@@ -36,7 +38,8 @@ def columns(node: Node) -> Columns | None:
             if (picks := _picks(value(found.root), value(path[-1]))) is not None:
                 found = Columns(path[-1], picks[found.picks.start : found.picks.stop : found.picks.step], list(path))
         else:
-            return found
+            break
+    return found
 
 
 def width(x: Any) -> int | None:

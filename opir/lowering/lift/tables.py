@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from opir.ir import ops
 from opir.ir.signature import tensors_in
 from opir.lowering.effects import Effects, function_name, storages, switches_mode
-from opir.lowering.nodes import Call, source_line, tensor, value
+from opir.lowering.nodes import Call, described, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.spelling import spell
 from opir.lowering.views import is_view
@@ -27,7 +27,7 @@ def share_tables(graph: fx.Graph, report: Report) -> None:
     tables = _computation([call[name] for call in calls if call for name in ("cos", "sin")])
     returned = storages(graph.find_nodes(op="output")[0].all_input_nodes)
     effects = Effects(graph)
-    first: dict[str, Node] = {}
+    first: dict[Any, Node] = {}
     dropped = []
     for node in list(graph.nodes):
         if node not in tables:
@@ -36,10 +36,14 @@ def share_tables(graph: fx.Graph, report: Report) -> None:
             continue
         own, read = storages([node]), storages(node.all_input_nodes)
         # A later write could make equal computations differ, and the caller could tell that two results became one.
-        if (own - read) & returned or any(effects.writes_after(node.prev, own | read)):
+        if any(memory in returned or memory in effects.lasting for memory in own - read):
             continue
-        earlier = first.setdefault(_identity(node), node)
-        if earlier is not node:
+        if any(effects.writes_after(node.prev, own | read)):
+            continue
+        earlier = first.setdefault(identity := _identity(node), node)
+        if own - read and any(effects.barriers_after(earlier, read, node)):  # a view reads nothing
+            first[identity] = node
+        elif earlier is not node:
             node.replace_all_uses_with(earlier)
             dropped.append(source_line(node))
             graph.erase_node(node)
@@ -60,9 +64,9 @@ def _computation(pending: list[Node]) -> set[Node]:
     return found
 
 
-def _identity(node: Node) -> str:
+def _identity(node: Node) -> Any:
     def name(operand: Node) -> Any:
         return value(operand) if isinstance(value(operand), torch.SymInt) else operand
 
     made = [(part.dtype, part.shape) for part in tensors_in([value(node)])]
-    return repr((node.target, map_arg((node.args, node.kwargs), name), made))
+    return described((node.target, map_arg((node.args, node.kwargs), name), made))
