@@ -66,7 +66,8 @@ def described(args: Any) -> Any:
         if kind is float:
             return kind, struct.pack("d", arg)
         if isinstance(arg, torch.SymInt | torch.SymFloat | torch.SymBool):
-            return kind, _torch.expression(arg)
+            term = _torch.expression(arg)
+            return (int, int(term)) if kind is torch.SymInt and term.is_Integer else (kind, term)
         if isinstance(arg, list | tuple):
             return isinstance(arg, list), *map(key, arg)
         if isinstance(arg, dict):

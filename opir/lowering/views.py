@@ -1,6 +1,7 @@
 """Views and sizes: which nodes only regroup a tensor, and which only read its shape."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -92,6 +93,12 @@ def memory_order(x: torch.Tensor) -> list[int]:
     moving = [dim for dim, size in enumerate(x.shape) if not _torch.certainly(size == 1)]
     placed = dict(zip(moving, sorted(moving, key=lambda dim: -_torch.hint(x.stride(dim))), strict=True))
     return [placed.get(dim, dim) for dim in range(x.dim())]
+
+
+def reads_only_shape(node: Node) -> bool:
+    """Does it make a new tensor after the model of its one tensor operand, as `empty_like` and `new_zeros` do?"""
+    named = re.fullmatch(r"new_(?!tensor)\w+|\w+_like", function_name(node) or "")
+    return bool(named) and sum(tensor(source) is not None for source in node.all_input_nodes) == 1
 
 
 def reads_addresses(node: Node) -> bool:

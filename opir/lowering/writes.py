@@ -5,7 +5,6 @@ The copy would cost a kernel, and would keep the op from fusing with the one bef
 
 import functools
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,14 @@ from opir.lowering.effects import Effects, function_name, storages, view_chain
 from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass
-from opir.lowering.views import is_view, read_sizes_from_inputs, reads_addresses, reads_layout, repeats_elements
+from opir.lowering.views import (
+    is_view,
+    read_sizes_from_inputs,
+    reads_addresses,
+    reads_layout,
+    reads_only_shape,
+    repeats_elements,
+)
 
 _DIVISIONS = ("split", "split_with_sizes", "chunk", "unbind")
 
@@ -137,7 +143,7 @@ def _strides_are_free(target: Node, views: list[Node], write: Node, effects: Eff
         if _torch.hint(size) > 1
     ]
     later = [(view, reader) for view in views for reader in view.users if reader > write]
-    may_alias = [reader for _, reader in later if not re.fullmatch(r"new_\w+|\w+_like", function_name(reader) or "")]
+    may_alias = [reader for _, reader in later if not reads_only_shape(reader)]
     exposed = storages([*views, *may_alias])
     # A write to a sibling is apart from the target, though the storage is the same.
     touched = {*views, *(reader for _, reader in later)}

@@ -4,7 +4,6 @@ Given a whole graph, Inductor orders the work by its data alone. It writes input
 read wherever the value is used. A splitting op can reach those inputs unseen, so the data must fix the order.
 """
 
-import re
 from collections.abc import Sequence
 
 import torch
@@ -13,8 +12,9 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import Reject, library, sharding
-from opir.lowering.effects import function_name, storages, written
+from opir.lowering.effects import storages, written
 from opir.lowering.nodes import needs_gradient, tensor, value
+from opir.lowering.views import reads_only_shape
 
 # Opaque, so that Inductor cannot compute the value again after a cut.
 _SNAPSHOT = library.define("snapshot_before_cut", "(Tensor x) -> Tensor", torch.clone, torch.empty_like)
@@ -60,9 +60,7 @@ def _converts(node: Node) -> bool:
 
 def _reads(node: Node, memory: set[int]) -> bool:
     """Does the node read values from this memory? Views, sizes and `empty_like` do not."""
-    if not memory & storages(node.all_input_nodes) or memory & storages([node]):
-        return False
-    if re.fullmatch(r"new_\w+|\w+_like", function_name(node) or ""):
+    if reads_only_shape(node) or not memory & storages(node.all_input_nodes) or memory & storages([node]):
         return False
     found = value(node)
     return not _torch.has_value(found) if isinstance(found, torch.SymInt | torch.SymFloat) else bool(storages([node]))
@@ -87,7 +85,7 @@ class _Order:
         last_writer: dict[int, Node] = {}
         count = 0
         for node in graph.nodes:
-            given = node.all_input_nodes
+            given = [] if reads_only_shape(node) else node.all_input_nodes
             sources[node] = [*given, *(last_writer[memory] for memory in storages(given) if memory in last_writer)]
             self.section[node] = count
             self._awaited[node] = max((self._awaited[s] + (s in cuts) for s in sources[node]), default=0)

@@ -144,7 +144,8 @@ def _compile_once(
 
 def _structure(graph: fx.Graph) -> Any:
     """Equal for graphs that differ in their names alone."""
-    numbers = {node: number for number, node in enumerate(graph.nodes)}
+    # No argument is a dictionary with this key, so a node is never taken for a constant.
+    numbers: dict[Node, Any] = {node: {Node: number} for number, node in enumerate(graph.nodes)}
 
     def step(node: Node) -> Any:
         if node.op == "placeholder":
@@ -153,7 +154,6 @@ def _structure(graph: fx.Graph) -> Any:
             held = attribute(node)
             return _structure(held.graph) if isinstance(held, fx.GraphModule) else (node.op, id(held))
         target = id(attribute(node)) if node.op == "call_module" else node.target
-        # No argument is a dictionary with this key, so a node is never taken for a constant.
-        return node.op, described((target, map_arg((node.args, node.kwargs), lambda n: {Node: numbers[n]})))
+        return node.op, described((target, map_arg((node.args, node.kwargs), numbers.get)))
 
     return tuple(map(step, graph.nodes))

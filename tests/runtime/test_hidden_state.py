@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import opir
-from opir import compilation_counter
+from examples import decoder
+from opir import _torch, compilation_counter
 from tests.helpers import DEVICE
 from tests.runtime.models import Lambda, make
 
@@ -85,6 +86,15 @@ def test_inductor_cuts_only_where_no_read_can_cross(model):
     compiled = make(Lambda, model, splitting_ops=[advance], use_inductor_graph_partition=True)
     torch.testing.assert_close(run(compiled), run(model))
     assert ("use_inductor_graph_partition" in str(opir.reports(compiled)[0])) == (model is not residual)
+
+
+def test_inductor_cuts_an_ordinary_decoder(monkeypatch):
+    monkeypatch.setattr(_torch, "inductor_compile", lambda graph, *_: graph.forward)
+    config = opir.CompilationConfig(splitting_ops=["decoder::attention"], use_inductor_graph_partition=True)
+    model, tokens = decoder.make(decoder.SMALL, config, DEVICE), torch.ones(4, dtype=torch.long, device=DEVICE)
+    with compilation_counter.expect(num_piecewise_graphs_seen=1):
+        model(tokens, tokens.clone())
+    assert opir.reports(model)[0].fallbacks == []
 
 
 def test_a_higher_order_op_that_holds_one_is_cut_out_whole():

@@ -122,9 +122,11 @@ class _Proof:
         if min(fake.shape[-2:]) < self.tokens:
             raise _Unproven
         if name in _FILLS:
-            if (fill := _FILLS[name]) is None:
+            fill: Any = _FILLS[name]
+            if fill is None:
                 fill = node.kwargs["fill_value"] if "fill_value" in node.kwargs else node.args[-1]
-            ends = [torch.full((), self.exact.get(fill, fill), dtype=fake.dtype, device=fake.device)]
+            fill = self.exact.get(fill, fill)
+            ends = [torch.full((), fill, dtype=fake.dtype, device=fake.device)]
         elif name in _ELEMENTWISE:
             ends = self._elementwise(node)
         elif name in ("tril", "triu") and node.args:
