@@ -36,7 +36,7 @@ def pin_order(module: fx.GraphModule, cuts: Sequence[Node]) -> Reject | None:
     for node in graph.nodes:
         if node in order.cuts or not node.op.startswith("call_"):
             continue
-        if written(node) & lasting and not _converts(node):
+        if _written(node) & lasting:
             return Reject(f"{node.name} writes to an input, which Inductor could do on another side of a cut")
         if not _reads(node, changing):
             continue
@@ -53,14 +53,21 @@ def pin_order(module: fx.GraphModule, cuts: Sequence[Node]) -> Reject | None:
     return None
 
 
-def _converts(node: Node) -> bool:
-    """Is it one of lowering's conversions of DTensors? They write nothing."""
-    return node.target in (sharding.to_shards, sharding.from_shards, sharding.call_native)
+def _written(node: Node) -> set[int]:
+    """Lowering's conversions of DTensors write nothing."""
+    return set() if node.target in (sharding.to_shards, sharding.from_shards, sharding.call_native) else written(node)
+
+
+def _operands(node: Node) -> list[Node]:
+    """The nodes whose values it needs, and not only their shapes or placements."""
+    if node.target is sharding.from_shards:
+        return node.all_input_nodes[:1]
+    return [] if reads_only_shape(node) else node.all_input_nodes
 
 
 def _reads(node: Node, memory: set[int]) -> bool:
     """Does the node read values from this memory? Views, sizes and `empty_like` do not."""
-    if reads_only_shape(node) or not memory & storages(node.all_input_nodes) or memory & storages([node]):
+    if not memory & storages(_operands(node)) or memory & storages([node]):
         return False
     found = value(node)
     return not _torch.has_value(found) if isinstance(found, torch.SymInt | torch.SymFloat) else bool(storages([node]))
@@ -85,11 +92,11 @@ class _Order:
         last_writer: dict[int, Node] = {}
         count = 0
         for node in graph.nodes:
-            given = [] if reads_only_shape(node) else node.all_input_nodes
+            given = _operands(node)
             sources[node] = [*given, *(last_writer[memory] for memory in storages(given) if memory in last_writer)]
             self.section[node] = count
             self._awaited[node] = max((self._awaited[s] + (s in cuts) for s in sources[node]), default=0)
-            last_writer.update(dict.fromkeys(written(node), node))
+            last_writer.update(dict.fromkeys(_written(node), node))
             count += node in cuts
 
         inputs = storages(graph.find_nodes(op="placeholder"))

@@ -72,8 +72,12 @@ def test_broadcast_heads_and_batches_keep_their_repeat(query, keys, grouped):
 @pytest.fixture(params=[(7, 0), (7, 5), (8, 0)], ids=str)
 def has_flash(request, monkeypatch):
     """Tensors on the CPU count as being on a GPU of this capability."""
+
+    def capability(device=None, real=torch.cuda.get_device_capability):
+        return request.param if device == torch.device("cpu") else real(device)
+
     monkeypatch.setattr(Tensor, "is_cuda", Tensor.is_cpu)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: request.param)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capability)
     return request.param >= (8, 0)
 
 
