@@ -38,6 +38,11 @@ def add_guard(holds: Callable[[], bool], description: str) -> None:
         install_guard(GlobalStateSource().make_guard(opir_guard))
 
 
+def calls_user_code(module: str) -> bool:
+    """Do this module's functions stand in a graph for a user's, such as a hook or an autograd function?"""
+    return module.startswith(("torch._dynamo", "torch.autograd.function"))
+
+
 def traced_code() -> Sequence[Any]:
     """The code objects that Dynamo traced for the graph being compiled."""
     from torch._guards import TracingContext

@@ -12,11 +12,6 @@ from torch import fx
 from opir._torch.eager import autocast_state, tree_leaves
 
 
-def calls_user_code(module: str) -> bool:
-    """Do this module's functions stand in a graph for a user's, such as a hook or an autograd function?"""
-    return module.startswith(("torch._dynamo", "torch.autograd.function"))
-
-
 def inductor_mode_options(mode: str | None) -> dict[str, Any]:
     import torch._inductor
 

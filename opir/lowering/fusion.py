@@ -8,9 +8,10 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
-from opir.ir import Op, Reject, ops
+from opir.ir import Op, Reject, library, ops
 from opir.ir.composition import op_of, recipe_of
 from opir.ir.recipe import Port, Recipe, Slot
+from opir.ir.signature import tensors_in
 from opir.lowering.nodes import Call, described, needs_gradient, readers_around, same_shape, tensor, value
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass, rewrite
@@ -58,7 +59,7 @@ def _feed(node: Any) -> _Feed | None:
 def _others(call: Call) -> list[Any]:
     """The values of a call's tensor arguments that are not its rows."""
     rows = call.op.rowwise.inputs if call.op.rowwise else ()
-    return [value(call[name]) for name in call.op.signature.tensor_names if name not in rows and call[name] is not None]
+    return [*tensors_in([value(call[name]) for name in call.op.signature.tensor_names if name not in rows])]
 
 
 def _obstacle(feed: _Feed, consumer: Call, regroups: bool) -> str | None:
@@ -163,8 +164,8 @@ def _fused(consumer: Call, feeds: dict[str, _Feed], regroups: bool) -> Replace:
 
     def build(*args: Any) -> list[Any]:
         op = op_of(whole)
-        result = op.torch_op(
-            *(moved[s].regroup(a) if s in moved else a for s, a in zip(whole.slots, args, strict=True))
+        result = library.call(
+            op, *(moved[s].regroup(a) if s in moved else a for s, a in zip(whole.slots, args, strict=True))
         )
         outputs = [result[whole.ports.index(old[node])] if op.signature.returns_tuple else result for node in results]
         return [_shaped(output, value(node).shape) for output, node in zip(outputs, results, strict=True)]

@@ -1,6 +1,8 @@
 """Lowering: each op node is pointed at the provider that will serve it."""
 
+import functools
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch import fx
 
 from opir import _torch
 from opir.errors import OpirError
-from opir.ir import Reject
+from opir.ir import Reject, library
 from opir.ir.composition import op_of, recipe_of
 from opir.ir.impl import NATIVE
 from opir.ir.recipe import Recipe
@@ -55,7 +57,16 @@ class LoweringPass(Pass):
             for call in itertools.filterfalse(is_stale, calls()):
                 if storages([out for _, out in call.outputs()]).isdisjoint(reshaped):
                     _divide(call, selector, editors[call.node.graph], report)
-            report.select([_leave(call, report) if is_stale(call) else _lower(call, selector) for call in calls()])
+            first = len(report.selections)
+            chosen = {call.node: _leave(call, report) if is_stale(call) else _lower(call, selector) for call in calls()}
+            report.select(chosen.values())
+        for place, node in enumerate(chosen, first):
+            library.watch(node.target, functools.partial(_declined, weakref.ref(report), place))
+
+
+def _declined(held: "weakref.ref[Report]", place: int, served: str, reasons: dict[str, str]) -> None:
+    if (report := held()) is not None:
+        report.note_decline(place, served, reasons)
 
 
 def _leave(call: Call, report: Report) -> Selection:
@@ -77,7 +88,7 @@ def _divide(call: Call, selector: Selector, editor: Editor, report: Report) -> N
         return
 
     def emit(part: Recipe, part_args: Args) -> Any:
-        result = op_of(part).torch_op(*part_args)
+        result = library.call(op_of(part), *part_args)
         return result if op_of(part).signature.returns_tuple else [result]
 
     outputs = [(number, node) for number, node in call.outputs() if node.users and tensor(node) is not None]

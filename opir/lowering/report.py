@@ -93,6 +93,18 @@ class Report:
             counts[selection.op] += 1
             self.selections.append(attrs.evolve(selection, node=selection.op + (f"_{ordinal}" if ordinal else "")))
 
+    def note_decline(self, place: int, served: str, reasons: dict[str, str]) -> None:
+        """At run time, the providers in `reasons` declined a call of the selection at `place`, and `served` took it."""
+        old = self.selections[place]
+        rest = tuple(dict.fromkeys([*(name for name in old.candidates if name not in reasons), served]))
+        self.selections[place] = attrs.evolve(
+            old, provider=rest[0] if len(rest) == 1 else RUNTIME, candidates=rest, passed_over=old.passed_over | reasons
+        )
+        why = "; ".join(f"{provider}: {reason}" for provider, reason in reasons.items())
+        note = Note("lower", f"{served} served a call of {old.op} that was declined at run time ({why})", old.source)
+        if note not in self.fallbacks:
+            self.fallbacks.append(note)
+
     @classmethod
     def merged(cls, reports: Iterable["Report"]) -> "Report":
         whole = cls()

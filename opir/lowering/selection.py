@@ -27,7 +27,7 @@ class Selector:
         self.priorities = priorities
         self.orders: dict[Op, Order] = {}
         """Those asked so far. They are kept, since an op makes its orders anew whenever a provider is added."""
-        self._choices: dict[tuple[Op, str], Choice] = {}
+        self._choices: dict[tuple[Op, Any], Choice] = {}
         self._targets: dict[Any, Any] = {}
 
     def order(self, op: Op) -> Order:

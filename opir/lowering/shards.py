@@ -50,5 +50,5 @@ def localise(call: Call) -> None:
     with graph.inserting_before(node), torch.set_grad_enabled(needs_gradient(node)):
         shards = emit(sharding.to_shards, op.name, *call.args)
         picked = iter([emit(operator.getitem, shards, number) for number in range(len(value(shards)))])
-        local = emit(op.torch_op, *fx.node.map_arg(call.args, lambda a: a if tensor(a) is None else next(picked)))
+        local = emit(node.target, *fx.node.map_arg(call.args, lambda a: a if tensor(a) is None else next(picked)))
     node.target, node.args, node.kwargs = sharding.from_shards, (op.name, local, *call.args), {}

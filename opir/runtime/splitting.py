@@ -25,14 +25,18 @@ from opir.lowering.views import read_sizes_from_inputs, reads_addresses
 Function = Callable[..., Any]
 
 
+def _name(target: Any) -> str | None:
+    return _torch.op_name(registry.principal(target))
+
+
 def op_names(splitting_ops: Iterable[Any]) -> frozenset[str]:
     """Each as `namespace::name`, which covers all its overloads."""
     names = set()
     for op in splitting_ops:
-        given = op if isinstance(op, str) else _torch.op_name(op.torch_op if isinstance(op, Op) else op) or repr(op)
+        given = op if isinstance(op, str) else _name(op.torch_op if isinstance(op, Op) else op) or repr(op)
         name = "::".join(given.replace("::", ".").removeprefix("torch.ops.").split(".")[:2])
         if name.startswith("opir::") and (own := registry.get(name.removeprefix("opir::"))):
-            name = _torch.op_name(own.torch_op) or name
+            name = _name(own.torch_op) or name
         if name not in (known := _torch.all_op_names()):
             near = [other for other in known if other.split("::")[0] == name.split("::")[0] != "aten"]
             raise UnknownNameError(
@@ -48,7 +52,7 @@ def is_cut(node: Node, names: frozenset[str]) -> bool:
     if not names:
         return False
     target = node.meta.get("lowered_from", node.target)
-    own = (_torch.op_name(target) or f"aten::{function_name(node)}") in names
+    own = (_name(target) or f"aten::{function_name(node)}") in names
     return own or any(is_cut(inner, names) for graph in subgraphs(node) for inner in graph.nodes)
 
 

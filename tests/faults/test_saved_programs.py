@@ -1,7 +1,5 @@
 """Programs that hold composed ops, or fp8 layers, load and run in a process that has composed nothing."""
 
-import pickle
-
 import pytest
 import torch
 import torch.utils.cpp_extension
@@ -25,8 +23,8 @@ class Block(torch.nn.Module):
 
 
 def save_pickle(model, x, path):
-    path.write_bytes(pickle.dumps(model))
-    return f"pickle.loads(open({str(path)!r}, 'rb').read())"
+    torch.save(model, path)
+    return f"torch.load({str(path)!r}, weights_only=False)"
 
 
 def save_export(model, x, path, strict=False):
@@ -51,7 +49,7 @@ def test_a_saved_program_runs_in_a_new_process(save, tmp_path):
     model, x = Block(), randn(3, 64)
     torch.save(x, tmp_path / "x")
     code = f"""
-        import pickle, torch, torch._inductor.codecache, opir
+        import torch, torch._inductor.codecache, opir
         with torch.no_grad():
             torch.save({save(model, x, tmp_path / "program.pt2")}(torch.load("x")), "y")
     """

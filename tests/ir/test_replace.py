@@ -111,6 +111,15 @@ def test_stages_and_composed_ops_follow(name, x, kernel):
         assert_identical((op(x), fused(x, x)), (x**power, x**power + x))
 
 
+def test_a_splitting_op_stays_one(name, x):
+    op = declare(name, 2)
+    compiled = opir.compile(lambda x: op(x + 1) + 1, config=opir.CompilationConfig(splitting_ops=[op]))
+    for power in (2, 3):
+        declare(name, power)
+        with opir.compilation_counter.expect(num_piecewise_graphs_seen=3):
+            assert compiled(x).eq(3**power + 1).all()
+
+
 def test_other_parameters(name, x):
     old = declare(name, 2)
     old_torch_op, after, before = old.torch_op, ir.compose(old, ops.residual_add), ir.compose(ops.residual_add, old)

@@ -101,7 +101,7 @@ class AttentionRules:
 
         def build(*args: Any) -> Any:
             pairs = zip(args, ranks, strict=True)
-            return call.op.torch_op(*(a[(None,) * (len(order) - n)].permute(order) if n > 1 else a for a, n in pairs))
+            return call.node.target(*(a[(None,) * (len(order) - n)].permute(order) if n > 1 else a for a, n in pairs))
 
         return Replace([call.node], [node], build, call.args)
 

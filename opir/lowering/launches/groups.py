@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from opir.errors import NoProviderError
-from opir.ir import Reject
+from opir.ir import Reject, library
 from opir.ir.composition import op_of, recipe_of
 from opir.ir.recipe import Port, Recipe, Slot
 from opir.lowering.nodes import Call, tensor
@@ -54,7 +54,7 @@ def _as_one(calls: Sequence[Call], selector: Selector) -> Replace | Reject:
         return Reject(f"{names} are not one launch: no listed provider takes them")
 
     def build(*args: Any) -> list[Any]:
-        result = op.torch_op(*args)
+        result = library.call(op, *args)
         return [result[recipe.ports.index(ports[node])] if op.signature.returns_tuple else result for node in results]
 
     return Replace([*inside, *ports], results, build, whole.args)

@@ -57,7 +57,7 @@ class LinearRules:
         if not all(same_shape(_layout(value(given)), _layout(half)) for given, half in halves):
             return None
         args = tuple(whole if arg is gate else None if arg is up else arg for arg in call.args)
-        return None if call.op.signature.returns_tuple else Replace(list(views), [node], call.op.torch_op, args)
+        return None if call.op.signature.returns_tuple else Replace(list(views), [node], node.target, args)
 
     def join_linears(self, node: Node) -> Iterator[Replace | Reject] | None:
         """Linears that read one input become one launch, with as much of what is around them as a kernel takes."""
