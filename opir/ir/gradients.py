@@ -80,7 +80,7 @@ def register(
     library.impl(torch_op, kernel, "Autograd", with_keyset=True)
 
 
-def _from_own_backward(op: "Op", backward: Backward, grads: Sequence[Tensor | None], args: Args) -> list[Tensor]:
+def _from_own_backward(op: "Op", backward: Backward, grads: Sequence[Tensor | None], args: Args) -> list[Any]:
     """It gets numbers as tensors, and their gradients are dropped."""
     given, real = op.signature.numbers_as_tensors(args), set(map(id, tensors_in(args)))
     found = zip(tensors_in(given), backward(list(grads), *given), strict=True)

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.errors import OpirError
-from opir.ir import Reject, ops
+from opir.ir import Reject, library, ops
 from opir.ir.composition import recipe_of
 from opir.ir.ops.attention import cached_attention
 from opir.lowering.effects import function_name, is_input, storages
@@ -101,7 +101,9 @@ class AttentionRules:
 
         def build(*args: Any) -> Any:
             pairs = zip(args, ranks, strict=True)
-            return call.node.target(*(a[(None,) * (len(order) - n)].permute(order) if n > 1 else a for a, n in pairs))
+            return library.call(
+                call.op, *(a[(None,) * (len(order) - n)].permute(order) if n > 1 else a for a, n in pairs)
+            )
 
         return Replace([call.node], [node], build, call.args)
 

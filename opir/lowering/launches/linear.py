@@ -8,7 +8,7 @@ import attrs
 from torch.fx import Node
 
 from opir import _torch
-from opir.ir import Reject, compose, ops
+from opir.ir import Reject, compose, library, ops
 from opir.ir.composition import recipe_of
 from opir.lowering.effects import view_chain, written
 from opir.lowering.launches.groups import joined, read_elsewhere, rowwise_producer
@@ -57,7 +57,8 @@ class LinearRules:
         if not all(same_shape(_layout(value(given)), _layout(half)) for given, half in halves):
             return None
         args = tuple(whole if arg is gate else None if arg is up else arg for arg in call.args)
-        return None if call.op.signature.returns_tuple else Replace(list(views), [node], node.target, args)
+        build = library.torch_op_for(call.op, call.values())
+        return None if call.op.signature.returns_tuple else Replace(list(views), [node], build, args)
 
     def join_linears(self, node: Node) -> Iterator[Replace | Reject] | None:
         """Linears that read one input become one launch, with as much of what is around them as a kernel takes."""
