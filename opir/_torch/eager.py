@@ -80,3 +80,9 @@ def constant_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_while_tracing
+def exporting() -> bool:
+    """Is `torch.export` tracing? Asked in traced code, torch 2.11 says yes under every compile."""
+    return torch.compiler.is_exporting()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opir import _torch
 from opir.errors import RegistrationError
 
 Parameter = inspect.Parameter
@@ -68,7 +69,7 @@ class Schemas:
         for place, sign in self._zeros:
             if type(value := args[place]) is float and value == 0 and math.copysign(1, value) != sign:
                 return True
-        return self._has_dtype and torch.compiler.is_exporting()
+        return self._has_dtype and _torch.exporting()
 
     def whole(self, variant: Variant) -> str:
         return f"({self.parameters(variant)}) -> {self._results}"

@@ -33,7 +33,7 @@ def call_wrapped(op: "Op", args: Args) -> Any:
         op.check(args)
         return op.signature.call(op.native, args)
     op.signature.check_types(args)
-    if torch.compiler.is_exporting():
+    if _torch.exporting():
         return _call_members(op.name, *args)
     sharding.teach_dtensor(op.name)
     return _call_provider(op.name, "", *args) if STATE.never_wrap else library.call(op, *args)
@@ -42,7 +42,7 @@ def call_wrapped(op: "Op", args: Args) -> Any:
 def call_under_dynamo(op: "Op", args: Args) -> Any:
     if _traced_under_transform():
         return op.signature.call(op.native, args)
-    if torch.compiler.is_exporting() and _allow_in_graph():
+    if _torch.exporting() and _allow_in_graph():
         return _call_members(op.name, *args)
     if STATE.never_wrap and _allow_in_graph():
         return _call_provider(op.name, STATE.priorities.text, *args)
