@@ -109,7 +109,7 @@ def start_python(code, cwd=ROOT, **environment):
 
 def finish(process):
     out, errors = process.communicate()
-    assert process.returncode == 0, errors[-4000:]
+    assert process.returncode == 0, errors[-12000:]
     return out, errors
 
 

@@ -19,12 +19,18 @@ def redispatch(op: OpOverload, keys: Any, args: Sequence[Any]) -> Any:
 
 
 class _Intercepting(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     def __init__(self, run: Callable[..., Any]) -> None:
         super().__init__()
         self._run = run
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._run(func, args, kwargs or {})
+        return self._run(func, args, kwargs or {}) if isinstance(func, OpOverload) else func(*args, **(kwargs or {}))
 
 
 def intercepting(run: Callable[[OpOverload, Any, dict[str, Any]], Any]) -> contextlib.AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import OpirError
-from opir.ir import purity, sharding
+from opir.ir import purity, registry, sharding
 from opir.ir.impl import Impl, own_outputs
 from opir.ir.signature import Args, tensors_in, with_tensors
 
@@ -42,20 +42,20 @@ def register(
     kernel_runner: Callable[[Args], Callable[..., Any] | None],
     library: torch.library.Library,
 ) -> None:
-    def forward(ctx: Any, keys: Any, args: Args, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, keys: Any, given: Args, *tensors: Tensor) -> Any:
         with _torch.below_autograd():
-            output = _torch.redispatch(torch_op, keys, args)
+            output, args = _torch.redispatch(torch_op, keys, given), op.signature.complete(given)
             ctx.run = op.derivative and kernel_runner(args)
             keeps = op.derivative.keeps if op.derivative and ctx.run and _torch.is_fake(tensors[0]) else None
             ctx.save_for_backward(*tensors, None if keeps is None else output[keeps].clone())
             ctx.wanted = [tensor.requires_grad for tensor in tensors]
             ctx.args = with_tensors(args, (_SAVED for _ in tensors))
-            ctx.own_backward, ctx.definition = own_backward(args), op.torch_op
+            ctx.own_backward, ctx.revision = own_backward(args), registry.revision()
         return output
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        if ctx.definition is not op.torch_op:
-            raise OpirError(f"{op.name} was replaced after the forward pass. Run the forward pass again.")
+        if ctx.revision != registry.revision() and registry.has_users_code(op):
+            raise OpirError(f"An op was replaced after the forward pass of {op.name}. Run the forward pass again.")
         *saved, output = ctx.saved_tensors
         args = with_tensors(ctx.args, iter(saved))
         # Grad mode is on here only for a second derivative, which native alone can give.
@@ -71,9 +71,9 @@ def register(
 
     def kernel(keys: Any, *given: Any) -> Any:
         if sharding.involved(given):
-            return sharding.call(op, op.signature.complete(given), torch_op)
+            return sharding.call_torch_op(op, torch_op, given)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(given)):
-            return differentiable.apply(keys, op.signature.complete(given), *tensors_in(given))
+            return differentiable.apply(keys, given, *tensors_in(given))
         with _torch.below_autograd():
             return _torch.redispatch(torch_op, keys, given)
 

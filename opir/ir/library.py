@@ -160,6 +160,15 @@ def call(op: "Op", *args: Any) -> Any:
     return torch_op_for(op, args)(*args)
 
 
+def call_for_export(op: "Op", *args: Any) -> Any:
+    """Call the torch op that the process which loads the program will have, with arguments that can be stored."""
+    signature, variant = op.signature, op.signature.variant(args)
+    if dtypes := signature.schemas.dtypes:
+        variant = (*(variant or ()), *dtypes)
+        args = tuple(str(arg) if place in dtypes and arg is not None else arg for place, arg in enumerate(args))
+    return (op._first_torch_ops if signature.python == op._first_signature.python else op._torch_ops)[variant](*args)
+
+
 def watch(torch_op: Any, watcher: Watcher) -> None:
     """Tell `watcher` if a provider that was chosen for this lowered op declines at run time."""
     if torch_op in _ORDERS:

@@ -100,10 +100,18 @@ class Op:
         with registry.LOCK:
             if not replacing:
                 registry.check_free(name)
-            self._torch_ops = library.define_op(self, replacing)
-            self.torch_op = self._torch_ops[None]
+            self._issue_torch_ops(replacing)
+            if not replacing:
+                self._first_torch_ops, self._first_signature = self._torch_ops, self.signature
             self._complete()
             registry.add(self)
+            self._revision = registry.revision()
+
+    def _issue_torch_ops(self, again: bool) -> None:
+        self._torch_ops = library.define_op(self, again)
+        self.torch_op = self._torch_ops[None]
+        self._revision = registry.revision()
+        registry.add_torch_ops(self, self._torch_ops.values())
 
     def _complete(self) -> None:
         """What a subclass must do before other threads can find the op."""
@@ -286,7 +294,7 @@ class Op:
 
     def register_fake(self, fake: F) -> F:
         """Decorate a function that makes empty outputs, where native cannot run on fake tensors, or is slow to."""
-        self._fake = self.signature.adapt(fake, f"the fake of {self.name}")
+        self._fake = self.signature.adapt(fake, f"the fake of {self.name}", numbers=True)
         return fake
 
     def register_input_generator(self, generator: F) -> F:

@@ -1,5 +1,6 @@
 """Running an op's function again for its backward. That gives the right gradient only if the function is pure."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,14 +27,30 @@ def recompute(op: "Op", args: Args) -> Any:
         with torch.no_grad():
             _Run(op, args)()
         raise
-    if first.draws:
-        # A function that seeds its own generator draws the same numbers again.
+    if first.draws or first.is_traced:
         second = _Run(op, args)
-        if not first.is_traced:
-            second()
-        if second.draws != first.draws:
+        second()
+        # A function that seeds its own generator draws the same numbers again. A tracer cannot show that.
+        if first.draws and (first.is_traced or second.draws != first.draws):
             raise first.error("draws random numbers", "Draw them outside the op, and pass them in")
+        if len(first.numbers) == len(second.numbers) and first.numbers != second.numbers:
+            raise first.error("uses numbers that change from call to call", "Pass them in")
+    if any(_torch.storage_id(leaf) not in first.made for leaf in _other_leaves(result, args)):
+        raise first.error("uses a tensor that needs a gradient and is no argument", "Pass it in, or detach it")
     return result
+
+
+def _other_leaves(result: Any, args: Args) -> Iterator[Tensor]:
+    """The tensors other than `args` to which autograd would carry the result's gradient."""
+    seen = {tensor.grad_fn for tensor in tensors_in(args)} | {None}
+    pending = [tensor.grad_fn for tensor in tensors_in([result])]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]  # type: ignore[union-attr]
+            leaf = getattr(node, "variable", None)
+            if leaf is not None and not any(leaf is tensor for tensor in tensors_in(args)):
+                yield leaf
 
 
 class _Run:
@@ -41,8 +58,10 @@ class _Run:
 
     def __init__(self, op: "Op", args: Args) -> None:
         self._op, self._args = op, args
-        self._given = set(map(_torch.storage_id, tensors_in(args)))
-        self._made: set[int] = set()
+        self.made: set[int] = set()
+        """The storages that the call has created."""
+        self.numbers: list[str] = []
+        """The Python numbers that it has given to each op."""
         self.is_traced = any(map(_torch.is_fake, tensors_in(args)))
         self.draws: list[Any] = []
         """The state of the generator before each draw."""
@@ -59,12 +78,12 @@ class _Run:
 
     def _see(self, target: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         named = _torch.named_arguments(target, args, kwargs)
-        written = tensors_in([named.get(name) for name in _torch.written_names(target, named)])
-        if not self._made.issuperset(map(_torch.storage_id, written)):
+        written = [*tensors_in([named.get(name) for name in _torch.written_names(target, named)])]
+        if torch.Tag.inplace_view in target.tags:  # it changes a tensor's shape, and no values
+            written = [tensor for tensor in written if any(tensor is given for given in tensors_in(self._args))]
+        if not self.made.issuperset(map(_torch.storage_id, written)):
             raise self.error("writes to an argument or to another lasting tensor", "Return the new value instead")
-        read = {_torch.storage_id(tensor): tensor for tensor in tensors_in(list(named.values()))}
-        if any(read[memory].requires_grad for memory in read.keys() - self._given - self._made):
-            raise self.error("reads a tensor that needs a gradient and is no argument", "Pass it in, or detach it")
+        self.numbers.append(repr([value for value in named.values() if type(value) in (int, float)]))
         if _torch.draws_random_numbers(target, named):
             self.draws.append(self.is_traced or _state_of(named.get("generator")))
         inner = registry.op_of(target)
@@ -72,8 +91,9 @@ class _Run:
             recompute(inner, inner.signature.complete(args, kwargs))
         result = target(*args, **kwargs)
         made = set(map(_torch.storage_id, tensors_in([result])))
+        read = set(map(_torch.storage_id, tensors_in([*named.values()])))
         # `torch.tensor(...)` first shows its new tensor as the argument of this op.
-        self._made |= made if target is torch.ops.aten.lift_fresh.default else made - read.keys()
+        self.made |= made if target is torch.ops.aten.lift_fresh.default else made - read
         return result
 
 

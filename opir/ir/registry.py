@@ -3,6 +3,7 @@
 import keyword
 import re
 import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from opir.errors import RegistrationError, UnknownNameError, choices
@@ -15,7 +16,7 @@ LOCK = threading.RLock()
 
 _BY_NAME: dict[str, "Op"] = {}
 _BY_TORCH_OP: dict[Any, "Op"] = {}
-_FIRST_TORCH_OP: dict["Op", Any] = {}
+_BUILT_IN: set["Op"] = set()
 _GIVING_WAY: set["Op"] = set()
 _REPLACED: list["Op"] = []
 
@@ -42,11 +43,13 @@ def add(op: "Op") -> None:
         _BY_NAME[f"builtin_{op.name}"] = holder
         holder.name = f"builtin_{op.name}"
     _BY_NAME[op.name] = op
-    for torch_op in op._torch_ops.values():
-        _BY_TORCH_OP[torch_op] = _BY_TORCH_OP[torch_op.overloadpacket] = op
-    _FIRST_TORCH_OP.setdefault(op, op.torch_op)
     if holder:
         forget_orders()
+
+
+def add_torch_ops(op: "Op", torch_ops: Iterable[Any]) -> None:
+    for torch_op in torch_ops:
+        _BY_TORCH_OP[torch_op] = _BY_TORCH_OP[torch_op.overloadpacket] = op
 
 
 def remove(op: "Op") -> None:
@@ -70,9 +73,14 @@ def check_free(name: str) -> None:
     )
 
 
+def seal() -> None:
+    """The ops declared so far are the built-in ones."""
+    _BUILT_IN.update(all_ops())
+
+
 def is_built_in(op: "Op") -> bool:
     """Did opir declare it, or compose it?"""
-    return (getattr(op.native, "__module__", None) or "").startswith("opir.")
+    return op in _BUILT_IN or len(op._members) > 1
 
 
 def has_users_code(op: "Op") -> bool:
@@ -104,7 +112,7 @@ def op_of(target: Any) -> "Op | None":
 
 def principal(target: Any) -> Any:
     """The one torch op that stands for all of an op's, in every definition. Any other target stands for itself."""
-    return _FIRST_TORCH_OP[op] if (op := op_of(target)) else target
+    return op._first_torch_ops[None] if (op := op_of(target)) else target
 
 
 def all_ops() -> list["Op"]:

@@ -39,14 +39,19 @@ def call(op: "Op", args: Args, run: Callable[..., Any]) -> Any:
     return plan.join(run(*with_tensors(args, iter(plan.shards(args)))))
 
 
+def call_torch_op(op: "Op", torch_op: Any, given: Args) -> Any:
+    """`call`, from within one of the op's torch ops, which then gets the shards in place of the tensors `given`."""
+    return call(op, op.signature.complete(given), lambda *shards: torch_op(*with_tensors(given, tensors_in(shards))))
+
+
 @_torch.constant_while_tracing
 def teach_dtensor(op_name: str) -> None:
     """Under `torch.inference_mode` a call skips autograd and reaches DTensor itself, which must know the op."""
     if (kind := _torch.dtensor_type()) is None or (op := registry.find(op_name)).torch_op in _TAUGHT:
         return
 
-    def rule(_kind: Any, torch_op: Any, _types: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-        return call(op, op.signature.complete(args, kwargs), torch_op)
+    def rule(_kind: Any, torch_op: Any, _types: Any, args: Args, _kwargs: dict[str, Any]) -> Any:
+        return call_torch_op(op, torch_op, args)
 
     with registry.LOCK:
         if op.torch_op not in _TAUGHT:

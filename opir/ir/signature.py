@@ -1,5 +1,6 @@
 """An op's parameters and outputs, read once from its function's annotations."""
 
+import functools
 import inspect
 import numbers
 import types
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from opir.errors import ArgumentError, RegistrationError
 from opir.ir import registry
-from opir.ir.schemas import Schemas, Variant
+from opir.ir.schemas import Schemas, Variant, is_tuple, options_of
 
 Args = tuple[Any, ...]
 """The value of every parameter, in order, keyword-only ones and defaults included."""
@@ -46,16 +47,15 @@ def with_tensors(values: Sequence[Any], tensors: Iterator[Any]) -> Args:
     )
 
 
-def _options(annotation: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    return typing.get_args(annotation) if is_union else (annotation,)
-
-
 def is_number(value: Any) -> bool:
     """A graph pass gives a proxy, whose node knows its value."""
     if isinstance(value, torch.fx.Proxy):
         value = value.node.meta.get("example_value", value.node.meta.get("val"))
     return isinstance(value, int | float | torch.SymInt | torch.SymFloat)
+
+
+def _by_position(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, *kwargs.values())
 
 
 def _typed_signature(function: Callable[..., Any], owner: str) -> inspect.Signature:
@@ -88,10 +88,10 @@ class Signature:
                 raise RegistrationError(
                     f"Parameter {parameter.name!r} of {name} has no type. Annotate it, as in `x: Tensor`."
                 )
-        self.tensor_names = tuple(p.name for p in self.parameters if Tensor in _options(p.annotation))
-        self.number_or_tensor = tuple(
-            place for place, p in enumerate(self.parameters) if {Tensor, float} <= set(_options(p.annotation))
-        )
+        self.tensor_names = tuple(p.name for p in self.parameters if Tensor in options_of(p.annotation))
+        kinds = [set(options_of(p.annotation)) for p in self.parameters]
+        self.number_or_tensor = tuple(n for n, kind in enumerate(kinds) if Tensor in kind and kind & {int, float})
+        self._tuples = frozenset(place for place, parameter in enumerate(self.parameters) if is_tuple(parameter))
         self.positional = sum(p.kind != Parameter.KEYWORD_ONLY for p in self.parameters)
         returned = self.python.return_annotation
         self.returns_tuple = typing.get_origin(returned) is tuple
@@ -107,16 +107,27 @@ class Signature:
     def call(self, function: Callable[..., Any], args: Args) -> Any:
         """Call a function that has the op's own signature."""
         count = self.positional
-        if count == len(args):
-            return function(*args)
-        return function(*args[:count], **dict(zip(self.names[count:], args[count:], strict=True)))
+        if self._tuples:  # a torch op turns them into lists
+            args = tuple(tuple(v) if n in self._tuples and isinstance(v, list) else v for n, v in enumerate(args))
+        try:
+            if count == len(args):
+                return function(*args)
+            return function(*args[:count], **dict(zip(self.names[count:], args[count:], strict=True)))
+        except (AttributeError, TypeError):
+            # The function may treat its `Tensor | float` as a tensor in every case.
+            if (converted := self.numbers_as_tensors(args)) is args:
+                raise
+        return self.call(function, converted)
 
     def complete(self, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Args:
         """`Args` from a call of the torch op, where any argument may come by position and defaults may be missing."""
-        if len(args) == len(self.names):
-            return tuple(args)
-        given = kwargs or {}
-        return (*args, *(given.get(p.name, p.default) for p in self.parameters[len(args) :]))
+        if len(args) < len(self.names):
+            given = kwargs or {}
+            args = (*args, *(given.get(p.name, p.default) for p in self.parameters[len(args) :]))
+        for place in self.schemas.dtypes:
+            if type(args[place]) is str:
+                args = (*args[:place], getattr(torch, args[place].removeprefix("torch.")), *args[place + 1 :])
+        return tuple(args)
 
     def describe_all(self, *given: Any) -> tuple[Args, Any, bool]:
         """`describe` for a call of the torch op."""
@@ -129,22 +140,24 @@ class Signature:
         return tuple(outputs) if self.returns_tuple else outputs[0]
 
     def numbers_as_tensors(self, args: Args) -> Args:
-        """Only native gets the number given for a `Tensor | float` parameter. All else gets it as a tensor."""
+        """Native and the fake get the number given for a `Tensor | float` parameter. All else gets it as a tensor."""
         for place in self.number_or_tensor:
-            if is_number(args[place]):
+            if is_number(number := args[place]):
                 tensors = list(tensors_in(args))
-                dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
-                args = (*args[:place], tensors[0].new_full((), args[place], dtype=dtype), *args[place + 1 :])
+                dtype = torch.float64 if any(t.dtype.to_real() == torch.float64 for t in tensors) else torch.float32
+                if isinstance(number, int | torch.SymInt) and not any(t.is_floating_point() for t in tensors):
+                    dtype = torch.int64
+                args = (*args[:place], tensors[0].new_full((), number, dtype=dtype), *args[place + 1 :])
         return args
 
     def variant(self, args: Args) -> Variant:
         """Which of the op's schemas passes these arguments on unchanged."""
         numbers = tuple(place for place in self.number_or_tensor if is_number(args[place]))
-        return numbers if numbers or self.schemas.defaults_would_harm(args) else None
+        return numbers if numbers or self.schemas.loses_a_sign(args) else None
 
     def check_types(self, args: Args) -> None:
         for parameter, value in zip(self.parameters, args, strict=True):
-            allowed = [_SCALAR_TYPES.get(option, (object,)) for option in _options(parameter.annotation)]
+            allowed = [_SCALAR_TYPES.get(option, (object,)) for option in options_of(parameter.annotation)]
             if not any(isinstance(value, kinds) for kinds in allowed):
                 wanted = inspect.formatannotation(parameter.annotation)
                 raise ArgumentError(f"{self.name}: {parameter.name} is a {type(value).__name__}. Pass a {wanted}.")
@@ -170,9 +183,13 @@ class Signature:
                 "Use the same names, order, types and defaults."
             )
 
-    def adapt(self, function: Callable[..., Any], role: str) -> Callable[[Args], Any]:
-        """`function` as a function of `Args`. It takes the op's arguments as the op does, or all by position."""
+    def adapt(self, function: Callable[..., Any], role: str, numbers: bool = False) -> Callable[[Args], Any]:
+        """`function` as a function of `Args`. It takes the op's arguments as the op does, or all by position.
+
+        Unless `numbers` is set, it gets a tensor for each `Tensor | float` parameter.
+        """
         accepted = inspect.signature(function)
+        call = function
         try:
             self.call(accepted.bind, self.names)
         except TypeError:
@@ -183,8 +200,8 @@ class Signature:
                     f"The signature of {role}, {accepted}, cannot take the op's arguments: {error}. "
                     f"Give it the parameters {self.python}, or `*args, **kwargs`."
                 ) from None
-            return lambda args: function(*self.numbers_as_tensors(args))
-        return lambda args: self.call(function, self.numbers_as_tensors(args))
+            call = functools.partial(_by_position, function)
+        return lambda args: self.call(call, args if numbers else self.numbers_as_tensors(args))
 
     def _generate_binders(self) -> tuple[Callable[..., Args], Callable[..., tuple[Args, Any, bool]]]:
         """Write two functions with the op's own parameters: `inspect` would cost more than a kernel launch.
@@ -196,7 +213,7 @@ class Signature:
         plain, key, grad = [], [], []
         own = "_" * max(map(len, self.names))  # so that no parameter can hide the globals
         for place, parameter in enumerate(self.parameters):
-            name, options = parameter.name, _options(parameter.annotation)
+            name, options = parameter.name, options_of(parameter.annotation)
             if Tensor in options:
                 absent = f"{name} is None or " if types.NoneType in options else ""
                 if place in self.number_or_tensor:

@@ -36,10 +36,31 @@ def call_wrapped(op: "Op", args: Args) -> Any:
     if _torch.exporting():
         return _call_members(op.name, *args)
     sharding.teach_dtensor(op.name)
-    return _call_provider(op.name, "", *args) if STATE.never_wrap else library.call(op, *args)
+    if STATE.never_wrap:
+        return _call_provider(op.name, "", *args)
+    if _is_left_to_autograd(op, args):
+        # Copies, so that the caller may overwrite a result that the backward needs.
+        outputs = op.signature.unpack(op.impls[NATIVE].runner(args)(args))
+        return op.signature.pack([out.clone() if out is not None and out.requires_grad else out for out in outputs])
+    return library.call(op, *args)
+
+
+def _is_left_to_autograd(op: "Op", args: Args) -> bool:
+    """Is this an eager call of a user's own function? Autograd then has its true gradient, even if it is not pure."""
+    if registry.is_built_in(op) or STATE.always_wrap or _torch.observed() or _torch.tracing_before_dispatch():
+        return False
+    if not torch.is_grad_enabled() or any(type(t) not in (torch.Tensor, torch.nn.Parameter) for t in tensors_in(args)):
+        return False
+    if not any(tensor.requires_grad for tensor in tensors_in(args)):
+        return False
+    order = op.order(STATE.priorities)
+    # With another provider in the list, the torch op selects, so that a predicate is asked only once.
+    usable = [impl.provider for impl in order.impls if impl.supported]
+    return usable[:1] == [NATIVE] and order.select(args).candidates[0].provider == NATIVE
 
 
 def call_under_dynamo(op: "Op", args: Args) -> Any:
+    _follow_replacements(op.name)
     if _traced_under_transform():
         return op.signature.call(op.native, args)
     if _torch.exporting() and _allow_in_graph():
@@ -55,7 +76,7 @@ def _call_members(op_name: str, *args: Any) -> Any:
 
     def call(member: "Op", args: Args) -> Any:
         sharding.teach_dtensor(member.name)
-        return _call_provider(member.name, "", *args) if STATE.never_wrap else library.call(member, *args)
+        return _call_provider(member.name, "", *args) if STATE.never_wrap else library.call_for_export(member, *args)
 
     return registry.find(op_name).evaluate(args, call)
 
@@ -73,6 +94,17 @@ def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
     if any(map(_torch.is_fake, tensors_in(args))):
         return library.lowered_op(order, choice, args)(*args)
     return library.fixed_op(f"{op.name}__{first.provider}_direct", op, [first], first, args)(*args)
+
+
+@_torch.constant_while_tracing
+def _follow_replacements(op_name: str) -> None:
+    """A user's op may call another, whose backward is then compiled in and cached under the outer op's name."""
+    op, revision = registry.find(op_name), registry.revision()
+    if registry.has_users_code(op):
+        with registry.LOCK:
+            if op._revision != revision:
+                op._issue_torch_ops(again=True)
+        _torch.add_guard(lambda: registry.revision() == revision, "opir: an op was replaced")
 
 
 @_torch.constant_while_tracing

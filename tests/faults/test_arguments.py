@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import pytest
 import torch
@@ -97,6 +98,8 @@ def test_an_op_with_a_number_fuses(provider):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_zero_keeps_its_sign(provider, path):
+    if provider == "triton" and DEVICE == "cpu" and triton.__version__.startswith("3.6."):
+        pytest.skip("this Triton's interpreter loses the sign itself")
     x = torch.ones(2, 8, device=DEVICE)
     for zero in (0.0, -0.0):
         torch.compiler.reset()  # Dynamo's own guard calls the two equal
@@ -112,3 +115,35 @@ def test_defaults_that_a_schema_cannot_spell(path):
     x = randn(2, 3, 4, dtype=torch.float32)
     assert_identical(PATHS[path](total, x), x.sum(0) / 2)
     assert_identical(PATHS[path](total, x, True, (1, 2)), x.sum((1, 2), True) / 2)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_ordinary_annotations(path):
+    @ir.register_op(name=unique("mixed"))
+    def mixed(
+        x: Tensor,
+        shift: Tensor | int,
+        gain: int | float,
+        dims: tuple[int, ...] | None = (0,),
+        how: Literal["sum", "amax"] = "sum",
+    ) -> Tensor:
+        return getattr(x * gain + shift, how)(dims + (2,))  # noqa: RUF005
+
+    x = torch.arange(24, device=DEVICE).view(2, 3, 4)
+    for args in ((3, 2), (x, 0.5, (1,), "amax")):
+        assert_identical(PATHS[path](mixed, x, *args), mixed.native(x, *args))
+
+
+def test_a_fake_gets_the_number_as_native_does():
+    op = ir.register_op(times.native, name=unique("times"))
+    op.register_fake(lambda x, factor: torch.empty_like(x * factor))
+    assert op.fake((torch.ones((), dtype=torch.bfloat16, device="meta"), 0.1)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_function_that_takes_its_number_for_a_tensor_gets_one(path):
+    @ir.register_op(name=unique("cast"))
+    def cast(x: Tensor, factor: Tensor | float) -> Tensor:
+        return x * factor.to(x.dtype)
+
+    assert_identical(PATHS[path](cast, x := randn(2, 8), 0.5), x * 0.5)

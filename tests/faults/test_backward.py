@@ -1,5 +1,8 @@
 """An op's gradient is that of its plain function, or an error."""
 
+import random
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,12 +11,14 @@ from torch import Tensor
 from opir import OpirError, ir
 from tests.helpers import DEVICE, assert_identical, randn, unique
 
-TRACED = pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
+TRACED = pytest.mark.parametrize("traced", [False, True], ids=["wrapped", "traced"])
 
 
 def gradients(function, traced, *args, of):
+    """Through the torch op, whose backward runs the op's function again."""
     run = torch.compile(lambda *a: function(*a), backend="aot_eager", fullgraph=True) if traced else function
-    return torch.autograd.grad(run(*args).sum(), of)
+    with ir.enable_torch_wrap():
+        return torch.autograd.grad(run(*args).sum(), of)
 
 
 def op_of(body):
@@ -54,7 +59,8 @@ def test_an_impure_op_has_no_gradient(traced, body, fault):
 @pytest.mark.parametrize("needs_gradient", [False, True])
 def test_a_write_happens_once(needs_gradient):
     x, residual = leaf(8), torch.zeros(8, device=DEVICE, requires_grad=needs_gradient).clone()
-    y = op_of(accumulate)(x, residual)
+    with ir.enable_torch_wrap():
+        y = op_of(accumulate)(x, residual)
     with pytest.raises(OpirError, match="Return the new value"):
         y.sum().backward()
     assert_identical(residual.detach(), x.detach())
@@ -64,6 +70,34 @@ def test_a_parameter_that_is_no_argument_does_not_lose_its_gradient_silently():
     x, weight = leaf(8), leaf(8)
     with pytest.raises(OpirError, match="Pass it in"):
         gradients(op_of(lambda x, _: x * weight), False, x, x, of=x)
+
+
+def test_numbers_that_change_are_not_compiled_into_a_backward():
+    x = leaf(8)
+    with pytest.raises(Exception, match="change from call to call"):
+        gradients(op_of(lambda x, _: x * random.random()), True, x, x, of=x)
+
+
+@pytest.mark.parametrize("body", [lambda x, _: F.dropout(x), lambda x, _: x * random.random(), accumulate])
+def test_an_eager_call_has_the_plain_functions_gradient_and_state(body):
+    def outcome(function):
+        torch.manual_seed(0), random.seed(0)
+        x, other = leaf(32), torch.ones(32, device=DEVICE)
+        y = function(x, other).mul_(2)
+        return y, torch.autograd.grad(y.sum(), x), other
+
+    assert_identical(outcome(op_of(body)), outcome(body))
+
+
+WEIGHT = leaf(4, 8)
+
+
+def frozen_weight(x, _):
+    return x * WEIGHT.detach() * torch.ones_like(WEIGHT) * x.detach().t_().t()
+
+
+def branch(x, _):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
 
 def own_temporaries(x, other):
@@ -81,7 +115,8 @@ def attend(x, other):
 
 
 @pytest.mark.parametrize(
-    ("body", "traced"), [*((body, traced) for body in (own_temporaries, attend) for traced in (0, 1)), (seeded, 0)]
+    ("body", "traced"),
+    [*product([own_temporaries, attend], [False, True]), *product([seeded, frozen_weight, branch], [False])],
 )
 def test_a_pure_op_that_looks_impure_has_its_gradient(body, traced):
     x, other = leaf(4, 8), leaf(4, 8)

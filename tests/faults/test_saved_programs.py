@@ -19,7 +19,7 @@ class Block(torch.nn.Module):
 
     def forward(self, x):
         q, scale, total = self.fused(x, x, None, 1e-6, scale_ub=2.0)
-        return q.float(), scale, self.linear(total)
+        return q, scale, self.linear(total)
 
 
 def save_pickle(model, x, path):

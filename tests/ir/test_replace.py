@@ -80,14 +80,15 @@ def test_compiled_code_and_its_backward_follow(name, x, backend):
         assert y.eq(value).all() and torch.autograd.grad(y.sum(), x)[0].eq(slope).all()
 
 
-def test_an_op_that_calls_the_replaced_one_follows(name, x):
+@pytest.mark.parametrize("backend", ["inductor", "opir"])
+def test_an_op_that_calls_the_replaced_one_follows(name, x, backend):
     inner = declare(name, 2)
 
     @ir.register_op(name=unique("outer"))
     def outer(x: Tensor) -> Tensor:
         return inner(x) + 1
 
-    compiled = opir.compile(lambda x: outer(x))
+    compiled = torch.compile(lambda x: outer(x), backend=backend)
     assert torch.autograd.grad(compiled(x.requires_grad_()).sum(), x)[0].eq(4).all()
     declare(name, 3)
     assert torch.autograd.grad(compiled(x).sum(), x)[0].eq(12).all()
@@ -138,7 +139,21 @@ def test_other_parameters(name, x):
 
 
 def test_a_backward_does_not_mix_definitions(name, x):
-    y = declare(name, 2)(x.requires_grad_())
+    with ir.enable_torch_wrap():
+        y = declare(name, 2)(x.requires_grad_())
     declare(name, 3)
     with pytest.raises(OpirError, match="Run the forward pass again"):
         y.sum().backward()
+
+
+def test_an_export_names_the_op_as_a_new_process_will(name, x):
+    declare(name, 2)
+    op = declare(name, 3)
+    program = torch.export.export(type("Model", (torch.nn.Module,), {"forward": lambda _, x: op(x)})(), (x,))
+    assert [str(node.target) for node in program.graph.nodes if node.op == "call_function"] == [f"opir.{name}.default"]
+    assert program.module()(x).eq(8).all()
+
+
+def test_an_op_made_from_a_built_in_ops_function_is_the_users(name, x):
+    ir.register_op(ops.silu_and_mul.native, name=name)
+    assert declare(name, 3)(x).eq(8).all()

@@ -27,6 +27,7 @@ __all__ = [
     "silu_and_mul",
     "static_quant",
 ]
+_registry.seal()
 _registry.may_give_way(attention, _cached_attention, linear, residual_add, scaled_linear)
 _cuts.batched(attention, ("query", "key", "value"), dims=2)
 _sharding.LEFT_TO_PYTORCH.add(linear)

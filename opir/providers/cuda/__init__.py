@@ -3,7 +3,7 @@
 import torch
 
 from opir.errors import RegistrationError
-from opir.ir import Op, Reject, ops
+from opir.ir import Op, Reject, ops, registry
 from opir.ir.impl import Verdict
 from opir.ir.ops import backward
 from opir.ir.ops.attention import cached_attention
@@ -44,7 +44,12 @@ def register_stage(op: Op, source: str) -> None:
     """Make `cuda` a provider of a rowwise op. `source` defines a C++ function named after the op."""
     if not isinstance(source, str) or getattr(op, "name", "") not in source:
         raise RegistrationError(f"The stage of {op!r} must be C++ source that defines a function named after the op.")
-    PROVIDER.add_stage(op, Stage(in_own_namespace(op, source)))
+    PROVIDER.add_stage(op, Stage(in_own_namespace(op, source) if _is_users(op) else source))
+
+
+def _is_users(op: Op) -> bool:
+    """For anything else, `add_stage` raises, and nothing may have changed."""
+    return isinstance(op, Op) and not registry.is_built_in(op)
 
 
 _GATED = ops.silu_and_mul, ops.gelu_and_mul, backward.silu_and_mul_backward, backward.gelu_and_mul_backward

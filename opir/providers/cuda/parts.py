@@ -6,7 +6,7 @@ from pathlib import Path
 import attrs
 import torch
 
-from opir.ir import Op, registry
+from opir.ir import Op
 from opir.providers.rows.plan import VECTOR, Access, Part, Ref
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -20,14 +20,12 @@ TYPES = {
     torch.int32: "int",
     torch.int64: "long long",
 }
-
-
-def _namespace(op: Op) -> str:
-    return "stage" if registry.is_built_in(op) else f"stage::of_{op.signature.name}::stage"
+_NAMESPACES: dict[Op, str] = {}
 
 
 def in_own_namespace(op: Op, source: str) -> str:
     """A user's stage, kept apart from the built-in ones and from other users' helpers of the same names."""
+    _NAMESPACES[op] = f"stage::of_{op.signature.name}::stage"
     return f"namespace of_{op.signature.name}::stage {{\n{source}\n}}"
 
 
@@ -123,7 +121,7 @@ class PartWriter:
                 yield "__syncthreads();"  # the stage before may still be reading its reduction's shared memory
             names = ", ".join(f"exact{number}" for number, _ in call.results)
             operands = ", ".join(self._operand(ref, row) for ref in call.operands)
-            stage = f"{_namespace(call.op)}::{call.op.signature.name}({operands})"
+            stage = f"{_NAMESPACES.get(call.op, 'stage')}::{call.op.signature.name}({operands})"
             yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = {stage};"
             for number, dtype in call.results:
                 yield f"const auto result{number} = to<{TYPES[dtype]}>(exact{number});"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opir.ir import Impl, Op, Reject, library, ops
+from opir.ir import Impl, Op, Reject, library, registry
 from opir.ir.composition import recipe_of
 from opir.ir.impl import NATIVE, Verdict
 from opir.ir.state import STATE, Layer, layered
@@ -92,7 +92,7 @@ def _microseconds(workload: Workload, impl: Impl) -> float:
 
 def _may_read_values(op: Op) -> bool:
     """Such a native cannot be captured, and needs a fake of its own. The built-in ops have theirs only for speed."""
-    return op.has_own_fake and not op.native.__module__.startswith(f"{ops.__name__}.")
+    return op.has_own_fake and not registry.is_built_in(op)
 
 
 def proposals(workloads: Sequence[Workload], timings: Sequence[Timing]) -> dict[str, tuple[str, ...]]:
