@@ -23,7 +23,7 @@ from opir.errors import RegistrationError
 
 Parameter = inspect.Parameter
 Variant = tuple[int, ...] | None
-"""None for the ordinary schema. Else the schema has no defaults, and takes a number, or a dtype's name, at these places."""
+"""None for the ordinary schema. Any other has no defaults, and takes a number or a dtype's name at these places."""
 
 
 def options_of(annotation: Any) -> tuple[Any, ...]:
@@ -33,7 +33,7 @@ def options_of(annotation: Any) -> tuple[Any, ...]:
 
 
 def is_tuple(parameter: Parameter) -> bool:
-    origins = map(typing.get_origin, options_of(parameter.annotation))
+    origins: list[Any] = [typing.get_origin(option) for option in options_of(parameter.annotation)]
     return tuple in origins or isinstance(parameter.default, tuple)
 
 
