@@ -13,7 +13,7 @@ from opir.errors import ArgumentError
 from opir.ir import ops
 from opir.ir.ops._common import FLOATS
 from opir.ir.signature import Args
-from opir.layers.rope_parameters import parse
+from opir.layers.rope_parameters import Settings, parse
 
 
 class RotaryEmbedding(_torch.ModuleThatSeesConversions):
@@ -70,6 +70,11 @@ class RotaryEmbedding(_torch.ModuleThatSeesConversions):
         if not _torch.compiler_tracing():
             ops.rotary_embedding.check(args)
         return ops.rotary_embedding.native(*args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_scaling" in state:  # a pickle of the first release
+            state["_settings"] = Settings(state.pop("_rope"), *state.pop("_scaling"), axes=1)  # type: ignore[misc]
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         return f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, base={self.base}, neox={self.is_neox_style}"
@@ -161,6 +166,7 @@ def get_rope(
     dtype: torch.dtype | None = None,
     *,
     rope_parameters: Mapping[str, Any] | None = None,
+    dual_chunk_attention_config: None = None,
 ) -> RotaryEmbedding:
     """The one layer for these settings and the default device. It is kept for the life of the process.
 
@@ -171,6 +177,11 @@ def get_rope(
         raise ArgumentError(
             "get_rope needs max_position, and its second argument is rotary_dim. "
             "Call get_rope(head_size, max_position=..., rope_parameters=...), with these names."
+        )
+    if dual_chunk_attention_config is not None:
+        raise ArgumentError(
+            f"get_rope has dual_chunk_attention_config={dual_chunk_attention_config!r}, and opir has no rotary layer "
+            "for dual chunk attention. Pass None for ordinary attention, or keep vLLM's layer."
         )
     if rope_scaling is not None and rope_parameters is not None:
         raise ArgumentError("get_rope has both rope_scaling and rope_parameters. They mean the same, so pass one.")

@@ -12,7 +12,7 @@ def test_get_rope_takes_the_base_and_the_width_from_the_dictionary():
     parameters = {"rope_type": "default", "rope_theta": 5e5, "partial_rotary_factor": 0.5}
     layer = get_rope(64, max_position=16, is_neox_style=False, rope_parameters=parameters, dtype=torch.float16)
     assert layer is get_rope(64, 32, 16, 5e5, False, None, torch.float16)
-    assert get_rope(64, max_position=16) is get_rope(64, 64, 16, 10000)
+    assert get_rope(64, max_position=16, dual_chunk_attention_config=None) is get_rope(64, 64, 16, 10000)
     assert get_rope(64, max_position=16, rope_parameters={"rope_dim": 8}) is get_rope(64, 8, 16, 10000)
 
 
@@ -24,6 +24,7 @@ def test_get_rope_takes_the_base_and_the_width_from_the_dictionary():
         (lambda: get_rope(64, max_position=16, rope_scaling={"type": "linear", "factor": 2}), "rope_theta, is None"),
         (lambda: get_rope(64, max_position=16, rope_parameters={"rope_theta": "5"}), "positive numbers"),
         (lambda: get_rope(64, max_position=16, rope_scaling={}, rope_parameters={}), "pass one"),
+        (lambda: get_rope(64, max_position=16, dual_chunk_attention_config={"chunk_size": 8}), "dual chunk"),
         (lambda: opir.set_forward_context(1, attn_metadata=2), "pass one"),
         (lambda: BatchDescriptor(4, num_reqs=torch.tensor(2)), "num_reqs is tensor"),
         (lambda: BatchDescriptor(4, 2, "yes"), "Pass a bool"),

@@ -9,6 +9,7 @@ from torch import nn
 
 import opir
 from opir.ir import ops, priority_file
+from opir.layers import RotaryEmbedding
 from tests.helpers import assert_identical
 
 HERE = Path(__file__).parent
@@ -27,6 +28,21 @@ def test_an_fp8_state_dict_loads_whole_and_gives_the_stored_results(kind):
     assert_identical(dict(sorted(model.state_dict().items())), dict(sorted(saved.items())))
     assert (model[0].input_scale is not None) == (kind == "static")
     torch.testing.assert_close(model(x), y, rtol=1e-5, atol=1e-5)
+
+
+@torch.no_grad()
+def test_pickled_layers_run_and_can_be_cast_and_loaded():
+    saved = torch.load(HERE / "layers.pt", weights_only=False)
+    model, rope, x = saved["model"], saved["rope"], saved["x"]
+    model.load_state_dict(model.state_dict())
+    torch.testing.assert_close(model(x), saved["y"], rtol=1e-5, atol=1e-5)
+    assert model.half()[0].weight.dtype == torch.float8_e4m3fn
+
+    fresh = RotaryEmbedding(16, 8, 4, 100, rope_scaling={"type": "linear", "factor": [1, 2]})
+    assert rope.dtype == torch.bfloat16 and vars(rope).keys() == vars(fresh).keys()
+    assert_identical(rope.to("meta").float().to_empty(device="cpu").cos_sin_cache, fresh.cos_sin_cache)
+    positions = torch.arange(2)[None]
+    assert_identical(rope(positions, x.clone()), fresh(positions, x.clone()))
 
 
 def test_a_priority_file_is_read_whole_and_followed():
