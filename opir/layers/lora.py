@@ -1,7 +1,7 @@
-"""What a conversion needs to know of peft's wrappers. They are told by their attributes, so peft is not imported."""
+"""What a conversion needs to know of peft's modules. They are told by their names, so peft is not imported."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from torch import nn
@@ -9,6 +9,8 @@ from torch import nn
 from opir.errors import OpirError
 
 ADAPTER = "it belongs to an adapter"
+ADDED = "peft added it to the model"
+_HOLD_THE_MODEL = ("model", "base_model", "lora_model", "base_layer")
 _USE_THE_WEIGHT = {"merge": "merge an adapter into", "update_layer": "add an adapter to"}
 
 
@@ -16,14 +18,20 @@ def is_wrapper(module: nn.Module) -> bool:
     return hasattr(type(module), "adapter_layer_names")
 
 
+def _is_from_peft(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
 def own_modules(model: nn.Module) -> set[nn.Module]:
     """The wrappers and peft's modules within them. `against` answers for the weights that their code reads."""
     wrappers = set(filter(is_wrapper, model.modules()))
     within = (module for wrapper in wrappers for module in wrapper.modules())
-    return wrappers | {module for module in within if type(module).__module__.startswith("peft.")}
+    # This tuner's forward lists all parameters, and reads only those of its adapters.
+    tuners = {module for module in model.modules() if type(module).__module__ == "peft.tuners.adalora.model"}
+    return wrappers | tuners | set(filter(_is_from_peft, within))
 
 
-def against(layer: nn.Module, holders: Iterable[Any]) -> str | None:
+def against(layer: nn.Module, holders: Collection[Any]) -> str | None:
     """Why `layer` must stay. Of all that a wrapper holds, only the base layer of a plain LoRA is merely called."""
     for wrapper in filter(is_wrapper, holders):
         if dict(wrapper.named_children()).get("base_layer") is not layer:
@@ -33,6 +41,10 @@ def against(layer: nn.Module, holders: Iterable[Any]) -> str | None:
             return "its adapter is not a plain LoRA, and may read its weight; call merge_and_unload() first"
         if wrapper.merged:
             return "an adapter is merged into it, and could not be taken out again; call merge_and_unload() first"
+    for holder in filter(_is_from_peft, holders):
+        bases = (child for name, child in holder.named_children() if name in _HOLD_THE_MODEL)
+        if not any(base is layer or base in holders for base in bases):
+            return ADDED
     return None
 
 

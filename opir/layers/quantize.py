@@ -55,14 +55,14 @@ def quantize_fp8(
         _check_weight(names[0], model.get_submodule(names[0]).weight)  # type: ignore[arg-type]
     scales = {} if calibration is None else _calibrate(model, [names[0] for names in places], calibration)
     made = [_parked(model.get_submodule(names[0]), scales.get(names[0])) for names in places]
-    read = tuple(name for name, why in skipped.items() if why in (survey.READ, survey.EXTRA))
+    read = tuple(name for name, why in skipped.items() if why in (survey.READ, survey.EXTRA, lora.ADDED))
     steps: list[Callable[[], Any]] = []
     if places or read:
         steps += [functools.partial(_watch_loading, model, read)]
     steps += [functools.partial(_install, model, names, layer) for names, layer in zip(places, made, strict=True)]
     _to_the_end([*steps, functools.partial(_share_equal_scales, model)])
     done = Conversion(tuple(name for names in places for name in names), skipped)
-    if set(skipped.values()) - {survey.SKIPPED, lora.ADAPTER} or not places:
+    if set(skipped.values()) - {survey.SKIPPED, lora.ADAPTER, lora.ADDED} or not places:
         log.warning("%s", done)
     return done
 

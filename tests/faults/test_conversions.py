@@ -74,9 +74,25 @@ class Product(nn.Module):
         return F.linear(x, layer.weight)
 
 
+class Borrower:
+    def __init__(self, parent):
+        self.parent = parent
+
+    def __call__(self, x):
+        return x @ self.parent.read.weight
+
+    def method(self, x):
+        return self(x)
+
+
+def first_parameter(module):
+    return next(iter(module.parameters()))
+
+
 class Holder(nn.Module):
     def __init__(self):
         super().__init__()
+        self.borrower, self.borrowers = Borrower(self), [Borrower(self)]
         self.read, self.called, self.product = nn.Linear(32, 32), nn.Linear(32, 32), Product()
 
     @property
@@ -90,6 +106,7 @@ class Holder(nn.Module):
         return self.called(x) + self.reads(x)
 
 
+DENSE = (nn.Conv1d, nn.Linear)
 READS = {
     "function": lambda self, x: product(self.read, x),
     "function of the parent": lambda self, x: product_of_child(self, x),
@@ -99,6 +116,22 @@ READS = {
     "method": lambda self, x: x @ self.layer().weight,
     "getattr": lambda self, x: x @ getattr(self.read, "weight", None),
     "dtype": lambda self, x: x.to(next(self.parameters()).dtype),
+    "dtype in a comprehension": lambda self, x: x.to(next(p.dtype for p in self.parameters())),
+    "get_parameter": lambda self, x: x @ self.get_parameter("read.weight"),
+    "get_parameter of the layer": lambda self, x: x @ self.read.get_parameter("weight"),
+    "state_dict": lambda self, x: x @ self.state_dict()["read.weight"],
+    "whole state_dict": lambda self, x: F.linear(x, **self.read.state_dict()),
+    "first parameter": lambda self, x: x @ next(self.read.parameters()).to(x.device),
+    "first parameter in a function": lambda self, x: x @ first_parameter(self.read),
+    "all parameters": lambda self, x: F.linear(x, *self.read.parameters()),
+    "some parameters": lambda self, x: sum(x @ p for p in self.read.parameters() if p.shape == (32, 32)),
+    "table of parameters": lambda self, x: x @ self.read._parameters["weight"],
+    "callable object": lambda self, x: self.borrower(x),
+    "method of an object": lambda self, x: self.borrower.method(x),
+    "object in a list": lambda self, x: self.borrowers[0](x),
+    "isinstance": lambda self, x: x if isinstance(self.read, nn.Linear) else -x,
+    "tuple of classes": lambda self, x: x if isinstance(self.read, DENSE) else -x,
+    "class": lambda self, x: x if self.read.__class__ is nn.Linear else -x,
 }
 
 
@@ -108,6 +141,35 @@ def test_a_weight_that_is_read_indirectly_stays(way):
     expected = model.reads(x)
     assert opir.quantize_fp8(model).converted == ("called",)
     assert_identical(model.reads(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("reads", "converted"),
+    [
+        (lambda self, x: x.to(next(self.parameters()).device), ("read", "called")),
+        (lambda self, x: x.to(next(p.device for p in self.parameters())), ("read", "called")),
+        (lambda self, x: x @ self.get_parameter(f"{self.which}.weight"), ()),
+        (lambda self, x: x @ list(self.parameters())[2], ()),
+    ],
+)
+def test_asking_for_the_device_keeps_no_layer_and_an_unknown_parameter_keeps_all(reads, converted):
+    assert opir.quantize_fp8(type("Reader", (Holder,), {"reads": reads})()).converted == converted
+
+
+def test_a_layer_that_is_only_called_from_a_list_or_compared_with_none_is_converted():
+    def reads(self, x):
+        return product(self.read, x) if self.called is None else self.listed[0](x) @ self.indexed[0].weight.float()
+
+    model = type("Reader", (Holder,), {"reads": reads})()
+    model.listed, model.indexed = nn.ModuleList([nn.Linear(32, 32)]), nn.ModuleList([nn.Linear(32, 32)])
+    assert opir.quantize_fp8(model).converted == ("called", "listed.0")
+
+
+def test_a_model_whose_first_parameter_is_a_linear_weight_keeps_its_dtype():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.PatchTSTModel(transformers.PatchTSTConfig(patch_length=16, d_model=32, num_hidden_layers=1))
+    done = opir.quantize_fp8(model)
+    assert model.dtype == torch.float32 and len(done.converted) == 6
 
 
 def test_weights_that_a_loop_over_children_or_a_hook_reads_stay():
@@ -214,6 +276,23 @@ def test_a_layer_whose_adapter_uses_its_weight_stays(peft, kind):
     if kind == "merged":
         model.unmerge_adapter()
     assert near(model.merge_and_unload()(x), expected)
+
+
+@pytest.mark.parametrize("kind", ["PromptEncoderConfig", "PrefixTuningConfig"])
+def test_the_network_that_makes_a_learned_prompt_stays_trainable(peft, kind):
+    options = {"prefix_projection": True} if kind == "PrefixTuningConfig" else {}
+    settings = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=32, **options)
+    model = peft.get_peft_model(opir.hf.load_decoder("tiny", torch.float32, DEVICE), settings)
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    bare = opir.quantize_fp8(copy.deepcopy(model.base_model)).converted
+    assert bare and opir.quantize_fp8(model).converted == tuple(f"base_model.{name}" for name in bare)
+    model(torch.arange(4, device=DEVICE)[None]).logits.sum().backward()
+    assert {name for name, parameter in model.named_parameters() if parameter.grad is not None} == trainable
+
+
+def test_the_layers_beside_an_adalora_are_converted(peft):
+    model = peft.get_peft_model(stack(), peft.AdaLoraConfig(total_step=10, target_modules=["0", "1"]))
+    assert opir.quantize_fp8(model).converted == ("base_model.model.2", "base_model.model.3")
 
 
 def test_a_base_layer_that_is_read_through_its_wrapper_stays(peft):
