@@ -107,6 +107,8 @@ CAUSAL = {
     "distance": lambda n: at(n)[:, None] - at(n)[None] >= 0,
     "wide_window": lambda n: (at(n) <= at(n)[:, None]) & (at(n) > at(n)[:, None] - n),
     "corner": lambda n: ones(n + 3, n + 4).tril().view(1, 1, n + 3, n + 4)[..., :n, :n],
+    "lower_corner": lambda n: ones(2 * n, 2 * n).tril()[n:, n:],
+    "last_rows": lambda n: ones(1, n + 2, n + 4).tril()[None, ..., -n:, 2:-2],
     "filled": lambda n: ones(n, n, dtype=torch.bfloat16).mul(0).masked_fill(ones(n, n).tril() == 0, -torch.inf),
     "where": lambda n: torch.where(at(n) <= at(n)[:, None], 0.0, -torch.inf).to(torch.bfloat16),
 }
@@ -119,6 +121,9 @@ NOT_CAUSAL = {
     "extra_key": lambda n: ones(n, n).tril() | (at(n) == 2),
     "cast_distance": lambda n: ones(n, n).tril() & (2 * at(n)[:, None] - 2 * at(n) - 2).bool(),
     "shifted": lambda n: ones(n + 1, n).tril()[1:],
+    "lower_corner_with_a_hole": lambda n: (ones(2 * n, 2 * n).tril() & (at(2 * n) != n + 2))[n:, n:],
+    "off_the_diagonal": lambda n: ones(2 * n, 2 * n).tril()[n:, n - 1 : -1],
+    "retyped": lambda n: (-ones(n, n, dtype=torch.int8)).triu(1).view(torch.uint8) >= 0,
     "strided": lambda n: ones(2 * n, n).tril()[::2],
     "reshaped": lambda n: ones(n * 3, n // 3).tril().reshape(n, n),
     "one_batch": lambda n: at(n) <= at(n)[:, None] + at(2).view(2, 1, 1, 1),

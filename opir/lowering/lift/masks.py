@@ -42,7 +42,7 @@ def is_causal(mask: Node, effects: Effects) -> bool:
     if nodes is None or any(effects.writers.get(memory) or memory in effects.lasting for memory in storages(nodes)):
         return False
     try:
-        ends = _Proof(mask, nodes).bounds(mask)
+        ends = _Proof(mask, value(mask).shape[-1]).bounds(mask)
     except _Unproven:
         return False
     for end in ends:
@@ -86,17 +86,18 @@ def _is_matrix(node: Node) -> bool:
 class _Proof:
     """Computes the vectors that a mask is made from, and only bounds for its matrices. So its cost is linear."""
 
-    def __init__(self, mask: Node, nodes: list[Node]) -> None:
-        self.tokens = value(mask).shape[-1]
+    def __init__(self, mask: Node, tokens: int) -> None:
+        """The bounds are for the first `tokens` rows and columns of each matrix."""
+        self.tokens = tokens
         matrices, exact = set[Node](), set[Node]()
         (matrices if _is_matrix(mask) else exact).add(mask)
-        for node in reversed(nodes):
+        for node in reversed(_constant_nodes(mask) or []):
             for source in node.all_input_nodes:
                 if node in matrices and _is_matrix(source):
                     matrices.add(source)
                 if node in exact or not _is_matrix(source):
                     exact.add(source)
-        if any(value(node).numel() > 4 * value(mask).numel() // self.tokens + _SPARE_ELEMENTS for node in exact):
+        if any(value(node).numel() > 4 * value(mask).shape[:-1].numel() + _SPARE_ELEMENTS for node in exact):
             raise _Unproven
         self.exact: dict[Node, Tensor] = {}
         self.matrices: dict[Node, Bounds] = {}
@@ -160,22 +161,34 @@ class _Proof:
         return _extremes([end.where(keep, end.new_zeros(())) for end in self.bounds(source) for keep in kept])
 
     def _view(self, node: Node) -> Bounds:
-        """A broadcast, a regrouping of the leading dimensions, or the top left corner."""
+        """A broadcast, a regrouping of the leading dimensions, or a square on the diagonal."""
         source: Any = node.args[0]
         new, old = value(node), value(source)
         if _name(node) == "expand":
             return self.bounds(source)
-        if not _is_matrix(source) or new.shape[:-2].numel() != old.shape[:-2].numel():
+        if not _is_matrix(source) or new.dtype != old.dtype or new.shape[:-2].numel() != old.shape[:-2].numel():
             raise _Unproven
-        if _name(node) == "getitem":
-            parts = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
-            slices = [part for part in parts if isinstance(part, slice)]
-            same_corner = is_slicing(node) and all(not part.start and part.step in (None, 1) for part in slices)
-        else:
-            same_corner = new.shape[-2:] == old.shape[-2:]
-        if not same_corner:
+        if _name(node) != "getitem" and new.shape[-2:] != old.shape[-2:]:
             raise _Unproven
-        return [end.reshape(*new.shape[:-2], self.tokens, 2) for end in self.bounds(source)]
+        start = _diagonal_start(node) if _name(node) == "getitem" else 0
+        # The keys before the square only widen its bounds.
+        proof = _Proof(source, start + self.tokens) if start else self
+        return [end[..., start:, :].reshape(*new.shape[:-2], self.tokens, 2) for end in proof.bounds(source)]
+
+
+def _diagonal_start(node: Node) -> int:
+    """The first row of a slice of a matrix, which must also be its first column."""
+    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+    if not is_slicing(node) or len(node.all_input_nodes) > 1:
+        raise _Unproven
+    shape = value(node.all_input_nodes[0]).shape
+    parts: list[Any] = [part for part in index if part is not None]
+    gap = parts.index(...) if ... in parts else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (len(shape) - len(parts) + (... in parts))
+    rows, columns = (range(size)[part] for size, part in zip(shape[-2:], parts[-2:], strict=True))
+    if (rows.start, rows.step, columns.step) != (columns.start, 1, 1):
+        raise _Unproven
+    return rows.start
 
 
 def _extremes(candidates: list[Tensor]) -> Bounds:
