@@ -136,6 +136,19 @@ def compiled_for(function: Callable[..., Any], *args: Any) -> Callable[..., Any]
     return None
 
 
+def compiled_versions(function: Callable[..., Any]) -> dict[int, Callable[..., Any]]:
+    """All of Dynamo's rewritten forms of `function`, by the identity of their code."""
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+
+    codes = [entry.code for entry in _debug_get_cache_entry_list(function.__code__) if entry.code is not None]
+    return {id(code): types.FunctionType(code, function.__globals__, closure=function.__closure__) for code in codes}
+
+
+def enters_compiled_code(code: types.CodeType) -> bool:
+    """Is it the wrapper that `torch.compile` puts around a function?"""
+    return code.co_name == "compile_wrapper"
+
+
 def is_internal(kind: type) -> bool:
     """Is the class part of PyTorch's machinery, such as an op or a compiler's context?"""
     return kind.__module__.startswith("torch._")

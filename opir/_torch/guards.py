@@ -2,9 +2,11 @@
 
 import bisect
 import contextlib
+import dis
 import functools
 import inspect
 import re
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +14,7 @@ from typing import Any
 
 import torch
 
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _GLOBAL_SOURCE = re.compile(r"G\['(?:__import_\w+'\]\.)?(\w+)")
 
 
@@ -64,13 +67,16 @@ def _code_check(values: list[Any], traced: set[types.CodeType], known: set[str])
 
     Dynamo guards the `known` globals itself. All is held weakly, since the collector cannot see into a guard.
     """
-    methods, callables, codes = [], [], []
+    methods, codes = [], []
+    named: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+    # Traced code may be handed a module, or find it in a closure.
+    modules = {value for value in values if isinstance(value, types.ModuleType)}
     pending = [value for value in values if type(value) is types.FunctionType]
     for kind in {value if isinstance(value, type) else type(value) for value in values}:
         for name in {name for base in kind.__mro__ for name in vars(base)}:
             functions = [_function_of(vars(base).get(name)) for base in kind.__mro__]
             was_traced = any(function and function.__code__ in traced for function in functions)
-            if was_traced or (name == "__call__" and issubclass(kind, torch.nn.Module)):
+            if was_traced or (name in ("__call__", "_call_impl") and issubclass(kind, torch.nn.Module)):
                 # A base's method may have run through `super()`.
                 owners = [base for base, function in zip(kind.__mro__, functions, strict=True) if function]
                 methods += [(owner, name) for owner in (kind, *owners)]
@@ -82,30 +88,80 @@ def _code_check(values: list[Any], traced: set[types.CodeType], known: set[str])
         seen.add(function)
         codes.append((weakref.ref(function), function.__code__))
         scope = function.__globals__
-        for name in names_in(function.__code__):
-            if name not in known and callable(found := scope.get(name)):
-                with contextlib.suppress(TypeError):  # it has no weak references
-                    callables.append((scope, name, weakref.ref(found)))
+        names = _operands(function.__code__, *_ATTRIBUTES)
+        imported = map(sys.modules.get, _operands(function.__code__, "IMPORT_NAME"))
+        own = globals_in(function.__code__)
+        places = [(scope, name) for name in own if name not in known]
+        places += _module_attributes([*map(scope.get, own), *imported, *modules], names)
+        for table, name in places:
+            if callable(found := table.get(name)) or isinstance(found, types.ModuleType):
+                named[id(table), name] = table, name
                 pending += [found] if inspect.isfunction(found) else []
-    bound = [
-        (weakref.ref(kind), name, weakref.ref(method))
-        for kind, name in set(methods)
-        if (method := _function_of(getattr(kind, name, None)))
-    ]
-    callables = list({(id(entry[0]), entry[1]): entry for entry in callables}.values())
+    callables = [(table, name, held) for table, name in named.values() if (held := _weakly(table[name]))]
+    bound = [(weakref.ref(kind), name, held) for kind, name in set(methods) if (held := _weakly(_member(kind, name)))]
 
     def unchanged(_locals: Any) -> bool:
-        for kind, name, function in bound:
-            if (found := getattr(kind(), name, None)) is not function() and _function_of(found) is not function():
+        for kind, name, held in bound:
+            if (found := _member(kind(), name)) is not held() or found is None:
                 return False
-            if function() is None:
-                return False
-        for scope, name, held in callables:
-            if scope.get(name, scope) is not held():
+        for table, name, held in callables:
+            if table.get(name, table) is not held():
                 return False
         return all(getattr(function(), "__code__", code) is code for function, code in codes)
 
     return unchanged
+
+
+def _module_attributes(roots: list[Any], names: Iterable[str]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where these names lead from the Python modules among `roots`, as in `torch.nn.functional.silu`."""
+    seen = set()
+    while roots:
+        if isinstance(module := roots.pop(), types.ModuleType) and module not in seen:
+            seen.add(module)
+            for name in filter(vars(module).__contains__, names):
+                yield vars(module), name
+                roots.append(vars(module)[name])
+
+
+def replaced_functions(callers: Iterable[types.FunctionType]) -> list[str]:
+    """The functions of PyTorch's that these name, and that something else has taken the place of."""
+    return sorted(
+        {
+            f"{table['__name__']}.{name}"
+            for caller in callers
+            for table, name in _module_attributes(
+                [*map(caller.__globals__.get, globals_in(caller.__code__))], _operands(caller.__code__, *_ATTRIBUTES)
+            )
+            if table["__name__"] in ("torch", "torch.nn.functional") and is_stand_in(table[name], name)
+        }
+    )
+
+
+def is_stand_in(found: Any, name: str) -> bool:
+    """Is this, which a module of PyTorch's holds under the name, a replacement for its function?"""
+    if not callable(found) or isinstance(found, type):
+        return False
+    # By its globals, since `functools.wraps` gives a replacement the module of the original.
+    is_torchs = inspect.isbuiltin(found) or getattr(found, "__globals__", {}).get("__package__") in (
+        "torch",
+        "torch.nn",
+    )
+    return not is_torchs or getattr(found, "__name__", None) != name
+
+
+def _weakly(item: Any) -> Callable[[], Any] | None:
+    try:
+        return weakref.ref(item)
+    except TypeError:
+        return None
+
+
+def _member(kind: Any, name: str) -> Any:
+    """What the class stores under the name. No descriptor is run, since it may make a new object each time."""
+    for base in kind.__mro__ if kind is not None else ():
+        if name in (members := base.__dict__):
+            return found if type(found := members[name]) is types.FunctionType else _function_of(found) or found
+    return None
 
 
 def _function_of(member: Any) -> types.FunctionType | None:
@@ -117,11 +173,16 @@ def _function_of(member: Any) -> types.FunctionType | None:
     return member if inspect.isfunction(member) else None
 
 
-@functools.lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> tuple[str, ...]:
-    """The globals and attributes that the code names, in its nested functions too."""
-    inner = (name for constant in code.co_consts if inspect.iscode(constant) for name in names_in(constant))
-    return tuple(dict.fromkeys((*code.co_names, *inner)))
+def globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """The globals that the code reads, in its nested functions too."""
+    return _operands(code, "LOAD_GLOBAL", "LOAD_NAME")
+
+
+@functools.lru_cache(maxsize=8192)
+def _operands(code: types.CodeType, *opnames: str) -> tuple[str, ...]:
+    own = (step.argval for step in dis.get_instructions(code) if step.opname in opnames)
+    inner = (name for nested in code.co_consts if inspect.iscode(nested) for name in _operands(nested, *opnames))
+    return tuple(dict.fromkeys((*own, *inner)))
 
 
 def no_guard_shortcuts() -> contextlib.AbstractContextManager[None]:

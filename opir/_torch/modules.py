@@ -1,10 +1,14 @@
-"""Modules: their conversions and their hooks."""
+"""Modules: their conversions, their hooks and their state."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from opir._torch.ops import named_arguments, written_names
 
 
 class ModuleWithFixedDtypes(torch.nn.Module):
@@ -32,6 +36,33 @@ class ModuleThatSeesConversions(torch.nn.Module):
         super()._apply(fn, recurse)
         self.after_conversion(before)
         return self
+
+
+class BeforeWrites(TorchDispatchMode):
+    """Within the block, `note` is given each tensor that an op is about to write."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, note: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = named_arguments(op, args, kwargs or {}) if isinstance(op, torch._ops.OpOverload) else {}
+        for given in tree_leaves([named[name] for name in written_names(op, named)] if named else []):
+            if isinstance(given, Tensor):
+                self._note(given)
+        return op(*args, **kwargs or {})
+
+
+def attribute_tables(root: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries in which `root` and its submodules keep their attributes, weights and buffers."""
+    tables = (table for module in root.modules() for table in (vars(module), module._parameters, module._buffers))
+    return [table for table in tables if isinstance(table, dict)]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -54,6 +54,22 @@ def fill(cache: Any, history: History) -> None:
     set_length(cache, history[0][0].shape[2])
 
 
+def hand_over(cache: Any, history: History) -> None:
+    """Make the empty cache that `generate` made hold `history`."""
+    for index, pair in enumerate(history):
+        cache.update(*pair, index)
+        # A replaced `update` may alter what it is given, and these tokens came before it.
+        for target, source in zip((cache.layers[index].keys, cache.layers[index].values), pair, strict=True):
+            if kept := min(target.shape[2], source.shape[2]):
+                target[:, :, :kept] = source[:, :, -kept:]
+
+
+def classes() -> list[type]:
+    """Those that the stock loop or a decoder keeps keys and values in, with their bases."""
+    kinds = (getattr(transformers().cache_utils, name) for name in (*_PLAIN_LAYERS, "DynamicCache", "StaticCache"))
+    return list(dict.fromkeys(base for kind in kinds for base in kind.__mro__[:-1]))
+
+
 def clear(cache: Any, length: int) -> None:
     """Make a static cache hold `length` tokens of zeros."""
     for layer in cache.layers:

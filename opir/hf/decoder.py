@@ -14,6 +14,7 @@ from opir.errors import NoProviderError, UnknownNameError
 from opir.hf import caches
 from opir.hf.failures import Failures
 from opir.hf.library import cache_keyword, first_line
+from opir.hf.snapshot import Snapshot
 from opir.hf.support import Unsupported
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
@@ -62,6 +63,7 @@ class Decoder:
             _torch.keeps_address(buffer)
         self._arguments = model, cache_keyword(model), self._cache, *buffers
         self._is_eager = False
+        self.writes_model = False
         # Each is compiled once, so Dynamo's limit on recompiles never comes into it.
         self._sources: collections.deque[Callable[..., Tensor]] = collections.deque(maxlen=_MOST_STEPS)
         self._unguarded: Callable[..., Tensor] = _step
@@ -69,11 +71,8 @@ class Decoder:
     def start(self, progress: Progress) -> None:
         """Take over these sequences, and compile if there is no step for the model as it is."""
         self._is_eager = self._backend.config.mode is not CompilationMode.COMPILE
-        if not self.follow_model():
-            self._compile()
-        if self._is_eager:
-            self._unguarded = _step
-            self._check_rows(_step)
+        if self._is_eager or not self.follow_model():
+            self._try_step()
         batch, _, self.length, _ = progress.history[0][0].shape
         caches.fill(self._cache, progress.history)
         self._used = self._tokens.zero_()[:batch, 0]
@@ -92,7 +91,25 @@ class Decoder:
                     return True
         return self._is_eager
 
-    def _compile(self) -> None:
+    def _try_step(self) -> None:
+        """Compile and check a step, and undo what that does to the model."""
+        snapshot, compiled = Snapshot(self._model), False
+        try:
+            # Only an eager step shows each write before it happens.
+            self._prepare_trial(0)
+            with snapshot.watching():
+                _step(*self._arguments)
+            self.writes_model |= snapshot.restore_tensors()
+            if not self._is_eager:
+                self._compile(snapshot)
+            if self._is_eager:
+                self._unguarded = _step
+                self._check_rows(_step, snapshot)
+            compiled = not self._is_eager
+        finally:
+            snapshot.restore_tensors() if compiled else snapshot.restore()
+
+    def _compile(self, snapshot: Snapshot) -> None:
         mode = "reduce-overhead" if self._tokens.is_cuda else None
         # The first step may set something up, so a second graph is allowed.
         for _ in range(2):
@@ -106,7 +123,7 @@ class Decoder:
                 self._is_eager = True
                 return
             if found := _torch.compiled_for(source, *self._arguments):
-                self._check_rows(found)
+                self._check_rows(found, snapshot)
                 self._sources.appendleft(source)
                 self._unguarded = found
                 return
@@ -117,12 +134,14 @@ class Decoder:
         caches.clear(self._cache, length)
         self._tokens.zero_(), self._positions.zero_(), self._mask.fill_(True)
 
-    def _check_rows(self, step: Callable[..., Tensor]) -> None:
+    def _check_rows(self, step: Callable[..., Tensor], snapshot: Snapshot) -> None:
         """Refuse a step that reads a row which transformers' own cache would not have: unwritten, or past a window."""
         windows = caches.windows(self._model)
         length = min(2 * max((w for w in windows if w and w < self.capacity), default=0), self.capacity - 2)
+        snapshot.restore_tensors()
         self._prepare_trial(length)
         clean = step(*self._arguments).nan_to_num()
+        snapshot.restore_tensors()
         self._prepare_trial(length)
         caches.spoil_hidden_rows(self._cache, length, windows)
         # Rows that are attended to swamp the logits. The margin is for kernels whose sums have no fixed order.

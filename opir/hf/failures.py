@@ -1,10 +1,13 @@
 """Steps that failed to compile. A failure is remembered, to save the time of another try, while its cause may last."""
 
 import inspect
+import sys
 from typing import Any
 
 import attrs
+import torch
 
+from opir.hf.library import transformers
 from opir.hf.support import Unsupported
 from opir.runtime.fingerprint import fingerprint, modes
 
@@ -56,5 +59,18 @@ class Failures:
         classes = dict.fromkeys(base for module in self._model.modules() for base in type(module).__mro__)
         own = [base for base in classes if not base.__module__.startswith(("torch.", "builtins"))]
         members = [m for base in own for m in vars(base).values() if inspect.isfunction(m) or not hasattr(m, "__get__")]
+        library = transformers()
+        registries = library.modeling_utils.ALL_ATTENTION_FUNCTIONS, library.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+        members += [entry for registry in registries for entry in registry.values()]
         values, arrays = fingerprint(self._model, members)
-        return modes(), values, [(array.shape, array.dtype, getattr(array, "device", None)) for array in arrays]
+        layouts = [(array.shape, array.dtype, getattr(array, "device", None)) for array in arrays]
+        return modes(), values, layouts, _library_functions(members)
+
+
+def _library_functions(members: list[Any]) -> dict[int, Any]:
+    """PyTorch's, and those of the other packages that these members' files import. Holding them keeps the ids apart."""
+    scopes = {id(member.__globals__): member.__globals__ for member in members if inspect.isfunction(member)}
+    modules = {held for scope in scopes.values() for held in list(scope.values()) if inspect.ismodule(held)}
+    modules = {module for module in modules if module.__name__.partition(".")[0] not in sys.stdlib_module_names}
+    tables = map(vars, {*modules, torch, torch.nn.functional, torch.Tensor})
+    return {id(held): held for table in tables for held in list(table.values()) if callable(held)}

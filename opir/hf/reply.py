@@ -27,6 +27,7 @@ class Reply:
         self._keyword = cache_keyword(model)
         self._decoder: Decoder | None = None
         self._compiles, self._definitions = 0, definitions()
+        self._windows = caches.windows(model) if watches else None
 
     def prefill(self, ids: Tensor, limit: int, room: int) -> Tensor:
         """The logits after the prompt. The reply ends by `limit` tokens in all, and the caller asks for `room`."""
@@ -44,6 +45,9 @@ class Reply:
 
     def step_ahead(self, tokens: Tensor) -> Tensor | None:
         """A step that may prove needless, if nobody could tell that it ran."""
+        return None if self._decoder is None or self._decoder.writes_model else self._usual_step(tokens)
+
+    def _usual_step(self, tokens: Tensor) -> Tensor | None:
         decoder = self._decoder
         if decoder is None or decoder.length >= decoder.capacity or self._position >= self._untried_position:
             return None
@@ -54,7 +58,7 @@ class Reply:
 
     def step(self, tokens: Tensor) -> Tensor:
         """The fp32 logits that follow one more token in each sequence."""
-        if (logits := self.step_ahead(tokens)) is not None:
+        if (logits := self._usual_step(tokens)) is not None:
             return logits
         if self._decoder is not None:
             self._replace(self._decoder)
@@ -70,15 +74,21 @@ class Reply:
     def cache(self, length: int) -> Any:
         """The cache that `generate` made, holding the first `length` tokens. The next call overwrites a decoder's."""
         cache = self._inputs[self._keyword]
-        for layer, (keys, values) in enumerate(self._decoder.progress().history if self._decoder else ()):
-            cache.update(keys[:, :, :length], values[:, :, :length], layer)
+        history = self._decoder.progress().history if self._decoder else ()
+        caches.hand_over(cache, [(keys[:, :, :length], values[:, :, :length]) for keys, values in history])
         return cache
 
     def _suits(self, decoder: Decoder) -> bool:
         """Is the decoder's step still the model's? With no code of the user's between the tokens, nothing can tell."""
         if not self._watches:
             return self._definitions == definitions()
-        return not support.against_state(self._model) and decoder.follow_model()
+        return not self._against_decoders() and decoder.follow_model()
+
+    def _against_decoders(self) -> str | None:
+        # transformers' own cache keeps the window that it was made with.
+        if self._watches and caches.windows(self._model) != self._windows:
+            return "the model's sliding window or its number of layers has changed"
+        return support.against_state(self._model)
 
     def _replace(self, decoder: Decoder) -> None:
         """Find a decoder that has room and suits the model, or else leave the decoders."""
@@ -89,7 +99,7 @@ class Reply:
         # Starting a decoder again overwrites its cache.
         progress = decoder.progress().copy() if changed else decoder.progress()
         try:
-            if why := support.against_state(self._model):
+            if why := self._against_decoders():
                 raise Unsupported(why)
             if self._compiles > _MOST_COMPILES:
                 raise Unsupported("the model keeps changing")
@@ -98,8 +108,7 @@ class Reply:
             # Tokens have gone out, so transformers' loop cannot start again.
             warnings.warn(f"opir leaves this call of generate to eager steps from here on: {why}.", stacklevel=1)
             self._decoder, self._mask, self._positions = None, progress.mask, progress.positions.clone()
-            for layer, (keys, values) in enumerate(progress.history):
-                self._inputs[self._keyword].update(keys, values, layer)
+            caches.hand_over(self._inputs[self._keyword], progress.history)
 
     def _stock_step(self, tokens: Tensor) -> Tensor:
         held: Any = self._mask

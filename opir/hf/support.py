@@ -1,8 +1,10 @@
 """What the fast loop can do. Each `against_` function gives the reason for the stock loop, or None."""
 
+import functools
 import inspect
 import os
-from collections.abc import Mapping
+import types
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -28,6 +30,13 @@ _KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep"
 _LONGEST_PROBE = 1 << 20
 _INERT_PACKAGES = ("builtins", "collections", "queue", "asyncio", "numpy", "torch", "tokenizers")
 """Their objects run no code of the user's, unless they are callable."""
+_NOT_PYTHON_CODE = (
+    type,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
 _TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
 NO_LIMIT = 1 << 62
 
@@ -85,6 +94,9 @@ def against_state(model: Any) -> str | None:
     # Dynamo would miss a hook that comes after the compile. transformers leaves idle ones of its own behind.
     if not all(map(_is_stock_function, _torch.hooks(model))):
         return "the model has forward hooks"
+    # The steps run on other cache classes than the stock loop's.
+    if method := _replaced_method(caches.classes()):
+        return f"{method} has been replaced"
     return None
 
 
@@ -129,13 +141,22 @@ def runs_user_code(helper: Any) -> bool:
         return False
     if not type(helper).__module__.startswith("transformers."):
         return True
-    members = (member for base in type(helper).__mro__[:-1] for member in vars(base).values())
-    methods = (member for member in members if callable(member) and not isinstance(member, type))
-    if not all(inspect.ismethoddescriptor(m) or inspect.isbuiltin(m) or _is_stock_function(m) for m in methods):
+    if _replaced_method(type(helper).__mro__[:-1]):
         return True
     if isinstance(helper, list) and any(map(runs_user_code, helper)):
         return True
     return not all(map(_is_inert, vars(helper).values()))
+
+
+def _replaced_method(classes: Iterable[type]) -> str | None:
+    """The name of a method or a property of these classes whose code is not transformers' own."""
+    for kind in classes:
+        for name, member in vars(kind).items():
+            member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            is_method = callable(member) or isinstance(member, functools.partialmethod)
+            if is_method and not (_is_stock_function(member) or isinstance(member, _NOT_PYTHON_CODE)):
+                return f"{kind.__name__}.{name}"
+    return None
 
 
 def _is_inert(held: Any) -> bool:

@@ -25,7 +25,7 @@ from opir.lowering import (
 from opir.lowering.effects import keeping
 from opir.lowering.report import Note
 from opir.lowering.selection import PrioritySource
-from opir.runtime import splitting
+from opir.runtime import patched, splitting
 from opir.runtime.config import (
     CompilationConfig,
     CompilationMode,
@@ -73,6 +73,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         with guarding(graph, mode, options):
+            patched.keep_originals(graph)
             if self.config.mode is CompilationMode.NONE:
                 return graph.forward
             return self._lower_and_compile(graph, example_inputs, mode, options)
@@ -82,7 +83,11 @@ class Backend:
     ) -> Callable[..., Any]:
         limit = rewrite_limit(self.config.pass_config)
         report = Report(tag=self.tag, seconds={"trace": _torch.seconds_in_dynamo()}, max_rewrites=limit)
-        for phase, graph_pass in self._passes().items():
+        passes = self._passes()
+        if "lift" in passes and (replaced := patched.replaced_in_ops()):
+            del passes["lift"]
+            report.fallbacks.append(Note("lift", f"Nothing is lifted while {', '.join(replaced)} is replaced.", ""))
+        for phase, graph_pass in passes.items():
             with report.timing(phase), keeping(graph, lambda node: splitting.is_cut(node, self._splitting_ops)):
                 graph_pass(graph, report)
         report.note_limit()

@@ -99,6 +99,8 @@ class CompiledForward:
         self._source = _torch.with_own_code(_forward)
         self._compiled = torch.compile(self._source, backend=self.backend, fullgraph=True)
         self._direct: dict[Any, Callable[..., Any]] = {}
+        self._missed: set[Any] = set()
+        self._changes_itself = False
         self._served: set[Priorities] = set()
         self._first_call = threading.RLock()
 
@@ -130,11 +132,23 @@ class CompiledForward:
         if (direct := self._direct.get(key)) is None:
             with self._first_call:
                 if (direct := _torch.compiled_for(self._source, self.module, args, kwargs)) is None:
-                    return self._call_guarded(args, kwargs)
+                    return self._compile_kind(key, args, kwargs)
                 if len(self._direct) >= _MOST_SIGNATURES:
                     self._direct.clear()
                 self._direct[key] = direct
         return direct(self.module, args, kwargs)
+
+    def _compile_kind(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A first call may set something up. A second compile shows that guards never hold, as with a call counter."""
+        known = _torch.compiled_versions(self._source)
+        result = self._call_guarded(args, kwargs)
+        for identity, direct in _torch.compiled_versions(self._source).items():
+            if identity not in known:
+                self._changes_itself |= key in self._missed
+                self._missed.add(key)
+                if self._changes_itself:
+                    self._direct[key] = direct
+        return result
 
     def _call_guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for place, dims in (self._places or {}).items():

@@ -4,12 +4,14 @@ A fingerprint compares by value what it can see into, and anything else by ident
 """
 
 import contextlib
+import contextvars
 import copyreg
 import ctypes
 import enum
 import functools
 import inspect
 import logging
+import operator
 import struct
 import types
 import weakref
@@ -26,6 +28,7 @@ from opir.ir.state import STATE
 _EXACT = frozenset({bool, int, str, bytes, range, types.NoneType, types.CodeType, torch.dtype, torch.device})
 """Two values of one of these types are interchangeable if `==` holds. That is not so for floats, or for tuples."""
 _BY_IDENTITY = (type, types.ModuleType, enum.Enum, Op, logging.Logger, torch.Generator, torch.cuda.Stream)
+_SCALARS = frozenset({bool, int, float, str, types.NoneType})
 _HOLDERS = (Tensor, nn.Module, dict, list, tuple, types.SimpleNamespace)
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -41,8 +44,11 @@ class Fingerprint(NamedTuple):
     """Its tensors and NumPy arrays, each once. What matters of them is for the caller to say."""
 
 
-def fingerprint(*roots: Any) -> Fingerprint:
-    """All that the objects hold, at any depth. A class stands for itself: its attributes are not looked at."""
+def fingerprint(*roots: Any, counts: Callable[[str, Any], bool] | None = None) -> Fingerprint:
+    """All that the objects hold, at any depth. A class stands for itself: its attributes are not looked at.
+
+    `counts` is given the name and the value of each attribute that is a number, a string or None, and may leave it out.
+    """
     values: list[Any] = []
     arrays = []
     seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so that no id is used twice
@@ -53,9 +59,11 @@ def fingerprint(*roots: Any) -> Fingerprint:
             values += kind, item
         elif kind is float:
             values += kind, _float_bits(item)
-        elif kind is tuple:
+        elif kind is tuple and not _is_flat(item):
             values += kind, len(item)
             pending += item
+        elif kind is tuple:
+            values += kind, (type(item[0]), item)
         elif kind is _Same:
             values += kind, item
         elif id(item) in seen:
@@ -66,13 +74,25 @@ def fingerprint(*roots: Any) -> Fingerprint:
             arrays.append(item)
         else:
             seen[id(item)] = len(seen), item
-            parts_of, is_array = _reader(kind)
+            parts_of, is_array, skipped = _reader(kind)
             parts = parts_of(item)
+            if skipped is not None and (fields := getattr(item, "__dict__", None)):
+                parts = [*parts]
+                for name, held in fields.items():
+                    if name not in skipped and (counts is None or type(held) not in _SCALARS or counts(name, held)):
+                        parts += name, held
             values += kind, len(parts)
             pending += parts
             if is_array:
                 arrays.append(item)
     return Fingerprint(tuple(values), arrays)
+
+
+def _is_flat(items: tuple[Any, ...]) -> bool:
+    """Is it a long run of one exact type, such as a block table? It then goes into a key whole, with no Python loop."""
+    return (
+        len(items) > 8 and (kind := type(items[0])) in _EXACT and operator.countOf(map(type, items), kind) == len(items)
+    )
 
 
 def modes() -> tuple[Any, ...]:
@@ -111,31 +131,30 @@ class _Same:
 
 
 @functools.lru_cache(maxsize=4096)
-def _reader(kind: type) -> tuple[Parts, bool]:
-    """How to take an instance apart, and whether it is an array."""
+def _reader(kind: type) -> tuple[Parts, bool, frozenset[str] | None]:
+    """How to take an instance apart, whether it is an array, and the names to skip if its attributes count too."""
     if issubclass(kind, nn.Module):
-        return _module_parts, False
+        return _module_parts, False, _BOOKKEEPING
     if issubclass(kind, _BY_IDENTITY) or (_torch.is_internal(kind) and not issubclass(kind, Tensor | tuple | dict)):
-        return lambda item: (_Same(item),), False
+        return lambda item: (_Same(item),), False, None
     if kind.__module__.startswith("opir.") and hasattr(kind, "__wrapped__"):
-        return lambda item: (item.__wrapped__,), False  # it stands in for a method, and the rest is its caches
+        return lambda item: (item.__wrapped__,), False, None  # it stands in for a method, and the rest is its caches
     native = next(base for base in kind.__mro__ if _is_native(base))
     is_array = issubclass(kind, Tensor) or (native.__module__, native.__name__) == ("numpy", "ndarray")
     inner = _array_parts if is_array else _NATIVE_PARTS.get(native, _pickled_parts)
     if kind is native:
-        return inner, is_array
+        # An object that refuses to be pickled, as a `threading.local` does, may still have attributes.
+        return inner, is_array, frozenset() if inner is _pickled_parts else None
     slots = [slot for base in kind.__mro__ if "__slots__" in vars(base) for slot in _slots_of(base)]
 
     def parts(item: Any) -> Sequence[Any]:
         found = [*inner(item)]
-        if fields := getattr(item, "__dict__", None):
-            found += *fields, *fields.values()
         for slot in slots:
             with contextlib.suppress(AttributeError):  # it is not set
                 found += slot.__name__, slot.__get__(item)
         return [*found, kind.__call__] if callable(item) and inspect.isfunction(kind.__call__) else found
 
-    return parts, is_array
+    return parts, is_array, frozenset()
 
 
 def _is_native(kind: type) -> bool:
@@ -154,7 +173,7 @@ def _array_parts(array: Any) -> Sequence[Any]:
 
 def _module_parts(module: nn.Module) -> Sequence[Any]:
     fields = vars(module)
-    parts = [type(module).forward, *[part for pair in fields.items() if pair[0] not in _BOOKKEEPING for part in pair]]
+    parts = [getattr(type(module), "forward", None)]  # the class of a scripted module has none
     for name in _TABLES:
         if table := fields[name]:
             parts += name, *table.keys(), *table.values()
@@ -166,7 +185,7 @@ def _function_parts(function: types.FunctionType) -> Sequence[Any]:
     scope = function.__globals__
     home = scope.get("__name__")
     parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__, function.__closure__]
-    for found in (scope[name] for name in _torch.names_in(function.__code__) if name in scope):
+    for found in (scope[name] for name in _torch.globals_in(function.__code__) if name in scope):
         near = isinstance(found, _HOLDERS) or getattr(found, "__module__", "builtins") in (home, "builtins")
         parts.append(found if near else _Same(found))
     return *parts, function.__dict__
@@ -194,7 +213,7 @@ def _pickled_parts(item: Any) -> Sequence[Any]:
 _NATIVE_PARTS: dict[type, Parts] = {
     object: lambda item: (_Same(item),) if type(item) is object else (),
     tuple: lambda items: [*tuple.__iter__(items)],
-    list: list.copy,
+    list: lambda items: (tuple(items if type(items) is list else list.copy(items)),),
     set: tuple,
     frozenset: tuple,
     slice: lambda item: (item.start, item.stop, item.step),
@@ -203,6 +222,7 @@ _NATIVE_PARTS: dict[type, Parts] = {
     types.FunctionType: _function_parts,
     types.MethodType: lambda method: (method.__self__, method.__func__),
     types.BuiltinFunctionType: _builtin_parts,
+    contextvars.ContextVar: lambda variable: (_Same(variable), variable.get(_Same(variable))),
     weakref.ref: lambda reference: (reference(),),
     types.CellType: lambda cell: (cell.cell_contents,) if _torch.is_filled(cell) else (),
 }

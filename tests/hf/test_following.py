@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers.models.llama import modeling_llama as llama
 
@@ -37,6 +38,7 @@ def test_code_patched_between_calls_takes_effect(no_inductor):
         (llama.LlamaMLP.forward, "__code__", negated.__code__),
         (llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, -k)),
         (llama.LlamaMLP, "__call__", negated),
+        (llama.LlamaMLP, "_call_impl", negated),
     ]
     for patch in patches:
         with pytest.MonkeyPatch.context() as patching:
@@ -45,6 +47,62 @@ def test_code_patched_between_calls_takes_effect(no_inductor):
     with opir.compilation_counter.expect(num_graphs_seen=0):
         assert torch.equal(fast(model, **prompts(5), **CALL), before)
     assert len(opir.hf.reports(model)) == 1 + len(patches)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(F, "scaled_dot_product_attention"), (F, "silu"), (F, "linear"), (torch, "rsqrt")]
+)
+def test_a_patched_torch_function_takes_effect_once(module, name, no_inductor, monkeypatch):
+    model, original = small(), getattr(module, name)
+    before = assert_same_tokens(model, **prompts(5), **CALL)
+    monkeypatch.setattr(module, name, lambda *args, **kwargs: original(*args, **kwargs) * -0.5)
+    assert not torch.equal(assert_same_tokens(model, **prompts(5), **CALL), before)
+    assert [f"{name} is replaced" in str(report) for report in opir.hf.reports(model)] == [False, True]
+
+
+def negating_values(update):
+    return functools.wraps(update)(lambda self, k, v, *args, **kwargs: update(self, k, -v, *args, **kwargs))
+
+
+@pytest.mark.parametrize("name", ["DynamicLayer", "StaticLayer", "Cache"])
+def test_a_patched_cache_method_goes_to_the_stock_loop(name, monkeypatch):
+    kind = getattr(transformers.cache_utils, name)
+    monkeypatch.setattr(kind, "update", negating_values(kind.update))
+    with pytest.warns(UserWarning, match=f"{name}.update has been replaced"):
+        assert_same_tokens(small(EAGER), **prompts(5), **CALL)
+
+
+class Counting(torch.nn.Module):
+    def __init__(self, inner, rebinds):
+        super().__init__()
+        self.inner, self.rebinds, self.count = inner, rebinds, torch.nn.Buffer(torch.zeros(1, device=DEVICE))
+
+    def forward(self, x):
+        if self.rebinds:
+            self.count = self.count + 1
+        else:
+            self.count.add_(1)
+        return self.inner(x) * self.count
+
+
+@pytest.mark.parametrize(("config", "rebinds"), [(None, False), (EAGER, False), (EAGER, True)])
+def test_only_the_replys_own_steps_write_to_the_model(config, rebinds, no_inductor, ahead):
+    model = small(config)
+    mlp = model.model.layers[0].mlp = Counting(model.model.layers[0].mlp, rebinds).eval()
+    last = stock(model, **prompts(5), max_new_tokens=4)[0, -1].item()
+    results = []
+    for generate in (fast, stock):
+        mlp.count.zero_()
+        results.append((generate(model, **prompts(5), **CALL, eos_token_id=last).tolist(), mlp.count.item()))
+    assert results[0] == results[1]
+
+
+def test_trials_copy_no_weight(monkeypatch):
+    model, cloned, clone = small(EAGER), [], torch.Tensor.clone
+    monkeypatch.setattr(torch.Tensor, "clone", lambda self, **more: cloned.append(self) or clone(self, **more))
+    mlp = model.model.layers[0].mlp = Counting(model.model.layers[0].mlp, False).eval()
+    fast(model, **prompts(5), **CALL)
+    assert set(map(id, cloned)) & set(map(id, (*model.parameters(), *model.buffers()))) == {id(mlp.count)}
 
 
 def test_a_loop_method_patched_on_the_mixin_is_used(monkeypatch):
@@ -66,12 +124,12 @@ def test_the_order_of_dynamos_entries_does_not_matter(no_inductor):
 
 
 def test_modes_in_force_keep_the_step_fast(no_inductor):
-    model, call = small(), CALL | {"logits_processor": [lambda ids, scores: scores]}
+    model, call = small(), CALL | prompts(5) | {"logits_processor": [lambda ids, scores: scores]}
     for mode in (torch.device(DEVICE), torch.inference_mode()):
         with mode:
-            assert_same_tokens(model, **prompts(5), **call)
+            assert_same_tokens(model, **call)
     with torch.compiler.set_stance("force_eager"):
-        assert_same_tokens(small(), **prompts(5), **call)
+        assert_same_tokens(small(), **call)
 
 
 class Changing(Recorder):
@@ -134,6 +192,23 @@ def test_a_hook_added_in_mid_reply_takes_effect(no_inductor, ahead):
 
     with pytest.warns(UserWarning, match="eager steps from here on: the model has forward hooks"):
         assert_follows(model, "processor", add, lambda: hooks.pop().remove(), lengths=(7, 3, 5))
+
+
+def test_a_cache_method_patched_in_mid_reply_sees_only_later_tokens(monkeypatch):
+    patch = transformers.DynamicLayer, "update", negating_values(transformers.DynamicLayer.update)
+    with pytest.warns(UserWarning, match="from here on: DynamicLayer.update"):
+        assert_follows(small(EAGER), "processor", lambda n: n == 3 and monkeypatch.setattr(*patch), monkeypatch.undo)
+
+
+def test_a_window_widened_in_mid_reply_brings_no_token_back():
+    model, results = small(EAGER, "mistral", sliding_window=3), []
+    window = functools.partial(setattr, model.config, "sliding_window")
+    with pytest.warns(UserWarning, match="sliding window"):
+        for generate in (fast, stock):
+            widening = Changing(lambda count: count == 3 and window(10)).given_as("processor")
+            results.append(generate(model, **prompts(5), **CALL, **widening).tolist())
+            window(3)
+    assert results[0] == results[1]
 
 
 def test_a_model_that_changes_at_each_token_goes_on_eagerly(no_inductor):
@@ -225,6 +300,23 @@ def test_a_failure_lasts_as_long_as_its_cause(no_inductor, monkeypatch):
     assert_same_tokens(model, **prompts(5), **CALL)
     assert (len(tries), opir.hf.reports(model)) == (1, [])
     monkeypatch.setitem(globals(), "BRANCHES", False)
+    assert_same_tokens(model, **prompts(5), **CALL)
+    assert len(opir.hf.reports(model)) == 1
+
+
+@pytest.mark.parametrize("place", ["torch", "registry"])
+def test_a_failure_ends_with_the_patch_that_caused_it(place, no_inductor):
+    attention = transformers.AttentionInterface._global_mapping
+    table, name = (vars(F), "silu") if place == "torch" else (attention, "sdpa")
+    model, original = small(), table[name]
+
+    def breaking(*args, **kwargs):
+        torch._dynamo.graph_break()
+        return original(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="cannot be compiled"):
+        patch.setitem(table, name, breaking)
+        fast(model, **prompts(5), **CALL)
     assert_same_tokens(model, **prompts(5), **CALL)
     assert len(opir.hf.reports(model)) == 1
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import operator
+import sys
 import threading
 import types
 
@@ -19,6 +20,7 @@ from opir import CUDAGraphRunner, _torch
 from opir.ir import ops, registry
 from opir.runtime.cudagraphs.keys import describe
 from opir.runtime.decorators import _kind_of_call
+from opir.runtime.fingerprint import fingerprint
 from tests.helpers import DEVICE, assert_identical
 from tests.runtime.graphs import captures, graphs_or_stand_in  # noqa: F401
 from tests.runtime.models import Lambda, make, rows
@@ -105,6 +107,8 @@ UNEQUAL = {
     "inherited slots": lambda: (Inheriting(1), Inheriting(2)),
     "fields without eq": lambda: (Frozen(1), Frozen(2)),
     "nesting": lambda: ([[1], 2], [[1, 2]]),
+    "long lists": lambda: ([1] * 20, [1] * 10 + [True] + [1] * 9),
+    "long lists of one type": lambda: ([1] * 20, [True] * 20),
     "tuples": lambda: (Pair(1, 2), (1, 2)),
     "names": lambda: (types.SimpleNamespace(a=1), types.SimpleNamespace(b=1)),
     "keys": lambda: ({1: 0}, {True: 0}),
@@ -132,6 +136,75 @@ def test_a_graph_key_has_the_bits_of_host_arrays():
     before = describe(many)
     many[2500] = 1
     assert describe(many) != before
+
+
+def test_a_table_of_numbers_is_not_walked_in_python():
+    def calls(width):
+        table, events, outer = [list(range(width)), [0] * 9 + [torch.ones(1), 0]], [], sys.getprofile()
+        sys.setprofile(lambda *_: events.append(1))
+        arrays = fingerprint(table).arrays
+        sys.setprofile(outer)
+        assert len(arrays) == 1
+        return len(events)
+
+    assert calls(16) >= calls(4096)
+
+
+def test_unguarded_calls_set_up_once_and_may_count_themselves(no_inductor):
+    @opir.support_torch_compile
+    class Counter(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            if not self.calls:
+                self.total = x.new_zeros(())
+            self.calls += 1
+            return x * self.total.add_(1)
+
+    model = make(Counter, check_guards=False)
+    assert [model(rows(2, fill=1)).unique() for _ in range(12)] == list(range(1, 13))
+    assert len(opir.reports(model)) == 2
+
+
+def test_a_global_named_like_an_attribute_is_not_guarded(no_inductor, monkeypatch):
+    held = types.SimpleNamespace(layer=torch.neg)
+    model = make(Lambda, lambda x: held.layer(x))
+    for layer in (nn.ReLU(), nn.Tanh()):
+        monkeypatch.setitem(globals(), "layer", layer)
+        model(rows(2))
+    assert len(opir.reports(model)) == 1
+
+
+class Binding:
+    def __get__(self, instance, owner):
+        return lambda x: x
+
+
+@pytest.mark.parametrize("override", [functools.partialmethod(torch.neg), Binding()], ids=["partialmethod", "own"])
+def test_a_descriptor_may_override_a_traced_method(override, no_inductor):
+    class Base(nn.Module):
+        def scale(self, x):
+            return x * 3
+
+    class Derived(Base):
+        scale = override
+
+        def forward(self, x):
+            return Base.scale(self, x)
+
+    model = make(Lambda, Derived())
+    assert [model(rows(2, fill=1)).unique() for _ in range(2)] == [3, 3]
+    assert len(opir.reports(model)) == 1
+
+
+def test_a_patched_torch_function_is_applied_once_under_inductor(monkeypatch):
+    def function(x):
+        return torch.nn.functional.silu(x) * x
+
+    model, x, silu = make(Lambda, function), rows(2), F.silu
+    model(x)
+    monkeypatch.setattr(F, "silu", lambda x: silu(x) * 0.5)
+    torch.testing.assert_close(model(x), function(x))
 
 
 def test_unguarded_calls_follow_slices_functions_and_mutations(no_inductor):
@@ -215,6 +288,42 @@ class TestRunner:
             change()
             with captures(1):
                 assert_identical([run(x), run(x)], [module(x)] * 2)
+
+    def test_a_thread_local(self):
+        state, x = threading.local(), rows(2, fill=1)
+        held, given = CUDAGraphRunner(lambda x: x * state.factor), CUDAGraphRunner(lambda x, state: x * state.factor)
+        for state.factor in (2, 2, 5):
+            assert held(x).unique() == given(x, state).unique() == state.factor
+
+    def test_an_attribute_that_no_code_names_is_no_change(self):
+        module, x = nn.LeakyReLU(), rows(2)
+        run = CUDAGraphRunner(module)
+        with captures(1):
+            for module.step in range(5):
+                assert_identical(run(x), module(x))
+
+    @pytest.mark.parametrize("way", ["another file", "getattr", "attrgetter", "compiled", "a later branch"])
+    def test_an_attribute_is_followed_however_it_is_read(self, way):
+        module, name, getter, x = nn.LeakyReLU(), "negative_slope", operator.attrgetter("negative_slope"), rows(2)
+        function = {
+            "another file": lambda x: nn.LeakyReLU.forward(module, x),
+            "getattr": lambda x: F.leaky_relu(x, getattr(module, name)),
+            "attrgetter": lambda x: F.leaky_relu(x, getter(module)),
+            "compiled": lambda x: torch.compile(module, backend="eager")(x),
+            "a later branch": lambda x: module(x) if len(x) == 2 else -x,
+        }[way]
+        run = CUDAGraphRunner(function)
+        run(rows(3))
+        for module.negative_slope in (0.5, 0.5, 2.0, 0.5):
+            assert_identical(run(x), module(x))
+
+    def test_the_warning_names_an_attribute_that_keeps_changing(self, monkeypatch):
+        monkeypatch.setattr("opir.runtime.cudagraphs.replayer._MOST_RECORDINGS", 2)
+        module, x = nn.LeakyReLU(), rows(2)
+        run = CUDAGraphRunner(module)
+        with pytest.warns(UserWarning, match="changed last are: negative_slope"):
+            for module.negative_slope in (0.5, 1.5, 2.5):
+                assert_identical(run(x), module(x))
 
     def test_its_own_side_effects_are_no_change(self):
         class Engine:

@@ -27,6 +27,7 @@ from opir.runtime.fingerprint import Fingerprint, fingerprint
 
 _LARGE_BYTES = 1 << 20
 _MOST_RECORDINGS = 64
+KEEPS_CHANGING = "shapes, addresses, values or the forward context keep changing, so calls run uncaptured"
 _data_ptr = Tensor.data_ptr
 
 
@@ -158,7 +159,7 @@ class Replayer:
         shape, kind, entry = self._find(args, around, rows, piecewise)
         if entry is None:
             if self._room <= 0:
-                self._warn("shapes, addresses, values or the forward context keep changing, so calls run uncaptured")
+                self._warn(KEEPS_CHANGING)
                 return self._run(args, None)
             self._look_into_ops()
             shape, kind, entry = self._find(args, around, rows, piecewise)

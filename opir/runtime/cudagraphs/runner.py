@@ -1,7 +1,9 @@
 """CUDA graphs for a plain callable, with no Dynamo."""
 
+import contextlib
 import enum
 import functools
+import operator
 import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -16,8 +18,10 @@ from opir.ir import Reject
 from opir.runtime.config import CUDAGraphMode, checked_sizes
 from opir.runtime.cudagraphs import layout
 from opir.runtime.cudagraphs.keys import addresses, held_array
-from opir.runtime.cudagraphs.replayer import Replayer, Settings
-from opir.runtime.fingerprint import fingerprint, modes
+from opir.runtime.cudagraphs.reads import Reads
+from opir.runtime.cudagraphs.recording import ACTIVE
+from opir.runtime.cudagraphs.replayer import KEEPS_CHANGING, Replayer, Settings
+from opir.runtime.fingerprint import Fingerprint, fingerprint, modes
 
 _PLAIN = (bool, int, float, str, types.NoneType, enum.Enum, torch.dtype, torch.device)
 _MOST_STATES = 1024
@@ -48,7 +52,7 @@ class CUDAGraphRunner:
         self._settings = Settings(CUDAGraphMode.FULL, sizes, borrow_outputs)
         self._held = _Held(function)
         self._replayers: dict[Any, Replayer] = {}
-        self._warn = functools.cache(lambda why: warnings.warn(f"No CUDA graph is used: {why}.", stacklevel=3))
+        self._warn = functools.cache(self._held.warn)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -87,20 +91,46 @@ class _Held:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._tokens: dict[Any, object] = {}
+        self._reads = Reads()
+        self._attributes: list[tuple[str, Any]] = []
+        self._changed: set[str] = set()
+
+    def warn(self, why: str) -> None:
+        if why == KEEPS_CHANGING and self._changed:
+            why += f". The attributes that changed last are: {', '.join(sorted(self._changed))}"
+        warnings.warn(f"No CUDA graph is used: {why}.", stacklevel=3)
+
+    def _look(self) -> Fingerprint:
+        """A number or a string that no recording can have read is left out."""
+        attributes = []
+
+        def counts(name: str, held: Any) -> bool:
+            if read := self._reads.may_read(name):
+                attributes.append((name, held))
+            return read
+
+        found = fingerprint(self._function, counts=counts)
+        if attributes != self._attributes:
+            self._changed = {name for name, _ in set(attributes) - set(self._attributes)} if self._attributes else set()
+            self._attributes = attributes
+        return found
 
     def state(self, args: Sequence[Any]) -> tuple[Any, set[int]]:
         """A key for what the function holds, and the storages that it and the objects among the arguments reach."""
-        values, arrays = fingerprint(self._function)
+        values, arrays = self._look()
         if len(self._tokens) > _MOST_STATES:
             self._tokens.clear()
         key = self._tokens.setdefault(values, object()), modes(), *map(held_array, arrays)
         return key, addresses([*arrays, *fingerprint(*[arg for arg in args if not isinstance(arg, Tensor)]).arrays])
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        before = fingerprint(self._function).values if self._tokens else None
-        result = self._function(*args, **kwargs)
+        before = self._look().values if self._tokens else None
+        if before and any(held is operator.attrgetter for held in before):
+            self._reads.assume_anything()
+        with self._reads.watching() if ACTIVE.inside_call else contextlib.nullcontext():
+            result = self._function(*args, **kwargs)
         if token := self._tokens.pop(before, None):
-            self._tokens[fingerprint(self._function).values] = token
+            self._tokens[self._look().values] = token
         return result
 
 

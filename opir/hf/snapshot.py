@@ -1,0 +1,46 @@
+"""A model's state before trial steps, so that they leave no trace in it."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+
+from opir import _torch
+from opir.runtime.fingerprint import fingerprint
+
+
+class Snapshot:
+    """Holds the model's attributes, and a copy of only those tensors that are written under `watching`."""
+
+    def __init__(self, model: Any) -> None:
+        self._tables = [(table, dict(table)) for table in _torch.attribute_tables(model)]
+        self._unwritten: dict[int, list[Tensor]] = {}
+        for array in fingerprint(model).arrays:
+            if isinstance(array, Tensor):
+                self._unwritten.setdefault(_torch.storage_id(array), []).append(array)
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        return _torch.BeforeWrites(self._copy)
+
+    def _copy(self, written: Tensor) -> None:
+        self._copies += [(held, held.clone()) for held in self._unwritten.pop(_torch.storage_id(written), ())]
+
+    def restore_tensors(self) -> bool:
+        """Had any changed? Other attributes stay, since a compiled step relies on what its first call has set up."""
+        changed = bool(self._copies)
+        for held, copy in self._copies:
+            held.copy_(copy)
+        for table, before in self._tables:
+            for name, old in before.items():
+                new = table.get(name)
+                if new is not old and isinstance(old, Tensor) and isinstance(new, Tensor) and new.shape == old.shape:
+                    table[name], changed = old, True
+        return changed
+
+    def restore(self) -> None:
+        self.restore_tensors()
+        for table, before in self._tables:
+            table.update(before)
+            for name in table.keys() - before.keys():
+                del table[name]
