@@ -33,6 +33,7 @@ _HOLDERS = (Tensor, nn.Module, dict, list, tuple, types.SimpleNamespace)
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_SHORT = 8
 _float_bits = struct.Struct("d").pack
 Parts = Callable[[Any], Sequence[Any]]
 
@@ -44,10 +45,11 @@ class Fingerprint(NamedTuple):
     """Its tensors and NumPy arrays, each once. What matters of them is for the caller to say."""
 
 
-def fingerprint(*roots: Any, counts: Callable[[str, Any], bool] | None = None) -> Fingerprint:
+def fingerprint(*roots: Any, counts: Callable[[str, Any], bool] | None = None, tables: bool = True) -> Fingerprint:
     """All that the objects hold, at any depth. A class stands for itself: its attributes are not looked at.
 
     `counts` is given the name and the value of each attribute that is a number, a string or None, and may leave it out.
+    Without `tables`, a long list that begins and ends with numbers, or with lists of them, is passed over.
     """
     values: list[Any] = []
     arrays = []
@@ -66,6 +68,8 @@ def fingerprint(*roots: Any, counts: Callable[[str, Any], bool] | None = None) -
             values += kind, (type(item[0]), item)
         elif kind is _Same:
             values += kind, item
+        elif kind is list and not tables and len(item) > _SHORT and _ends_in_numbers(item):
+            continue
         elif id(item) in seen:
             values += None, seen[id(item)][0]
         elif kind is Tensor and not item.__dict__:  # the usual argument, spared a few calls
@@ -91,8 +95,15 @@ def fingerprint(*roots: Any, counts: Callable[[str, Any], bool] | None = None) -
 def _is_flat(items: tuple[Any, ...]) -> bool:
     """Is it a long run of one exact type, such as a block table? It then goes into a key whole, with no Python loop."""
     return (
-        len(items) > 8 and (kind := type(items[0])) in _EXACT and operator.countOf(map(type, items), kind) == len(items)
+        len(items) > _SHORT
+        and (kind := type(items[0])) in _EXACT
+        and operator.countOf(map(type, items), kind) == len(items)
     )
+
+
+def _ends_in_numbers(table: list[Any]) -> bool:
+    rows = (row if type(row) is list else [row] for row in (table[0], table[-1]))
+    return all(row and type(row[0]) in (int, float) and type(row[-1]) in (int, float) for row in rows)
 
 
 def modes() -> tuple[Any, ...]:

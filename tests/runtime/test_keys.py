@@ -289,6 +289,26 @@ class TestRunner:
             with captures(1):
                 assert_identical([run(x), run(x)], [module(x)] * 2)
 
+    def test_a_replay_skips_tables_unless_a_capture_found_a_tensor_in_one(self, monkeypatch):
+        run, x, sizes = CUDAGraphRunner(torch.neg), rows(2), []
+
+        def measured(*roots, **options):
+            sizes.append(len((found := fingerprint(*roots, **options)).values))
+            return found
+
+        monkeypatch.setattr("opir.runtime.cudagraphs.replayer.fingerprint", measured)
+        with opir.set_forward_context([[1, 2] for _ in range(100)]):
+            run(x), sizes.clear(), run(x)
+        assert sizes == [0]
+
+        def through_the_context(x):
+            opir.get_forward_context().metadata[9].add_(1)
+            return x * 2
+
+        run, x = CUDAGraphRunner(through_the_context), rows(2, fill=0)
+        with opir.set_forward_context([0] * 9 + [x, 0]):
+            assert [run(x).unique() for _ in range(3)] == [2, 4, 6]
+
     def test_a_thread_local(self):
         state, x = threading.local(), rows(2, fill=1)
         held, given = CUDAGraphRunner(lambda x: x * state.factor), CUDAGraphRunner(lambda x, state: x * state.factor)

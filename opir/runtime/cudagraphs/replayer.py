@@ -97,6 +97,7 @@ class Replayer:
         self._passed = sorted(set(range(arity)) - set(layout.fixed))
         self._exposed = [slot for slot in self._passed if layout.exposed is None or slot in layout.exposed]
         self._held_by_ops: set[int] = set()
+        self._searches_tables = False
         self._look_into_ops()
         self._last_addresses: tuple[list[int | None], bytes] | None = None
         self._kinds: dict[Any, _Kind] = {}
@@ -143,7 +144,7 @@ class Replayer:
     def _shared(self, args: Sequence[Any], around: _Surroundings) -> tuple[int, ...]:
         if not self._exposed:
             return ()
-        memory = around.memory | addresses(around.metadata().arrays)
+        memory = around.memory | addresses(fingerprint(CONTEXT.forward.metadata, tables=self._searches_tables).arrays)
         return tuple(slot for slot in self._exposed if memory and _on_gpu(args[slot]) and address(args[slot]) in memory)
 
     def _find(
@@ -162,6 +163,9 @@ class Replayer:
                 self._warn(KEEPS_CHANGING)
                 return self._run(args, None)
             self._look_into_ops()
+            if self._exposed:  # a replay looks into lists of numbers only if a recording has found a tensor in one
+                outside = fingerprint(CONTEXT.forward.metadata, tables=False).arrays
+                self._searches_tables |= len(around.metadata().arrays) > len(outside)
             shape, kind, entry = self._find(args, around, rows, piecewise)
         written = self._layout.written if entry is None else [slot for slot, _ in entry.written]
         if self._aliased(args, written, kind.large):
