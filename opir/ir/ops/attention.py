@@ -65,11 +65,10 @@ def fused_kernels_take(scale: float | None) -> bool:
 
 def takes_grouped_heads(query: Tensor, value: Tensor, dtype: torch.dtype, masked: bool, is_causal: bool) -> bool:
     """Does a fused kernel take `enable_gqa`? Where flash attention does not, a GPU would write out every score."""
-    if query.is_cuda:
-        if _before_ampere(query.device):
-            return False
-    elif query.device.type == "cpu":
+    if query.device.type == "cpu":
         return True
+    if query.device.type == "cuda" and _before_ampere(query.device):
+        return False
     if masked or dtype.itemsize != 2 or (is_causal and not _torch.certainly(query.shape[2] == value.shape[2])):
         return False
     return query.shape[-1] == value.shape[-1] <= 256
