@@ -8,6 +8,8 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opir._torch.dynamo import import_compiler
+
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -35,6 +37,7 @@ class _Intercepting(TorchDispatchMode):
 
 def intercepting(run: Callable[[OpOverload, Any, dict[str, Any]], Any]) -> contextlib.AbstractContextManager[Any]:
     """Within the block, `run(op, args, kwargs)` stands in for each torch op, below autograd."""
+    import_compiler()  # a mode imports Dynamo, and another thread may be importing Inductor
     return _Intercepting(run)
 
 

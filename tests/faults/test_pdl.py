@@ -144,7 +144,7 @@ def test_a_weight_is_never_read_before_its_write_lands(how, captured):
         return ops.linear(x, weight), ops.linear(ops.linear(x, other), weight)
 
     def write():
-        weight.data.addmm_(left, right, beta=0.5)
+        weight.data.addmm_(left, right)
 
     def both(x):
         first = ops.linear(x, other)

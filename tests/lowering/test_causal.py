@@ -1,6 +1,7 @@
 """The conditions under which a mask becomes `is_causal`, and repeated heads become `enable_gqa`."""
 
 import itertools
+import types
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opir import Report
 from opir.ir import ops
+from opir.ir.ops.attention import takes_grouped_heads
 from opir.lowering import LiftPass
 from tests.helpers import DEVICE, assert_agrees, randn, run_passes
 from tests.test_models import tiny_model
@@ -71,33 +73,39 @@ def test_broadcast_heads_and_batches_keep_their_repeat(query, keys, grouped):
 
 @pytest.fixture(params=[(7, 0), (7, 5), (8, 0)], ids=str)
 def has_flash(request, monkeypatch):
-    """Tensors on the CPU count as being on a GPU of this capability."""
-
-    def capability(device=None, real=torch.cuda.get_device_capability):
-        return request.param if device == torch.device("cpu") else real(device)
-
-    monkeypatch.setattr(Tensor, "is_cuda", Tensor.is_cpu)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", capability)
+    """The GPU says that it has this capability."""
+    if torch.cuda.is_available():
+        torch.cuda.init()
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: request.param)
     return request.param >= (8, 0)
 
 
+@pytest.mark.gpu
 def test_in_training_the_repeat_stays_on_a_card_without_flash_attention(has_flash):
     def model(q, k):
-        return sdpa(q, k.repeat_interleave(2, 1), k.repeat_interleave(2, 1), torch.ones(5, 5).tril().bool())
+        return sdpa(q, k.repeat_interleave(2, 1), k.repeat_interleave(2, 1), ones(5, 5).tril())
 
-    heads = (torch.randn(1, count, 5, 16, dtype=torch.float16, requires_grad=True) for count in (4, 2))
+    heads = (randn(1, count, 5, 16, dtype=torch.float16, requires_grad=True) for count in (4, 2))
     _, backend = run_passes(model, [LiftPass()], *heads)
     (call,) = backend.graph_post_pass.find_nodes(op="call_function", target=sdpa)
     assert (call.kwargs["is_causal"], call.kwargs["enable_gqa"]) == (True, has_flash)
 
 
-def test_the_op_asks_for_grouped_heads_only_where_flash_attention_takes_them(has_flash, monkeypatch):
-    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *_, **options: asked.append(options) or q)
+def test_grouped_heads_are_asked_for_only_where_flash_attention_takes_them(has_flash):
+    def heads(tokens):
+        return types.SimpleNamespace(device=torch.device("cuda"), shape=(1, 2, tokens, 16))
+
     for dtype, mask, causal, keys in itertools.product((torch.float16, torch.float32), *[(False, True)] * 2, (5, 7)):
-        q, k, asked = torch.ones(1, 4, 5, 16, dtype=dtype), torch.ones(1, 2, keys, 16, dtype=dtype), []
-        ops.attention.native(q, k, k, torch.ones(5, keys) > 0 if mask else None, causal and not mask)
         flash = has_flash and dtype == torch.float16 and not mask and (keys == 5 or not causal)
-        assert [options["enable_gqa"] for options in asked] == [flash]
+        assert takes_grouped_heads(heads(5), heads(keys), dtype, mask, causal) == flash
+
+
+@pytest.mark.gpu
+def test_the_op_repeats_the_heads_on_a_card_without_flash_attention(has_flash, monkeypatch):
+    asked = []
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *_, **options: asked.append(options) or q)
+    ops.attention.native(randn(1, 4, 5, 16), *[randn(1, 2, 5, 16)] * 2, None, True)
+    assert [options["enable_gqa"] for options in asked] == [has_flash]
 
 
 CAUSAL = {
