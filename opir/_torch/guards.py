@@ -102,14 +102,21 @@ def _code_check(values: list[Any], traced: set[types.CodeType], known: set[str])
 
     def unchanged(_locals: Any) -> bool:
         for kind, name, held in bound:
-            if (found := _member(kind(), name)) is not held() or found is None:
+            if ((found := _member(kind(), name)) is not held() and _behind_fx(found) is not held()) or found is None:
                 return False
         for table, name, held in callables:
-            if table.get(name, table) is not held():
+            if (found := table.get(name, table)) is not held() and _behind_fx(found) is not held():
                 return False
         return all(getattr(function(), "__code__", code) is code for function, code in codes)
 
     return unchanged
+
+
+def _behind_fx(found: Any) -> Any:
+    """While FX traces on any thread, it wraps `Module.__call__` and the functions of `math` for the whole process."""
+    while inspect.isfunction(found) and found.__globals__.get("__name__") == "torch.fx._symbolic_trace":
+        found = getattr(found, "__wrapped__", None)
+    return found
 
 
 def _module_attributes(roots: list[Any], names: Iterable[str]) -> Iterator[tuple[dict[str, Any], str]]:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opir
-from opir import OpirError, ir
+from opir import OpirError, _torch, ir
 from opir.ir import ops, plugins, registry
 from tests.helpers import DEVICE, add_marked, assert_agrees, randn, scale_op, unique
 from tests.ir.fixtures import forget_new_ops, install  # noqa: F401
@@ -299,3 +299,17 @@ def test_a_plugin_may_be_imported_on_one_thread_while_another_asks_for_it(instal
         thread.join(PATIENCE)
     assert op(zeros())[0] == 7
     assert not any(thread.is_alive() for thread in threads)
+
+
+def test_an_fx_trace_on_another_thread_fails_no_guard():
+    model, x = make(Lambda, lambda x: x * 2), zeros()
+    model(x)
+
+    def traced(y):
+        with ThreadPoolExecutor(1) as pool:
+            found.append(pool.submit(_torch.compiled_for, model.forward._source, model, (x,), {}).result())
+        return y
+
+    found = []
+    torch.fx.symbolic_trace(traced)
+    assert [entry is not None for entry in found] == [True]

@@ -1,5 +1,4 @@
 import json
-import time
 
 import pytest
 import torch
@@ -21,11 +20,27 @@ WIDTH = 24
 """No case of `opir.check` has it, so that only the model's own calls are slow."""
 
 
+ELAPSED = torch.zeros((), device=DEVICE)
+"""Milliseconds that providers have pretended to take. It is a tensor, so that a CUDA graph adds to it too."""
+
+
 def wait(x, milliseconds):
-    if x.shape[-1] == WIDTH and x.is_cuda:
-        torch.cuda._sleep(int(milliseconds * 3e5))  # a CUDA graph would not record the host's sleep
-    elif x.shape[-1] == WIDTH:
-        time.sleep(milliseconds / 1e3)
+    if x.shape[-1] == WIDTH:
+        ELAPSED.add_(milliseconds)
+
+
+@pytest.fixture
+def pretended_time(monkeypatch):
+    """On a busy machine, a real clock loses the sign test to a few stalls."""
+
+    def seconds(call, device):
+        before = ELAPSED.item()
+        call()
+        return (1 + ELAPSED.item() - before) / 1e3
+
+    monkeypatch.setattr(clocks, "seconds", seconds)
+    monkeypatch.setattr(clocks, "kernel_us", lambda calls, device, capture: seconds(calls[0], device) * 1e6)
+    monkeypatch.setattr(clocks, "_SECONDS_FOR_PAIRS", 0)
 
 
 def doubling(default=None, **delays):
@@ -50,14 +65,13 @@ def doubling(default=None, **delays):
 
 
 @pytest.fixture
-def quick(monkeypatch):
+def quick(monkeypatch, pretended_time):
     """Without Inductor and the checks, which the first test covers."""
     monkeypatch.setattr(opir.Backend, "_compile", Explainer._compile)
     monkeypatch.setattr(ranking, "_checked", lambda *_: True)
-    monkeypatch.setattr(clocks, "_SECONDS_FOR_PAIRS", 0.2 if DEVICE == "cpu" else 3)  # other tests share the GPU
 
 
-def test_it_finds_a_faster_provider_that_is_right(tmp_path, environment):
+def test_it_finds_a_faster_provider_that_is_right(tmp_path, environment, pretended_time):
     environment(tmp_path / "tuned.json")  # not there yet
     op, x = doubling(["slow"], slow=20, fast=0), randn(4, WIDTH)
     op.register_impl("wrong")(lambda x: x * 3)
