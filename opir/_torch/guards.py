@@ -5,15 +5,18 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import re
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from operator import call, is_
 from typing import Any
 
 import torch
 
+_ABSENT = itertools.repeat(object())
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _GLOBAL_SOURCE = re.compile(r"G\['(?:__import_\w+'\]\.)?(\w+)")
 
@@ -100,16 +103,28 @@ def _code_check(values: list[Any], traced: set[types.CodeType], known: set[str])
     callables = [(table, name, held) for table, name in named.values() if (held := _weakly(table[name]))]
     bound = [(weakref.ref(kind), name, held) for kind, name in set(methods) if (held := _weakly(_member(kind, name)))]
 
+    # Most can be compared in C, many times faster. The loops below decide only where that finds a difference.
+    plain = [entry for entry in bound if getattr(entry[0](), entry[1], None) is entry[2]()]
+    others = [entry for entry in bound if entry not in plain]
+    owners, members, held_members = ([entry[n] for entry in plain] for n in range(3))
+    tables, keys, held_values = ([entry[n] for entry in callables] for n in range(3))
+    functions, bodies = ([entry[n] for entry in codes] for n in range(2))
+
     def unchanged(_locals: Any) -> bool:
-        for kind, name, held in bound:
+        quick = _are(map(getattr, map(call, owners), members, _ABSENT), held_members)
+        for kind, name, held in others if quick else bound:
             if ((found := _member(kind(), name)) is not held() and _behind_fx(found) is not held()) or found is None:
                 return False
-        for table, name, held in callables:
+        for table, name, held in () if _are(map(dict.get, tables, keys, _ABSENT), held_values) else callables:
             if (found := table.get(name, table)) is not held() and _behind_fx(found) is not held():
                 return False
-        return all(getattr(function(), "__code__", code) is code for function, code in codes)
+        return all(map(is_, map(getattr, map(call, functions), itertools.repeat("__code__"), bodies), bodies))
 
     return unchanged
+
+
+def _are(found: Iterable[Any], references: Iterable[Any]) -> bool:
+    return all(map(is_, found, map(call, references)))
 
 
 def _behind_fx(found: Any) -> Any:
