@@ -106,9 +106,9 @@ def _code_check(values: list[Any], traced: set[types.CodeType], known: set[str])
     # Most can be compared in C, many times faster. The loops below decide only where that finds a difference.
     plain = [entry for entry in bound if getattr(entry[0](), entry[1], None) is entry[2]()]
     others = [entry for entry in bound if entry not in plain]
-    owners, members, held_members = ([entry[n] for entry in plain] for n in range(3))
-    tables, keys, held_values = ([entry[n] for entry in callables] for n in range(3))
-    functions, bodies = ([entry[n] for entry in codes] for n in range(2))
+    owners, members, held_members = _columns(plain, 3)
+    tables, keys, held_values = _columns(callables, 3)
+    held_functions, bodies = _columns(codes, 2)
 
     def unchanged(_locals: Any) -> bool:
         quick = _are(map(getattr, map(call, owners), members, _ABSENT), held_members)
@@ -118,9 +118,13 @@ def _code_check(values: list[Any], traced: set[types.CodeType], known: set[str])
         for table, name, held in () if _are(map(dict.get, tables, keys, _ABSENT), held_values) else callables:
             if (found := table.get(name, table)) is not held() and _behind_fx(found) is not held():
                 return False
-        return all(map(is_, map(getattr, map(call, functions), itertools.repeat("__code__"), bodies), bodies))
+        return all(map(is_, map(getattr, map(call, held_functions), itertools.repeat("__code__"), bodies), bodies))
 
     return unchanged
+
+
+def _columns(rows: list[Any], count: int) -> list[list[Any]]:
+    return [[row[n] for row in rows] for n in range(count)]
 
 
 def _are(found: Iterable[Any], references: Iterable[Any]) -> bool:

@@ -148,8 +148,10 @@ def _reader(kind: type) -> tuple[Parts, bool, frozenset[str] | None]:
         return _module_parts, False, _BOOKKEEPING
     if issubclass(kind, _BY_IDENTITY) or (_torch.is_internal(kind) and not issubclass(kind, Tensor | tuple | dict)):
         return lambda item: (_Same(item),), False, None
-    if kind.__module__.startswith("opir.") and hasattr(kind, "__wrapped__"):
-        return lambda item: (item.__wrapped__,), False, None  # it stands in for a method, and the rest is its caches
+    wrapped = next((name for name in ("__wrapped__", "_wrapped") if hasattr(kind, name)), None)
+    if kind.__module__.startswith("opir.") and wrapped:
+        # It stands in for a function, and the rest is its caches.
+        return lambda item: (getattr(item, wrapped),), False, None
     native = next(base for base in kind.__mro__ if _is_native(base))
     is_array = issubclass(kind, Tensor) or (native.__module__, native.__name__) == ("numpy", "ndarray")
     inner = _array_parts if is_array else _NATIVE_PARTS.get(native, _pickled_parts)

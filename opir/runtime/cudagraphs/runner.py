@@ -55,7 +55,8 @@ class CUDAGraphRunner:
         self._warn = functools.cache(self._held.warn)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def _wrapped(self) -> Callable[..., Any]:
+        """For fingerprints. Called `__wrapped__`, it would hide the class's own signature from `inspect`."""
         return self.function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
