@@ -1,14 +1,13 @@
 """Modules: their conversions, their hooks and their state."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from opir._torch.ops import named_arguments, written_names
+from opir._torch.ops import intercepting, named_arguments, written_tensors
 
 
 class ModuleWithFixedDtypes(torch.nn.Module):
@@ -38,25 +37,15 @@ class ModuleThatSeesConversions(torch.nn.Module):
         return self
 
 
-class BeforeWrites(TorchDispatchMode):
+def before_writes(note: Callable[[Tensor], None]) -> contextlib.AbstractContextManager[Any]:
     """Within the block, `note` is given each tensor that an op is about to write."""
 
-    supports_higher_order_operators = True
+    def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for tensor in written_tensors(op, named_arguments(op, args, kwargs)):
+            note(tensor)
+        return op(*args, **kwargs)
 
-    def __init__(self, note: Callable[[Tensor], None]) -> None:
-        super().__init__()
-        self._note = note
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = named_arguments(op, args, kwargs or {}) if isinstance(op, torch._ops.OpOverload) else {}
-        for given in tree_leaves([named[name] for name in written_names(op, named)] if named else []):
-            if isinstance(given, Tensor):
-                self._note(given)
-        return op(*args, **kwargs or {})
+    return intercepting(run)
 
 
 def attribute_tables(root: torch.nn.Module) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opir._torch.dynamo import import_compiler
+from opir._torch.eager import tree_leaves
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -46,10 +47,11 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     return {a.name: a.default_value for a in formal} | dict(zip((a.name for a in formal), args, strict=False)) | kwargs
 
 
-def written_names(op: OpOverload, named: dict[str, Any]) -> list[str]:
+def written_tensors(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
     """The arguments that a call writes. The schemas of the batch norms do not declare their running statistics."""
     declared = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    return [*declared, "running_mean", "running_var"] if named.get("training") else declared
+    names = [*declared, "running_mean", "running_var"] if named.get("training") else declared
+    return [given for given in tree_leaves([named.get(name) for name in names]) if isinstance(given, torch.Tensor)]
 
 
 def draws_random_numbers(op: OpOverload, named: dict[str, Any]) -> bool:

@@ -21,7 +21,7 @@ class Snapshot:
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def watching(self) -> contextlib.AbstractContextManager[Any]:
-        return _torch.BeforeWrites(self._copy)
+        return _torch.before_writes(self._copy)
 
     def _copy(self, written: Tensor) -> None:
         self._copies += [(held, held.clone()) for held in self._unwritten.pop(_torch.storage_id(written), ())]

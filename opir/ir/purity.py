@@ -78,7 +78,7 @@ class _Run:
 
     def _see(self, target: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         named = _torch.named_arguments(target, args, kwargs)
-        written = [*tensors_in([named.get(name) for name in _torch.written_names(target, named)])]
+        written = _torch.written_tensors(target, named)
         if torch.Tag.inplace_view in target.tags:  # it changes a tensor's shape, and no values
             written = [tensor for tensor in written if any(tensor is given for given in tensors_in(self._args))]
         if not self.made.issuperset(map(_torch.storage_id, written)):
