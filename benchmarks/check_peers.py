@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 import opir
+from opir.dispatch.arguments import tensors_in
 from opir.errors import ArgumentError
 from opir.ir import Op, registry
-from opir.ir.signature import tensors_in
 from opir.tools.check.cases import Case, option_sets
 
 PROVIDERS = ("liger", "vllm")

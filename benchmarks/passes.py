@@ -18,7 +18,7 @@ import transformers
 import opir
 from opir.hf.single_step import DecodeStep
 from opir.providers import cuda
-from opir.providers.rows.provider import RowKernels
+from opir.providers.skeletons.provider import RowKernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The passes see only shapes, so narrow layers cost them what wide ones do.

@@ -14,9 +14,10 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.pop("OPIR_PRIORITY", None)
 
 from opir import _torch, ir
-from opir.ir import ops, priority, registry
+from opir.dispatch import priority, table
+from opir.ir import ops, registry
 from opir.providers import cuda
-from opir.providers.rows.provider import RowKernels
+from opir.providers.skeletons.provider import RowKernels
 from tests.helpers import add_marked, scale_op
 
 PROVIDERS = ops.rms_norm.supported_providers()
@@ -99,7 +100,7 @@ def environment(monkeypatch):
 
     def forget():
         priority._environment.cache_clear()
-        registry.forget_orders()
+        table.forget_orders()
 
     yield lambda text: (monkeypatch.setenv("OPIR_PRIORITY", str(text)), forget())
     monkeypatch.delenv("OPIR_PRIORITY")
@@ -123,7 +124,7 @@ def cuda_or_stand_in():
         return
 
     def forget():
-        registry.forget_orders()
+        table.forget_orders()
         for op in registry.all_ops():
             if "cuda" in op.impls:
                 vars(op.impls["cuda"]).pop("availability", None)

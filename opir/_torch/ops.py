@@ -64,6 +64,14 @@ def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
     return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
 
 
+def aten_parameters(name: str, required: Any) -> dict[str, Any] | None:
+    """The parameters after the first, with their defaults or `required`, of the ATen op's main overload."""
+    schema = getattr(getattr(getattr(torch.ops.aten, name, None), "default", None), "_schema", None)
+    if schema is None:
+        return None
+    return {each.name: each.default_value if each.has_default_value() else required for each in schema.arguments[1:]}
+
+
 def op_name(op: Any) -> str | None:
     """`namespace::name` of an overload, a packet or a `torch.library.custom_op`; None for anything else."""
     if isinstance(op, torch.library.CustomOpDef):

@@ -3,20 +3,18 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
 from opir import _torch
+from opir.dispatch.arguments import Args, tensors_in, with_tensors
+from opir.dispatch.impl import Impl, own_outputs
+from opir.distributed import sharding
 from opir.errors import OpirError
-from opir.ir import purity, registry, sharding
-from opir.ir.impl import Impl, own_outputs
-from opir.ir.signature import Args, tensors_in, with_tensors
-
-if TYPE_CHECKING:
-    from opir.ir.op import Op
+from opir.ir import purity, registry
+from opir.ir.definition import Definition
 
 Backward = Callable[..., Sequence[Tensor]]
 """Takes the outputs' gradients and then `Args`; returns a gradient for each tensor in them."""
@@ -24,20 +22,9 @@ Backward = Callable[..., Sequence[Tensor]]
 _SAVED = torch.empty(0, device="meta")  # marks a tensor's place among the arguments
 
 
-@attrs.frozen
-class Derivative:
-    """An op's backward in terms of other ops. Tracers see through it, so they keep only the tensors that it reads."""
-
-    function: Callable[..., Sequence[Tensor | None] | None]
-    """Takes `run(op, *args)`, the outputs' gradients, `Args`, which of those want a gradient, and the kept output.
-    Returns the gradients of the first so many arguments, or None to leave the call to native."""
-    keeps: int | None = None
-    """An output that can stand in for arguments. Only a tracer keeps it: an eager caller may still overwrite it."""
-
-
 def register(
     torch_op: _torch.OpOverload,
-    op: "Op",
+    op: Definition,
     own_backward: Callable[[Args], Backward | None],
     kernel_runner: Callable[[Args], Callable[..., Any] | None],
     library: torch.library.Library,
@@ -71,7 +58,7 @@ def register(
 
     def kernel(keys: Any, *given: Any) -> Any:
         if sharding.involved(given):
-            return sharding.call_torch_op(op, torch_op, given)
+            return sharding.call_torch_op(op.name, torch_op, given)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(given)):
             return differentiable.apply(keys, given, *tensors_in(given))
         with _torch.below_autograd():
@@ -80,14 +67,14 @@ def register(
     library.impl(torch_op, kernel, "Autograd", with_keyset=True)
 
 
-def _from_own_backward(op: "Op", backward: Backward, grads: Sequence[Tensor | None], args: Args) -> list[Any]:
+def _from_own_backward(op: Definition, backward: Backward, grads: Sequence[Tensor | None], args: Args) -> list[Any]:
     """It gets numbers as tensors, and their gradients are dropped."""
     given, real = op.signature.numbers_as_tensors(args), set(map(id, tensors_in(args)))
     found = zip(tensors_in(given), backward(list(grads), *given), strict=True)
     return [grad for tensor, grad in found if id(tensor) in real]
 
 
-def _from_derivative(op: "Op", ctx: Any, grads: Sequence[Tensor | None], args: Args, output: Any) -> Any:
+def _from_derivative(op: Definition, ctx: Any, grads: Sequence[Tensor | None], args: Args, output: Any) -> Any:
     if op.derivative is None or not ctx.run or torch.is_grad_enabled() or any(grad is None for grad in grads):
         return None
     wanted = [
@@ -98,7 +85,7 @@ def _from_derivative(op: "Op", ctx: Any, grads: Sequence[Tensor | None], args: A
     return found and [grad for arg, grad in itertools.zip_longest(args, found) if isinstance(arg, Tensor)]
 
 
-def _from_native(op: "Op", grads: Sequence[Tensor | None], args: Args, wanted: list[bool]) -> list[Tensor | None]:
+def _from_native(op: Definition, grads: Sequence[Tensor | None], args: Args, wanted: list[bool]) -> list[Tensor | None]:
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad(), _torch.no_autocast():
         # Fresh nodes, so that a tensor passed twice gets each of its two gradients once.

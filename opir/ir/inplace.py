@@ -1,21 +1,19 @@
 """`op.inplace(...)`: the results land in the caller's tensors."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opir.dispatch.arguments import Args
+from opir.dispatch.selection import Route
 from opir.errors import ArgumentError, _KernelUnavailableError
-from opir.ir.dispatch import Route
+from opir.ir.definition import Definition
 from opir.ir.overlap import is_expanded, may_overlap, share_an_element
-from opir.ir.signature import Args
-
-if TYPE_CHECKING:
-    from opir.ir.op import Op
 
 
-def run(op: "Op", route: Route, args: Args) -> Any:
+def run(op: Definition, route: Route, args: Args) -> Any:
     """Write in one launch where a kernel can do so safely; else compute first and copy."""
     places = [name and op.signature.names.index(name) for name in op.inplace_names]
     targets = [None if place is None else args[place] for place in places]  # type: ignore[index]
@@ -35,7 +33,7 @@ def run(op: "Op", route: Route, args: Args) -> Any:
     return result
 
 
-def compute_and_copy(op: "Op", args: Args) -> Any:
+def compute_and_copy(op: Any, args: Args) -> Any:
     signature, given = op.signature, args
     if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in args):
         # The backward needs the old values.
@@ -46,7 +44,7 @@ def compute_and_copy(op: "Op", args: Args) -> Any:
     return _copied(op, args, signature.call(op, given))
 
 
-def _copied(op: "Op", args: Args, result: Any) -> Any:
+def _copied(op: Definition, args: Args, result: Any) -> Any:
     outputs = op.signature.unpack(result)
     targets: list[Any] = [name and args[op.signature.names.index(name)] for name in op.inplace_names]
     _check_targets(op, targets, outputs)
@@ -57,7 +55,7 @@ def _copied(op: "Op", args: Args, result: Any) -> Any:
     return op.signature.pack([output if target is None or output is None else target for target, output in pairs])
 
 
-def _check_targets(op: "Op", targets: Sequence[Tensor | None], outputs: Sequence[Any]) -> None:
+def _check_targets(op: Definition, targets: Sequence[Tensor | None], outputs: Sequence[Any]) -> None:
     """Raise, before anything is written, unless each output fits its target and no element is written twice."""
     advice = f"Call {op.name}(...) for new tensors."
     if len(targets) != len(outputs):

@@ -6,22 +6,22 @@ import logging
 import re
 import uuid
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.fx.node import map_arg
 
 from opir import _torch
+from opir.dispatch import table
+from opir.dispatch.arguments import Args, tensors_in
+from opir.dispatch.impl import NATIVE, Impl, Verdict
+from opir.dispatch.selection import Choice, LoweredOrder, Order, Watcher
+from opir.dispatch.state import STATE
 from opir.errors import OpirError, RegistrationError
 from opir.ir import gradients, inplace, registry
-from opir.ir.dispatch import Choice, LoweredOrder, Order, Watcher
-from opir.ir.impl import NATIVE, Impl, Verdict
+from opir.ir.definition import Definition
 from opir.ir.schemas import Variant
-from opir.ir.signature import Args, Signature, tensors_in
-from opir.ir.state import STATE
-
-if TYPE_CHECKING:
-    from opir.ir.op import Op
+from opir.ir.signature import Signature, is_keyword
 
 log = logging.getLogger(__name__)
 _LIBRARY = torch.library.Library("opir", "FRAGMENT")
@@ -39,23 +39,23 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
     return getattr(torch.ops.opir, name).default
 
 
-def _free(name: str) -> str:
-    """Names are joined from users' names, so another torch op may have this one."""
-    while hasattr(torch.ops.opir, name):
+def free_name(name: str) -> str:
+    """Names are joined from users' names, so another op or torch op may have this one."""
+    while registry.get(name) or hasattr(torch.ops.opir, name):
         name += "_other"
     return name
 
 
 def _define_once(name: str, meaning: Any, make: Callable[[str], _torch.OpOverload]) -> _torch.OpOverload:
     """The torch op that stands for `meaning`."""
-    with registry.LOCK:
+    with table.LOCK:
         if (name, meaning) not in _DERIVED:
-            _DERIVED[name, meaning] = make(_free(name))
+            _DERIVED[name, meaning] = make(free_name(name))
         return _DERIVED[name, meaning]
 
 
 def _define_opaque(
-    name: str, op: "Op", variant: Variant, order: Callable[[], Order], expected: Impl | None
+    name: str, op: Definition, variant: Variant, order: Callable[[], Order], expected: Impl | None
 ) -> _torch.OpOverload:
     signature = op.signature
 
@@ -92,7 +92,7 @@ def _define_opaque(
     return torch_op
 
 
-def _check_current(name: str, op: "Op", signature: Signature) -> None:
+def _check_current(name: str, op: Definition, signature: Signature) -> None:
     """The torch op of a replaced definition runs the new one, as long as that takes the same arguments."""
     if op.signature is not signature and op.signature.python != signature.python:
         raise OpirError(
@@ -106,13 +106,13 @@ def _not_a_view(output: torch.Tensor | None) -> torch.Tensor | None:
     return output.detach() if output is not None and _torch.is_autograd_view(output) else output
 
 
-def _run_on(provider: str, op: "Op", *args: Any) -> Any:
+def _run_on(provider: str, op: Definition, *args: Any) -> Any:
     # Not by priority: a backward runs outside the caller's blocks, and often on another thread.
     impls = [op.impls[provider], op.impls[NATIVE]]
     return fixed_op(f"{op.name}__{provider}_or_native", op, impls, None, args)(*args)
 
 
-def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
+def _opaque_backward(op: Definition, impl: Impl) -> gradients.Backward:
     """A provider's own backward may launch kernels, so it too is an op that tracers do not enter."""
     name = f"{op.name}__{impl.provider}__backward"
     signature = op.signature
@@ -127,12 +127,12 @@ def _opaque_backward(op: "Op", impl: Impl) -> gradients.Backward:
     return _define_once(name, impl, lambda name: define(name, schema, kernel, fake))
 
 
-def define_op(op: "Op", replacing: bool) -> dict[Variant, _torch.OpOverload]:
-    """The op's own torch ops, which select a provider at each call.
+def issue_torch_ops(op: Definition, replacing: bool) -> None:
+    """Give the op its own torch ops, which select a provider at each call.
 
     They are not overloads of one name: PyTorch aborts at exit if several overloads have the same parameters.
     """
-    name = f"{op.name}_own" if registry.get(op.name) or registry.is_keyword(op.name) else op.name
+    name = f"{op.name}_own" if is_keyword(op.name) else registry.torch_name(op.name)
     if replacing:
         # PyTorch's caches on disk know an op by its name alone, so no other process may have used this one.
         name = f"{op.name}__{uuid.uuid4().hex[:12]}"
@@ -145,22 +145,26 @@ def define_op(op: "Op", replacing: bool) -> dict[Variant, _torch.OpOverload]:
         return op.order(STATE.priorities)
 
     def named(variant: Variant) -> str:
-        return name if variant is None else _free("_".join([f"{name}__exact", *(signature.names[n] for n in variant)]))
+        return (
+            name if variant is None else free_name("_".join([f"{name}__exact", *(signature.names[n] for n in variant)]))
+        )
 
-    return {variant: _define_opaque(named(variant), op, variant, order, None) for variant in signature.schemas.variants}
+    op._torch_ops = {each: _define_opaque(named(each), op, each, order, None) for each in signature.schemas.variants}
+    op.torch_op, op._revision = op._torch_ops[None], registry.revision()
+    registry.add_torch_ops(op, op._torch_ops.values())
 
 
-def torch_op_for(op: "Op", args: Args) -> _torch.OpOverload:
+def torch_op_for(op: Definition, args: Args) -> _torch.OpOverload:
     """The one of the op's own torch ops that passes `args` on unchanged."""
     variant = op.signature.variant(args)
     return op.torch_op if variant is None else op._torch_ops[variant]
 
 
-def call(op: "Op", *args: Any) -> Any:
+def call(op: Definition, *args: Any) -> Any:
     return torch_op_for(op, args)(*args)
 
 
-def call_for_export(op: "Op", *args: Any) -> Any:
+def call_for_export(op: Definition, *args: Any) -> Any:
     """Call the torch op that the process which loads the program will have, with arguments that can be stored."""
     signature, variant = op.signature, op.signature.variant(args)
     if dtypes := signature.schemas.dtypes:
@@ -207,12 +211,12 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     visible = first.provider == NATIVE and native_code is not None
     certain = len(choice.candidates) == 1
     schema = op.signature.schemas.whole(op.signature.variant(args) or ())
-    facts = [schema, native_code]
+    fingerprint = [schema, native_code]
     if not visible:
         with _torch.faking(args):
             outputs = [out if out is None else (out.shape, out.dtype) for out in op.signature.unpack(op.fake(args))]
-        facts += [repr(outputs), order.text, repr(certain)]
-    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+        fingerprint += [repr(outputs), order.text, repr(certain)]
+    digest = hashlib.sha256(repr(fingerprint).encode()).hexdigest()[:12]
     name = f"{op.name}__{first.provider}_{digest}"
     if visible:
         run = op.impls[NATIVE].runner(args)
@@ -240,7 +244,7 @@ def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     return torch_op
 
 
-def fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None, args: Args) -> _torch.OpOverload:
+def fixed_op(name: str, op: Definition, impls: Sequence[Impl], expected: Impl | None, args: Args) -> _torch.OpOverload:
     """A torch op for calls like this one, which tries `impls` whatever the priority."""
     variant = op.signature.variant(args) or ()
 
@@ -254,7 +258,7 @@ def fixed_op(name: str, op: "Op", impls: Sequence[Impl], expected: Impl | None, 
     return _define_once(name, (op.torch_op, variant, *(impl for impl in impls if impl.provider != NATIVE)), make)
 
 
-def _native_code(op: "Op", args: Args) -> str | None:
+def _native_code(op: Definition, args: Args) -> str | None:
     """What native traces to on these fake arguments, helpers in other files included. None if it cannot be traced."""
 
     leaves, structure = _torch.tree_flatten(args)

@@ -1,128 +1,58 @@
 """An op: one typed, pure PyTorch function, with its providers."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, overload
 
-import attrs
 import torch
 from torch import Tensor
 
 from opir import _torch
-from opir.errors import ArgumentError, OpirError, RegistrationError, choices
-from opir.ir import inplace, library, plugins, priority, registry, wrapping
-from opir.ir.dispatch import Order
-from opir.ir.gradients import Derivative
-from opir.ir.impl import NATIVE, Impl, Support, Verdict
-from opir.ir.signature import Args, Signature
-from opir.ir.state import STATE, Priorities, layered
+from opir.dispatch import table
+from opir.dispatch.impl import Impl, Support, Verdict
+from opir.dispatch.state import STATE
+from opir.errors import RegistrationError
+from opir.ir import inplace, library, partitions, registry, wrapping
+from opir.ir.definition import Definition
+from opir.ir.patterns import Pattern, Where
+from opir.ir.roles import Role, Rowwise, as_names
 
-F = TypeVar("F", bound=Callable[..., Any])
-Name = TypeVar("Name", str, str | None)
-_RESERVED_PROVIDERS = (NATIVE, "runtime")
-
-
-@attrs.frozen
-class Tolerance:
-    """How far a provider's result may lie from native's, as `torch.testing.assert_close` counts it."""
-
-    atol: float
-    rtol: float
+Inplace = Sequence[str | None] | None
 
 
-# Two units in the last place for the 16-bit types: ops round twice, and either rounding may tip. One for 8 bits.
-_TOLERANCES = {
-    torch.float64: Tolerance(1e-9, 1e-9),
-    torch.float32: Tolerance(1e-5, 1e-5),
-    torch.float16: Tolerance(1e-4, 2**-9),
-    torch.bfloat16: Tolerance(1e-4, 2**-6),
-    torch.float8_e4m3fn: Tolerance(2**-9, 2**-3),
-    torch.int8: Tolerance(1, 0),
-}
-
-
-def _names(names: str | Iterable[Name]) -> tuple[str | Name, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-@attrs.frozen
-class Rowwise:
-    """Declares that an op treats each row (last dimension) of `inputs` on its own. Kernels and fusion rely on it."""
-
-    inputs: tuple[str, ...] = attrs.field(converter=_names)
-    span: int | str | None = None
-    """How many neighbouring columns a result depends on, or the parameter that says so. None is the whole row."""
-    epilogue: bool = False
-    """Whether `FusionPass` joins it to the rowwise ops that produce its rows."""
-
-
-class Op:
+class Op(Definition):
     """Call it like its function. Make one with `register_op`."""
 
     def __init__(
-        self,
-        name: str,
-        native: Callable[..., Any],
-        rowwise: Rowwise | None,
-        inplace_names: Sequence[str | None] | None,
+        self, name: str, native: Callable[..., Any], role: Role | None, inplace: Inplace, lift: bool = False
     ) -> None:
-        self._define(name, native, rowwise, inplace_names, replacing=False)
+        self._define(name, native, role, inplace, lift, replacing=False)
 
     def _define(
-        self,
-        name: str,
-        native: Callable[..., Any],
-        rowwise: Rowwise | None,
-        inplace_names: Sequence[str | None] | None,
-        replacing: bool,
+        self, name: str, native: Callable[..., Any], role: Role | None, inplace: Inplace, lift: bool, replacing: bool
     ) -> None:
-        functools.update_wrapper(self, native, updated=())
-        self.name = self.__name__ = name
-        self.native = native
-        self.signature = Signature(name, native)
-        self.rowwise = rowwise
-        if rowwise is not None:
-            self._check_tensor_names(rowwise.inputs, "rowwise")
-        self._check_tensor_names(filter(None, inplace_names or ()), "inplace")
-        self.inplace_names = tuple(inplace_names or self.signature.tensor_names[: len(self.signature.outputs)])
-        self.updates = None in self.inplace_names
-        """Whether some outputs are new tensors, and the others new states of its arguments."""
-        self.impls = {NATIVE: Impl(self.signature, NATIVE, native)}
-        self.derivative: Derivative | None = None
+        super().__init__(name, native, role, inplace)
         self._bind, self._describe = self.signature.bind, self.signature.describe
-        self._check: Callable[[Args], None] | None = None
-        self._fake: Callable[[Args], Any] | None = None
-        self._input_generator: Callable[..., Args] | None = None
-        self._tolerances = dict(_TOLERANCES)
-        self._default: tuple[str, ...] | None = None
-        self._orders: dict[Priorities, Order] = {}
-        with registry.LOCK:
+        own = self._pattern(native, "anywhere", {}) if lift else None
+        with table.LOCK:
             if not replacing:
                 registry.check_free(name)
-            self._issue_torch_ops(replacing)
+            library.issue_torch_ops(self, replacing)
             if not replacing:
                 self._first_torch_ops, self._first_signature = self._torch_ops, self.signature
             self._complete()
             registry.add(self)
             self._revision = registry.revision()
-
-    def _issue_torch_ops(self, again: bool) -> None:
-        self._torch_ops = library.define_op(self, again)
-        self.torch_op = self._torch_ops[None]
-        self._revision = registry.revision()
-        registry.add_torch_ops(self, self._torch_ops.values())
+            if own:
+                registry.add_pattern(self, own)
 
     def _complete(self) -> None:
         """What a subclass must do before other threads can find the op."""
 
-    def _redefine(
-        self, native: Callable[..., Any], rowwise: Rowwise | None, inplace_names: Sequence[str | None] | None
-    ) -> None:
+    def _redefine(self, native: Callable[..., Any], role: Role | None, inplace: Inplace, lift: bool = False) -> None:
         """Start afresh in the same object, so that whoever holds the op gets the new definition."""
         before = dict(vars(self))
         try:
-            self._define(self.name, native, rowwise, inplace_names, replacing=True)
+            self._define(self.name, native, role, inplace, lift, replacing=True)
         except BaseException:
             vars(self).update(before)
             raise
@@ -132,13 +62,12 @@ class Op:
     def _follow(self, replaced: "Op") -> None:
         """What a subclass must do when another op has a new definition."""
 
-    def __repr__(self) -> str:
-        return f"<op {self.name}>"
+    _is_sharded_by_pytorch = partitions.is_left_to_pytorch
+    _row_places = partitions.row_places
+    _partition = partitions.along
 
     def __reduce__(self) -> tuple[Any, ...]:
         return registry.find, (self.name,)
-
-    # Calling
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _torch.dynamo_tracing():
@@ -178,39 +107,6 @@ class Op:
             bound, key, _ = self._describe(*args, **kwargs)
         return self.order(STATE.priorities).route(bound, key).impl
 
-    def check(self, args: Args) -> None:
-        """Raise an `ArgumentError` if no provider could serve `args`."""
-        self.signature.check_types(args)
-        if self._check is not None:
-            self._check(args)
-
-    def fake(self, args: Args) -> Any:
-        """Empty outputs of the right shapes and dtypes, for fake or meta `args`."""
-        self.check(args)
-        with _torch.no_autocast():
-            outputs = self.signature.unpack(self._fake(args) if self._fake else self.signature.call(self.native, args))
-        return self.signature.pack([None if out is None else out.new_empty(out.shape) for out in outputs])
-
-    @property
-    def has_own_fake(self) -> bool:
-        return self._fake is not None
-
-    def evaluate(self, args: Args, apply: Callable[["Op", Args], Any]) -> Any:
-        """The op's result, where `apply(op, args)` gives that of an op that is not made of others."""
-        return apply(self, args)
-
-    @property
-    def _members(self) -> tuple["Op", ...]:
-        """The declared ops that it is made of."""
-        return (self,)
-
-    def span(self, args: Args) -> int | None:
-        """`rowwise.span` for this call."""
-        span = self.rowwise.span if self.rowwise else None
-        return args[self.signature.names.index(span)] if isinstance(span, str) else span
-
-    # Providers and priorities
-
     def register_impl(
         self,
         provider: str,
@@ -229,7 +125,7 @@ class Op:
         """
         self._check_new_provider(provider)
         role = f"provider {provider!r} of {self.name}"
-        overwritten = _names(overwrites)
+        overwritten = as_names(overwrites)
         self._check_tensor_names(overwritten, "overwrites")
         predicate = self.signature.adapt(supports_args, f"supports_args for {role}") if supports_args else None
 
@@ -241,114 +137,52 @@ class Op:
 
         return register
 
-    def add_impl(self, impl: Impl) -> Impl:
-        with registry.LOCK:
-            self._check_new_provider(impl.provider)
-            self.impls[impl.provider] = impl
-            registry.forget_orders()
-        return impl
+    def register_pattern(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        fixed: Mapping[str, Any] | None = None,
+        where: Where = "anywhere",
+    ) -> Any:
+        """Decorate another spelling of the op, which takes the op's parameters. Models that hold it get the op.
 
-    def supported_providers(self) -> list[str]:
-        """The providers that can run on this machine."""
-        return [name for name, impl in self.impls.copy().items() if impl.supported]
+        It may return None for arguments that it is not meant for. `fixed` holds the values of parameters that it
+        does not take. For a cheap op that Inductor serves as well on its own, `where` is "after_product", or
+        "in_launch": only where a kernel joins it to another op.
+        """
 
-    def get_priority(self) -> list[str]:
-        """The providers that a call tries here, in order. Native follows them, unless the priority is strict."""
-        return [name for name in self.listing(STATE.priorities).providers if name in self.impls]
+        def register(spelling: Callable[..., Any]) -> Callable[..., Any]:
+            registry.add_pattern(self, self._pattern(spelling, where, fixed or {}))
+            return spelling
 
-    def set_priority(
-        self, providers: Sequence[str], *, strict: bool = False
-    ) -> contextlib.AbstractContextManager[None]:
-        """Within the block, on this thread, try `providers` in order for this op."""
-        return layered(priority.make_layer(None, {self.name: providers}, strict))
+        return register if function is None else register(function)
 
-    def set_default(self, providers: Sequence[str] | None) -> None:
-        """Set the list that every thread uses where no other is set. None restores the built-in one."""
-        self._default = None if providers is None else priority.provider_list(providers, self.name)
-        registry.forget_orders()
-
-    def listing(self, priorities: Priorities) -> priority.Listing:
-        return priority.listing(self.name, self._default, priorities)
-
-    def order(self, priorities: Priorities) -> Order:
-        # Held in a local, so that an order made during `forget_orders` lands in the table that was dropped.
-        orders = self._orders
-        if priorities not in orders:
-            orders[priorities] = self._make_order(priorities)
-        return orders[priorities]
-
-    def _make_order(self, priorities: Priorities) -> Order:
-        listing = self.listing(priorities)
-        names = dict.fromkeys(listing.providers if listing.strict else (*listing.providers, NATIVE))
-        impls = self.impls.copy()  # another thread may be changing them
-        lacking = [(name, plugins.why_missing(name)) for name in names if name not in impls]
-        return Order(self, [impls[name] for name in names if name in impls], lacking)
-
-    # What else an op can declare
-
-    def register_check(self, check: F) -> F:
-        """Decorate a function of the op's arguments that raises on impossible ones. It runs before any provider."""
-        self._check = self.signature.adapt(check, f"the check of {self.name}")
-        registry.forget_orders()
-        return check
-
-    def register_fake(self, fake: F) -> F:
-        """Decorate a function that makes empty outputs, where native cannot run on fake tensors, or is slow to."""
-        self._fake = self.signature.adapt(fake, f"the fake of {self.name}", numbers=True)
-        return fake
-
-    def register_input_generator(self, generator: F) -> F:
-        """Decorate a function `(tokens, width, dtype, device)` that returns typical positional arguments."""
-        self._input_generator = generator
-        return generator
-
-    @property
-    def has_input_generator(self) -> bool:
-        return self._input_generator is not None
-
-    def generate_inputs(self, *args: Any, **kwargs: Any) -> Args:
-        if self._input_generator is None:
-            raise OpirError(f"{self.name} has no input generator. Add one with @{self.name}.register_input_generator.")
-        return tuple(self._input_generator(*args, **kwargs))
-
-    def override_tolerance(self, dtype: torch.dtype, *, atol: float, rtol: float) -> None:
-        """Say how far outputs of `dtype` may lie from native's."""
-        if not (atol >= 0 and rtol >= 0):
-            raise ArgumentError(f"{self.name}: atol={atol} and rtol={rtol} must both be zero or more.")
-        self._tolerances[dtype] = Tolerance(atol, rtol)
-
-    def tolerance(self, dtype: torch.dtype) -> Tolerance:
-        """How far outputs of `dtype` may lie from native's. Types with no entry must match exactly."""
-        return self._tolerances.get(dtype, Tolerance(0.0, 0.0))
-
-    def _check_new_provider(self, provider: str) -> None:
-        registry.check_name(provider, "a provider")
-        if provider in _RESERVED_PROVIDERS:
-            raise RegistrationError(f"The provider name {provider!r} is reserved. Choose another name.")
-        plugins.make_room(provider)
-        if provider in self.impls:
-            raise RegistrationError(
-                f"Provider {provider!r} is already registered for {self.name}. Choose another name."
-            )
-
-    def _check_tensor_names(self, names: Iterable[str], option: str) -> None:
-        for name in names:
-            if name not in self.signature.tensor_names:
-                raise RegistrationError(
-                    f"{option} names {name!r}, which is not a tensor parameter of {self.name}. "
-                    + choices(name, self.signature.tensor_names)
-                )
+    def _pattern(self, function: Callable[..., Any], where: Where, fixed: Mapping[str, Any]) -> Pattern:
+        pattern = Pattern(self.signature, function, where, dict(fixed))
+        if self.updates or (where != "anywhere" and self.rowwise is None):
+            kind = "updates state" if self.updates else f"is not rowwise, which where={where!r} needs"
+            raise RegistrationError(f"Cannot look for {pattern}: the op {kind}. Call it in the model instead.")
+        # The built-in patterns are traced at the first compile, which keeps `import opir` quick.
+        for outline in pattern.outlines if registry.is_sealed() else ():
+            if any(registry.op_of(node.target) is self for node in outline.trace.root.graph.nodes):
+                raise RegistrationError(f"Cannot look for {pattern}: it calls the op itself. Call its `native`.")
+        return pattern
 
 
 @overload
-def register_op(function: Callable[..., Any], /, *, name: str | None = None, replace: bool = False) -> Op: ...
+def register_op(
+    function: Callable[..., Any], /, *, name: str | None = None, replace: bool = False, lift: bool = False
+) -> Op: ...
 @overload
 def register_op(
     *,
     name: str | None = None,
     rowwise: Rowwise | None = None,
-    inplace: Sequence[str | None] | None = None,
+    inplace: Inplace = None,
     replace: bool = False,
+    role: Role | None = None,
+    lift: bool = False,
 ) -> Callable[[Callable[..., Any]], Op]: ...
 def register_op(
     function: Callable[..., Any] | None = None,
@@ -356,10 +190,15 @@ def register_op(
     *,
     name: str | None = None,
     rowwise: Rowwise | None = None,
-    inplace: Sequence[str | None] | None = None,
+    inplace: Inplace = None,
     replace: bool = False,
+    role: Role | None = None,
+    lift: bool = False,
 ) -> Any:
     """Declare an op. The function is its specification, schema, fake, native provider and default derivative.
+
+    `role` is a `Rowwise`, a `Product` or an `Attention`; `rowwise=` also takes the first. With `lift`, the function
+    is a pattern too, and models that spell it out get the op.
 
     `inplace` names, for each output, the argument that `op.inplace` writes it over: by default the first tensors.
     An output with None there stays a new tensor, and the op then counts as one that updates state, such as a cache.
@@ -370,15 +209,17 @@ def register_op(
         raise RegistrationError(
             f"register_op decorates a function. To name an op, write register_op(name={function!r})."
         )
+    if (role and rowwise) or not isinstance(role or rowwise, Role | None):
+        raise RegistrationError("An op has one role. Pass role=ir.Rowwise(...), ir.Product(...) or ir.Attention(...).")
 
     def register(native: Callable[..., Any]) -> Op:
         op_name = getattr(native, "__name__", "") if name is None else name
-        registry.check_name(op_name, "an op")
-        inplace_names = None if inplace is None else _names(inplace)
-        with registry.LOCK:
+        table.check_name(op_name, "an op")
+        declared = native, role or rowwise, None if inplace is None else as_names(inplace), lift
+        with table.LOCK:
             if replace and (old := registry.get(op_name)) and not registry.is_built_in(old):
-                old._redefine(native, rowwise, inplace_names)
+                old._redefine(*declared)
                 return old
-        return Op(op_name, native, rowwise, inplace_names)
+        return Op(op_name, *declared)
 
     return register if function is None else register(function)

@@ -1,21 +1,19 @@
 """Running an op's function again for its backward. That gives the right gradient only if the function is pure."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opir import _torch
+from opir.dispatch.arguments import Args, tensors_in
 from opir.errors import OpirError
 from opir.ir import registry
-from opir.ir.signature import Args, tensors_in
-
-if TYPE_CHECKING:
-    from opir.ir.op import Op
+from opir.ir.definition import Definition
 
 
-def recompute(op: "Op", args: Args) -> Any:
+def recompute(op: Definition, args: Args) -> Any:
     """Native's result. For a user's function that is not pure, an error, raised before it changes any tensor."""
     if not registry.has_users_code(op):
         return op.signature.call(op.native, args)
@@ -56,7 +54,7 @@ def _other_leaves(result: Any, args: Args) -> Iterator[Tensor]:
 class _Run:
     """One call of an op's function, which sees each of PyTorch's ops before it runs."""
 
-    def __init__(self, op: "Op", args: Args) -> None:
+    def __init__(self, op: Definition, args: Args) -> None:
         self._op, self._args = op, args
         self.made: set[int] = set()
         """The storages that the call has created."""

@@ -1,70 +1,67 @@
-"""The table of all ops."""
+"""All ops: by name and by torch op, which of them are built in, and how often their definitions have changed.
 
-import keyword
-import re
-import threading
+Its functions return ops as `Any`, since `Op` is built on this module.
+"""
+
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opir.errors import RegistrationError, UnknownNameError, choices
+from opir.dispatch import plugins, table
+from opir.errors import RegistrationError
+from opir.ir.definition import Definition
+from opir.ir.patterns import Pattern
 
-if TYPE_CHECKING:
-    from opir.ir.op import Op
+_BY_NAME: dict[str, Any] = table.BY_NAME
+_BY_TORCH_OP: dict[Any, Definition] = {}
+_BUILT_IN: set[Definition] = set()
+_REPLACED: list[Definition] = []
+_REWRITES: list[Any] = []
 
-LOCK = threading.RLock()
-"""Held while anything is registered, with opir or with torch."""
-
-_BY_NAME: dict[str, "Op"] = {}
-_BY_TORCH_OP: dict[Any, "Op"] = {}
-_BUILT_IN: set["Op"] = set()
-_GIVING_WAY: set["Op"] = set()
-_REPLACED: list["Op"] = []
-
-
-def check_name(name: object, what: str) -> None:
-    """Names end up in schemas, generated source and paths, so they are held to plain identifiers."""
-    if not isinstance(name, str) or not re.fullmatch(r"_?[A-Za-z]\w*", name, re.ASCII):
-        raise RegistrationError(
-            f"{name!r} cannot name {what}. Start with a letter; use ASCII letters, digits and '_' alone."
-        )
+_RESERVED = {"rms_norm", "fused_add_rms_norm", "silu_and_mul", "gelu_and_mul", "static_quant", "dynamic_quant"}
+_RESERVED |= {"rotary_embedding", "apply_rotary"}
+"""These names have always been opir's. Users may have declared any other before opir did, so their op takes it."""
+_IN_TORCH_OPS = _RESERVED | {"linear", "scaled_linear", "residual_add", "attention", "cached_attention"}
+_IN_TORCH_OPS |= {f"{name}_backward" for name in ("rms_norm", "silu_and_mul", "gelu_and_mul", "apply_rotary")}
+"""The built-in ops that are `torch.ops.opir.<name>`. Later ones leave that to users, whose saved programs hold it."""
 
 
-def is_keyword(name: str) -> bool:
-    """Does Python or the parser of torch schemas reserve it?"""
-    return keyword.iskeyword(name) or name in ("NoneType", "Ellipsis", "__debug__")
-
-
-def add(op: "Op") -> None:
+def add(op: Definition) -> None:
     """Enter a new op, or a new definition of one. An op that gives way to it becomes `builtin_<name>`."""
     if (holder := _BY_NAME.get(op.name)) is op:
         _REPLACED.append(op)
     elif holder:
-        _GIVING_WAY.remove(holder)
         _BY_NAME[f"builtin_{op.name}"] = holder
         holder.name = f"builtin_{op.name}"
     _BY_NAME[op.name] = op
     if holder:
-        forget_orders()
+        table.forget_orders()
 
 
-def add_torch_ops(op: "Op", torch_ops: Iterable[Any]) -> None:
+def add_torch_ops(op: Definition, torch_ops: Iterable[Any]) -> None:
     for torch_op in torch_ops:
         _BY_TORCH_OP[torch_op] = _BY_TORCH_OP[torch_op.overloadpacket] = op
 
 
-def remove(op: "Op") -> None:
+def add_pattern(op: Definition, pattern: Pattern) -> None:
+    op.patterns.append(pattern)
+    note_rewrite(pattern)
+
+
+def note_rewrite(source: Any) -> None:
+    """A pattern or a pass has come or gone, so graphs would now be rewritten differently."""
+    _REWRITES.append(source)
+
+
+def remove(op: Definition) -> None:
     del _BY_NAME[op.name]
 
 
-def may_give_way(*ops: "Op") -> None:
-    """These built-in ops came after users could declare their own under the same names, so a user's takes the name."""
-    _GIVING_WAY.update(ops)
-
-
 def check_free(name: str) -> None:
-    if name not in _BY_NAME or (_BY_NAME[name] in _GIVING_WAY and f"builtin_{name}" not in _BY_NAME):
+    holder = _BY_NAME.get(name)
+    gives_way = holder in _BUILT_IN and holder.signature.name == name and name not in _RESERVED  # type: ignore[union-attr]
+    if holder is None or (gives_way and f"builtin_{name}" not in _BY_NAME):
         return
-    if is_built_in(_BY_NAME[name]):
+    if is_built_in(holder):
         fix = "It is one of opir's, which cannot be replaced. Give it a provider with register_impl"
     else:
         fix = "To redefine it, as in a notebook, write register_op(replace=True)"
@@ -73,17 +70,28 @@ def check_free(name: str) -> None:
     )
 
 
+def torch_name(name: str) -> str:
+    """What the torch op of a new op of this name is called."""
+    if not is_sealed():
+        return name if name in _IN_TORCH_OPS else f"opir_{name}"
+    return f"{name}_own" if name in _IN_TORCH_OPS else name
+
+
 def seal() -> None:
     """The ops declared so far are the built-in ones."""
     _BUILT_IN.update(all_ops())
 
 
-def is_built_in(op: "Op") -> bool:
+def is_sealed() -> bool:
+    return bool(_BUILT_IN)
+
+
+def is_built_in(op: Definition) -> bool:
     """Did opir declare it, or compose it?"""
     return op in _BUILT_IN or len(op._members) > 1
 
 
-def has_users_code(op: "Op") -> bool:
+def has_users_code(op: Definition) -> bool:
     """Did a user declare it, or one of its members?"""
     return not all(map(is_built_in, op._members))
 
@@ -93,20 +101,21 @@ def revision() -> int:
     return len(_REPLACED)
 
 
-def get(name: str) -> "Op | None":
+def rewrites_revision() -> int:
+    """The same for patterns and passes."""
+    return len(_REWRITES)
+
+
+def get(name: str) -> Any:
     return _BY_NAME.get(name)
 
 
-def find(name: str) -> "Op":
-    if name not in _BY_NAME:
-        _plugins().load_installed()
-    if name not in _BY_NAME:
-        raise UnknownNameError(f"There is no op {name!r}. {choices(name, list(_BY_NAME))}")
-    return _BY_NAME[name]
+def find(name: str) -> Any:
+    return plugins.find_op(name)
 
 
-def op_of(target: Any) -> "Op | None":
-    """The op whose torch op is this graph node's target."""
+def op_of(target: Any) -> Any:
+    """The op whose torch op is this graph node's target, or None."""
     return _BY_TORCH_OP.get(target)
 
 
@@ -115,22 +124,10 @@ def principal(target: Any) -> Any:
     return op._first_torch_ops[None] if (op := op_of(target)) else target
 
 
-def all_ops() -> list["Op"]:
-    return list(_BY_NAME.values())
+def all_ops() -> list[Any]:
+    return table.entries()
 
 
 def load_plugins() -> None:
     """Register the providers of every installed plugin, and the adapters. No adapter's library is imported yet."""
-    _plugins().load()
-
-
-def _plugins() -> Any:
-    from opir.ir import plugins  # it imports this module
-
-    return plugins
-
-
-def forget_orders() -> None:
-    """Call after any change to what an op would choose."""
-    for op in all_ops():
-        op._orders = {}
+    plugins.load()

@@ -2,21 +2,19 @@
 
 import functools
 import inspect
+import keyword
 import numbers
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opir.dispatch.arguments import Args, tensors_in
 from opir.errors import ArgumentError, RegistrationError
-from opir.ir import registry
 from opir.ir.schemas import Schemas, Variant, is_tuple, options_of
-
-Args = tuple[Any, ...]
-"""The value of every parameter, in order, keyword-only ones and defaults included."""
 
 Parameter = inspect.Parameter
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -31,20 +29,9 @@ _SCALAR_TYPES: dict[Any, tuple[type, ...]] = {
 }
 
 
-def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
-
-
-def with_tensors(values: Sequence[Any], tensors: Iterator[Any]) -> Args:
-    """`values` with each tensor, in the order of `tensors_in`, swapped for the next of `tensors`."""
-    return tuple(
-        next(tensors) if isinstance(v, Tensor) else list(with_tensors(v, tensors)) if isinstance(v, list | tuple) else v
-        for v in values
-    )
+def is_keyword(name: str) -> bool:
+    """Does Python or the parser of torch schemas reserve it?"""
+    return keyword.iskeyword(name) or name in ("NoneType", "Ellipsis", "__debug__")
 
 
 def is_number(value: Any) -> bool:
@@ -77,7 +64,7 @@ class Signature:
         self.parameters = tuple(self.python.parameters.values())
         self.names = tuple(self.python.parameters)
         for parameter in self.parameters:
-            if not parameter.name.isascii() or registry.is_keyword(parameter.name):
+            if not parameter.name.isascii() or is_keyword(parameter.name):
                 raise RegistrationError(
                     f"{parameter.name!r} cannot name a parameter of {name}: a torch schema does not take it. "
                     "Rename it, in ASCII letters, digits and '_'."

@@ -1,17 +1,17 @@
 """The calls that cannot go straight to a provider, since autograd, a tracer or a tensor subclass must see them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from opir import _torch
-from opir.ir import library, registry, sharding
-from opir.ir.impl import NATIVE
-from opir.ir.signature import Args, tensors_in
-from opir.ir.state import STATE
-
-if TYPE_CHECKING:
-    from opir.ir.op import Op
+from opir.dispatch import table
+from opir.dispatch.arguments import Args, tensors_in
+from opir.dispatch.impl import NATIVE
+from opir.dispatch.state import STATE
+from opir.distributed import sharding
+from opir.ir import library, registry
+from opir.ir.definition import Definition
 
 
 def must_wrap(key: Any, requires_grad: bool) -> bool:
@@ -25,7 +25,7 @@ def must_wrap(key: Any, requires_grad: bool) -> bool:
     )
 
 
-def call_wrapped(op: "Op", args: Args) -> Any:
+def call_wrapped(op: Definition, args: Args) -> Any:
     """Call `op` so that autograd, tracers and tensor subclasses all see it."""
     if any(isinstance(value, torch.fx.Proxy) for value in args):
         return library.call(op, *args)
@@ -45,7 +45,7 @@ def call_wrapped(op: "Op", args: Args) -> Any:
     return library.call(op, *args)
 
 
-def _is_left_to_autograd(op: "Op", args: Args) -> bool:
+def _is_left_to_autograd(op: Definition, args: Args) -> bool:
     """Is this an eager call of a user's own function? Autograd then has its true gradient, even if it is not pure."""
     if registry.is_built_in(op) or STATE.always_wrap or _torch.observed() or _torch.tracing_before_dispatch():
         return False
@@ -59,7 +59,7 @@ def _is_left_to_autograd(op: "Op", args: Args) -> bool:
     return usable[:1] == [NATIVE] and order.select(args).candidates[0].provider == NATIVE
 
 
-def call_under_dynamo(op: "Op", args: Args) -> Any:
+def call_under_dynamo(op: Definition, args: Args) -> Any:
     _follow_replacements(op.name)
     if _traced_under_transform():
         return op.signature.call(op.native, args)
@@ -74,7 +74,7 @@ def call_under_dynamo(op: "Op", args: Args) -> Any:
 def _call_members(op_name: str, *args: Any) -> Any:
     """An exported program holds a composed op's members, since the process that loads it has composed nothing."""
 
-    def call(member: "Op", args: Args) -> Any:
+    def call(member: Definition, args: Args) -> Any:
         sharding.teach_dtensor(member.name)
         return _call_provider(member.name, "", *args) if STATE.never_wrap else library.call_for_export(member, *args)
 
@@ -101,9 +101,9 @@ def _follow_replacements(op_name: str) -> None:
     """A user's op may call another, whose backward is then compiled in and cached under the outer op's name."""
     op, revision = registry.find(op_name), registry.revision()
     if registry.has_users_code(op):
-        with registry.LOCK:
+        with table.LOCK:
             if op._revision != revision:
-                op._issue_torch_ops(again=True)
+                library.issue_torch_ops(op, replacing=True)
         _torch.add_guard(lambda: registry.revision() == revision, "opir: an op was replaced")
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from opir import _torch
+from opir.dispatch.arguments import Args
 from opir.errors import ArgumentError
 from opir.ir import ops
 from opir.ir.ops._common import FLOATS
-from opir.ir.signature import Args
 from opir.layers.rope_parameters import Settings, parse
 
 

@@ -1,8 +1,7 @@
 """Graph to graph: lift plain PyTorch to ops, fuse them, pick their providers, and record why."""
 
 from opir.lowering.counters import CounterPass
-from opir.lowering.fusion import ActivationQuantFusionPass, FusionPass
-from opir.lowering.launches import LaunchFusionPass
+from opir.lowering.fusion import ActivationQuantFusionPass, FusionPass, LaunchFusionPass
 from opir.lowering.lift import LiftPass
 from opir.lowering.lower import LoweringPass
 from opir.lowering.noop import NoOpEliminationPass

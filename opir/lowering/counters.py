@@ -9,11 +9,11 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import library
+from opir.lowering.canonical import canonical
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass, Replace, rewrite
-from opir.lowering.spelling import spell
 
 
 def _advance(counters: list[torch.Tensor], steps: list[int]) -> None:
@@ -71,7 +71,7 @@ def _is_step(node: Node) -> bool:
 def _indexing_with(counters: set[Any], effects: Effects) -> Any:
     def index_with_counter(node: Node) -> Replace | None:
         """`arange(1) + counter` is the counter, now that it keeps its value to the end."""
-        kind, *terms = spell(node)
+        kind, *terms = canonical(node)
         if kind != "add" or not any(term in counters for term in terms):
             return None
         counter, zero = terms if terms[0] in counters else terms[::-1]

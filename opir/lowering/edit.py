@@ -12,9 +12,10 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from opir import _torch
+from opir.dispatch.arguments import tensors_in
+from opir.distributed import sharding
 from opir.errors import OpirError, PriorityFileError, UnknownNameError
-from opir.ir import Reject, registry, sharding
-from opir.ir.signature import tensors_in
+from opir.ir import Reject, registry
 from opir.lowering import shards
 from opir.lowering.effects import Effects, written
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, same_shape, value, value_key

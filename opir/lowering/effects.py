@@ -28,7 +28,7 @@ _KNOWN_PACKAGES = ("torch", "opir", "builtins", "math")
 _GIVEN = ("placeholder", "get_attr")
 _STAYS = "opir_stays"
 _TARGETS_KEPT = 1024
-_signature = functools.lru_cache(_TARGETS_KEPT)(inspect.signature)
+signature_of = functools.lru_cache(_TARGETS_KEPT)(inspect.signature)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -121,7 +121,7 @@ def _written_arguments(op: Any) -> list[tuple[int, Any]]:
 
 
 def _option(node: Node, name: str) -> Any:
-    if not inspect.isfunction(node.target) or name not in (signature := _signature(node.target)).parameters:
+    if not inspect.isfunction(node.target) or name not in (signature := signature_of(node.target)).parameters:
         return None
     return signature.bind_partial(*node.args, **node.kwargs).arguments.get(name)
 

@@ -9,12 +9,12 @@ from typing import Any
 from torch import fx
 
 from opir import _torch
+from opir.dispatch.arguments import Args, tensors_in
+from opir.dispatch.impl import NATIVE
 from opir.errors import OpirError
-from opir.ir import Reject, library
-from opir.ir.composition import op_of, recipe_of
-from opir.ir.impl import NATIVE
-from opir.ir.recipe import Recipe
-from opir.ir.signature import Args, tensors_in
+from opir.ir import Op, Reject, library
+from opir.ir.fused import FusedOp
+from opir.ir.group import Part
 from opir.lowering.edit import Editor, Replace
 from opir.lowering.effects import is_barrier, is_input, reshaped_in_place, storages
 from opir.lowering.nodes import Call, source_line, tensor, value
@@ -80,21 +80,21 @@ def _leave(call: Call, report: Report) -> Selection:
 def _divide(call: Call, selector: Selector, editor: Editor, report: Report) -> None:
     """Replace a fused op that no kernel takes whole with the largest parts of it that kernels take."""
     op, args = call.op, call.values()
-    if is_barrier(call.node) or not op.order(selector.priorities).divisible or not selector.is_native(op, args):
+    if not isinstance(op, FusedOp) or is_barrier(call.node) or not op.order(selector.priorities).divisible:
         return
-    recipe = recipe_of(op)
-    groups = next((groups for groups in recipe.groupings() if _kernels_take(recipe, groups, args, selector)), None)
-    if groups is None:
+    splits = op.group.splits() if selector.is_native(op, args) else iter(())
+    parts = next((parts for parts in splits if _kernels_take(op, parts, args, selector)), None)
+    if parts is None:
         return
 
-    def emit(part: Recipe, part_args: Args) -> Any:
-        result = library.call(op_of(part), *part_args)
-        return result if op_of(part).signature.returns_tuple else [result]
+    def emit(part: Op, part_args: Args) -> Any:
+        result = library.call(part, *part_args)
+        return result if part.signature.returns_tuple else [result]
 
     outputs = [(number, node) for number, node in call.outputs() if node.users and tensor(node) is not None]
 
     def build(*given: Any) -> list[Any]:
-        made = recipe.run(given, emit, groups)
+        made = op.run_in_parts(parts, given, emit)
         return [made[number] for number, _ in outputs]
 
     source, covers = source_line(call.node), [call.node, *(node for _, node in call.outputs())]
@@ -105,17 +105,16 @@ def _divide(call: Call, selector: Selector, editor: Editor, report: Report) -> N
     report.near_misses.append(Note("lower", detail, source))
 
 
-def _kernels_take(recipe: Recipe, groups: Sequence[tuple[int, ...]], args: Args, selector: Selector) -> bool:
-    """Does a provider other than native take each group of several members, and at least one group?"""
+def _kernels_take(whole: FusedOp, parts: Sequence[Part], args: Args, selector: Selector) -> bool:
+    """Does a provider other than native take each part of several members, and at least one part?"""
     taken: list[tuple[bool, bool]] = []
 
-    def try_part(part: Recipe, part_args: Args) -> Sequence[Any]:
-        op = op_of(part)
-        taken.append((not selector.is_native(op, part_args), len(part.members) == 1))
+    def try_part(op: Op, part_args: Args) -> Sequence[Any]:
+        taken.append((not selector.is_native(op, part_args), len(op._members) == 1))
         with _torch.faking(part_args):
             return op.signature.unpack(op.fake(part_args))
 
-    recipe.run(args, try_part, groups)
+    whole.run_in_parts(parts, args, try_part)
     return any(kernel for kernel, _ in taken) and all(kernel or alone for kernel, alone in taken)
 
 

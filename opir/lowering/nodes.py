@@ -15,8 +15,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from opir import _torch, errors
+from opir.dispatch.arguments import Args, tensors_in
 from opir.ir import Op, registry
-from opir.ir.signature import Args, tensors_in
 
 _LIBRARIES = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch, errors))
 _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -138,6 +138,8 @@ class Call:
     node: Node
     op: Op
     args: Args
+    covers: tuple[Node, ...] = ()
+    """For a call that the graph still spells out, the nodes that do so."""
 
     @classmethod
     def of(cls, node: Any) -> "Call | None":

@@ -8,8 +8,9 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
-from opir.lowering.effects import is_input, storages
-from opir.lowering.nodes import value
+from opir.lowering.canonical import canonical
+from opir.lowering.effects import Effects, function_name, is_input, storages
+from opir.lowering.nodes import evaluate, needs_gradient, number, value, value_key
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass, Rule, rewrite
 from opir.lowering.views import is_view, read_sizes_from_inputs, same_view
@@ -50,10 +51,27 @@ def _caller_holds_both(view: Node, source: Node) -> bool:
     return output is not None and (is_input(source) or not storages(others).isdisjoint(storages([source])))
 
 
+def _see_through_dropout(graph: fx.Graph) -> None:
+    """Outside training, dropout returns its input, though the example value is a copy. Make that a view again."""
+    if not any(function_name(node) == "dropout" for node in graph.nodes):
+        return
+    effects, copies = Effects(graph), set[int]()
+    for node in graph.nodes:
+        kind, *operands = canonical(node) if function_name(node) == "dropout" else (None,)
+        if kind == "dropout" and (operands[2] is False or number(operands[1]) == 0):
+            if storages([node]).isdisjoint(effects.writers) and _torch.is_plain_fake(value(node)):
+                copies |= storages([node]) - storages([operands[0]])
+                node.meta[value_key(node)] = value(operands[0])
+        elif copies & storages([node]):
+            with torch.set_grad_enabled(needs_gradient(node)):
+                node.meta[value_key(node)] = evaluate(node.target, node.args, node.kwargs)
+
+
 class NoOpEliminationPass(RewritePass):
-    """Removes views and casts that give back the tensor they started from."""
+    """Removes views, casts and dropouts that give back the tensor they started from."""
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
+            _see_through_dropout(graph)
             rewrite(graph, (_idle_views(), *self.rules), report)

@@ -15,6 +15,8 @@ from opir.lowering.effects import RESHAPED
 from opir.lowering.nodes import source_line
 from opir.lowering.report import Note, Report
 
+MISSED = "opir_near_miss"
+"""Where in its `meta` a node keeps the reason why a rule left it alone."""
 _MAX_SWEEPS = 50
 _MAX_GROWTH, _SPARE_NODES = 4, 1000
 
@@ -54,13 +56,15 @@ class RewritePass(Pass):
             rewrite(graph, self.rules, report)
 
 
-def rewrite(graph: fx.Graph, rules: Sequence[Rule], report: Report, vet: Vet | None = None) -> None:
+def rewrite(
+    graph: fx.Graph, rules: Sequence[Rule], report: Report, vet: Vet | None = None, backwards: bool = False
+) -> None:
     """Sweep the graph until no rule changes it. `vet` may refuse each op call that a rule makes."""
     editor, most_nodes = Editor(graph, vet), math.inf
     active: list[set[str]] = []
     while len(active) < _MAX_SWEEPS and len(graph.nodes) <= most_nodes:
         before = len(report.rewrites)
-        missed = _sweep(editor, rules, report, most_nodes)
+        missed = _sweep(editor, rules, report, most_nodes, backwards)
         if len(report.rewrites) == before:
             report.near_misses += missed
             return
@@ -75,10 +79,10 @@ def rewrite(graph: fx.Graph, rules: Sequence[Rule], report: Report, vet: Vet | N
     )
 
 
-def _sweep(editor: Editor, rules: Sequence[Rule], report: Report, most_nodes: float) -> list[Note]:
+def _sweep(editor: Editor, rules: Sequence[Rule], report: Report, most_nodes: float, backwards: bool) -> list[Note]:
     """Offer each node to the rules once. Returns the near misses, which a later sweep may yet turn into rewrites."""
     erased, missed = set[Node](), []
-    for node in list(editor.graph.nodes):
+    for node in list(editor.graph.nodes)[:: -1 if backwards else 1]:
         if report.at_limit or len(editor.graph.nodes) > most_nodes:
             return []
         if node in erased:
@@ -95,13 +99,15 @@ def _sweep(editor: Editor, rules: Sequence[Rule], report: Report, most_nodes: fl
                 applied, reasons = None, [RESHAPED]
             notes = [Note(rule.__name__, reason, source_line(node)) for reason in reasons]
             if applied is None:
+                if reasons:
+                    node.meta[MISSED] = reasons[0]
                 missed += notes
                 continue
             report.near_misses += notes
             report.record(Note(rule.__name__, applied.summary, source_line(node)))
             erased.update(applied.erased)
             break
-    return missed
+    return missed[:: -1 if backwards else 1]
 
 
 def _first_safe(verdict: Any, editor: Editor, node: Node) -> tuple[Applied | None, list[str]]:

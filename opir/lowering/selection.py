@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from opir import _torch
+from opir.dispatch.arguments import Args
+from opir.dispatch.impl import NATIVE
+from opir.dispatch.selection import Choice, Order
+from opir.dispatch.state import STATE, UNSET, Layer, Priorities, stack
+from opir.distributed import sharding
 from opir.errors import NoProviderError
-from opir.ir import Op, library, ops, registry, sharding
-from opir.ir.dispatch import Choice, Order
-from opir.ir.impl import NATIVE
-from opir.ir.signature import Args
-from opir.ir.state import STATE, UNSET, Layer, Priorities, stack
+from opir.ir import Op, library, registry
 from opir.lowering.nodes import Call, described, needs_gradient
 
 
@@ -86,8 +87,11 @@ class PrioritySource:
         self._kept: Priorities | None = None if keep else UNSET
 
     @contextlib.contextmanager
-    def selecting(self) -> Iterator[Selector]:
-        """Afterwards, Dynamo recompiles where another priority would answer the selector's questions differently."""
+    def selecting(self, with_patterns: bool = False) -> Iterator[Selector]:
+        """Afterwards, Dynamo recompiles where another priority would answer the selector's questions differently.
+
+        It does so for a new pattern too. Without `with_patterns`, a selector that was asked nothing adds no guard.
+        """
         if self._kept is None:
             self._kept = STATE.priorities
         selector = Selector(self._priorities())
@@ -95,17 +99,17 @@ class PrioritySource:
         asked = list(selector.orders.items())
 
         # A user's op may have been replaced, or one that its function calls.
-        revision = registry.revision()
+        revision, rewrites = registry.revision(), registry.rewrites_revision()
         replaceable = any(registry.has_users_code(op) for op, _ in asked)
 
         def unchanged() -> bool:
-            if replaceable and registry.revision() != revision:
+            if (replaceable and registry.revision() != revision) or registry.rewrites_revision() != rewrites:
                 return False
             priorities = self._priorities()
             return all(order.text == op.order(priorities).text for op, order in asked)
 
-        if asked:
-            _torch.add_guard(unchanged, "opir: the priority or the definition of an op changed")
+        if asked or with_patterns:
+            _torch.add_guard(unchanged, "opir: the priority, the definition or the patterns of an op changed")
 
     def _priorities(self) -> Priorities:
         ambient = self._kept if STATE.priorities is UNSET and self._kept else STATE.priorities
@@ -116,6 +120,8 @@ def _lenient(priorities: Priorities) -> Priorities:
     """cuBLAS and flash attention are no fallback, so a strict list bars them from a graph only if it names the op."""
     if not any(layer.strict for layer in priorities.layers):
         return priorities
-    listings = {op.name: op.listing(priorities) for op in (ops.attention, ops.linear, ops.scaled_linear)}
+    listings = {
+        op.name: op.listing(priorities) for op in registry.all_ops() if op.role and not (op.rowwise or op.updates)
+    }
     lists = tuple((name, (*found.providers, NATIVE)) for name, found in listings.items() if found.strict > found.own)
     return stack(*priorities.layers, Layer(per_op=lists))

@@ -9,8 +9,8 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
+from opir.distributed import sharding
 from opir.errors import OpirError
-from opir.ir import sharding
 from opir.lowering.effects import written
 from opir.lowering.nodes import Call, evaluate, needs_gradient, tensor, value, value_key
 
@@ -38,7 +38,7 @@ def localise(call: Call) -> None:
     node, op, graph = call.node, call.op, call.node.graph
     if not sharding.involved(call.values()):
         return
-    if op in sharding.LEFT_TO_PYTORCH:
+    if op._is_sharded_by_pytorch():
         node.target, node.args, node.kwargs = sharding.call_native, (op.name, *call.args), {}
         return
 

@@ -10,13 +10,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opir import _torch
-from opir.ir import sharding
+from opir.distributed import sharding
+from opir.lowering.canonical import canonical, is_conversion
 from opir.lowering.effects import function_name, written
 from opir.lowering.nodes import same_shape, tensor, value
-from opir.lowering.spelling import spell
 
-_RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
-_PARTS = ("getitem", "slice", "narrow", "expand", "expand_as", "alias")
+RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
+_PARTS = ("getitem", "slice", "narrow", "expand", "expand_as", "alias", "dropout")
 
 
 def _source(node: Any) -> Node | None:
@@ -41,8 +41,8 @@ def _cuts_gradient(view: torch.Tensor) -> bool:
 def is_reshape(node: Any) -> bool:
     """Does it hold its source's elements, in the same order?"""
     name = function_name(node) if isinstance(node, Node) else None
-    is_cast = spell(node)[0] == "cast"
-    if not (is_cast or name in _RESHAPES or name in _PARTS) or (source := _source(node)) is None:
+    is_cast = is_conversion(name) and canonical(node)[0] == "cast"
+    if not (is_cast or name in RESHAPES or name in _PARTS) or (source := _source(node)) is None:
         return False
     if name == "getitem" and is_slicing(node) and _torch.certainly(value(node).numel() == value(source).numel()):
         return True
@@ -59,10 +59,18 @@ def is_slicing(node: Any) -> bool:
 
 def permutation(node: Any) -> list[int] | None:
     """The source's dimensions in the order that the node has them, if it is a transposition."""
-    name = function_name(node) if isinstance(node, Node) else None
-    if name not in ("transpose", "permute") or node.kwargs or _source(node) is None:
+    return transposed(node) if _source(node) is not None else None
+
+
+def transposed(node: Any) -> list[int] | None:
+    """`permutation`, whether or not the node passes gradients on."""
+    name = (node.args[1] if node.target is getattr else function_name(node)) if isinstance(node, Node) else None
+    if name not in ("transpose", "permute", "t", "T", "numpy_T", "mT") or node.kwargs or not node.args:
         return None
     rank, given = value(node).dim(), _torch.tree_leaves(node.args[1:])
+    if name in ("t", "T", "numpy_T"):
+        return list(reversed(range(rank))) or None
+    given = [-1, -2] if name == "mT" else given
     if rank == 0 or not all(isinstance(dim, int) for dim in given):
         return None
     dims = [dim % rank for dim in given]

@@ -12,7 +12,7 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
-from opir.ir import sharding
+from opir.distributed import sharding
 from opir.lowering.effects import Effects, function_name, storages, view_chain
 from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report

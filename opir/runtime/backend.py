@@ -9,8 +9,8 @@ from typing import Any
 from torch import fx
 
 from opir import _torch
-from opir.ir.priority_file import device_name
-from opir.ir.signature import tensors_in
+from opir.dispatch.arguments import tensors_in
+from opir.dispatch.priority_file import device_name
 from opir.lowering import (
     CounterPass,
     FusionPass,

@@ -8,10 +8,10 @@ from typing import Any
 
 import attrs
 
+from opir.dispatch import priority
+from opir.dispatch.priority_file import PriorityFile
+from opir.dispatch.state import UNSET, Priorities, stack
 from opir.errors import ArgumentError
-from opir.ir import priority
-from opir.ir.priority_file import PriorityFile
-from opir.ir.state import UNSET, Priorities, stack
 
 
 class CompilationMode(enum.Enum):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from opir import _torch
+from opir.dispatch.state import STATE, Priorities
 from opir.errors import ArgumentError, choices
-from opir.ir.state import STATE, Priorities
 from opir.lowering.report import Note
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode

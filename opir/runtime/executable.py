@@ -14,8 +14,8 @@ import attrs
 from torch import fx
 
 from opir import _torch, lowering
+from opir.dispatch.arguments import tensors_in
 from opir.ir import Reject, read_only
-from opir.ir.signature import tensors_in
 from opir.lowering import Report, ScatterSplitReplacementPass
 from opir.lowering.copies import compute_shared_inputs_once, drop_round_trips
 from opir.lowering.read_only import written_inputs

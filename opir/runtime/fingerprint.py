@@ -22,8 +22,8 @@ import torch
 from torch import Tensor, nn
 
 from opir import _torch
+from opir.dispatch.state import STATE
 from opir.ir import Op, registry
-from opir.ir.state import STATE
 
 _EXACT = frozenset({bool, int, str, bytes, range, types.NoneType, types.CodeType, torch.dtype, torch.device})
 """Two values of one of these types are interchangeable if `==` holds. That is not so for floats, or for tuples."""
@@ -113,7 +113,7 @@ def modes() -> tuple[Any, ...]:
 
 def definitions() -> int:
     """A number that changes whenever an op is replaced."""
-    return registry.revision()
+    return registry.revision() + registry.rewrites_revision()
 
 
 def contents(array: Any) -> tuple[Any, ...]:

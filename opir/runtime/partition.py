@@ -11,7 +11,8 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
-from opir.ir import Reject, library, sharding
+from opir.distributed import sharding
+from opir.ir import Reject, library
 from opir.lowering.effects import storages, written
 from opir.lowering.nodes import needs_gradient, tensor, value
 from opir.lowering.views import reads_only_shape

@@ -13,9 +13,9 @@ from torch.fx.node import map_arg
 from torch.fx.passes.split_module import split_module
 
 from opir import _torch
+from opir.dispatch.arguments import tensors_in
 from opir.errors import UnknownNameError, choices
 from opir.ir import Op, registry
-from opir.ir.signature import tensors_in
 from opir.lowering import Report
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import attribute, described, source_line, subgraphs, value

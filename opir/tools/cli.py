@@ -11,8 +11,8 @@ import attrs
 import torch
 
 from opir import hf
+from opir.dispatch import priority_file
 from opir.errors import OpirError
-from opir.ir import priority_file
 from opir.layers.quantize import quantize_fp8
 from opir.runtime.config import CompilationConfig, PassConfig
 from opir.tools import bench, terminal, views

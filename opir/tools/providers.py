@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import attrs
 
+from opir.dispatch.impl import Impl, Verdict
 from opir.ir import Op, Reject, compose, registry
-from opir.ir.composition import ComposedOp
-from opir.ir.impl import Impl, Verdict
+from opir.ir.fused import FusedOp
 
 
 @attrs.frozen
@@ -36,7 +36,7 @@ def find_op(name: str) -> Op:
 
 def is_derived(op: Op) -> bool:
     """Is it a fused op with no provider but those that its members give it?"""
-    return isinstance(op, ComposedOp) and all(impl.function in (None, op.native) for impl in op.impls.values())
+    return isinstance(op, FusedOp) and all(impl.function in (None, op.native) for impl in op.impls.values())
 
 
 def _availability(impl: Impl) -> Verdict:

@@ -15,7 +15,6 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from opir.ir import registry
-from opir.ir.composition import recipe_of
 
 _UNLIMITED = 100_000
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "float8_e4m3fn": "fp8"}
@@ -57,7 +56,7 @@ def readable(text: str) -> str:
 
     def members(match: re.Match[str]) -> str:
         op = registry.get(match[0])
-        return " + ".join(_runs([member.name for member in recipe_of(op).members], "{1} {0}")) if op else match[0]
+        return " + ".join(_runs([member.name for member in op._members], "{1} {0}")) if op else match[0]
 
     return re.sub(r"\w+__\w+", members, text)
 

@@ -5,14 +5,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from opir.ir import registry
-from opir.ir.composition import ComposedOp
+from opir.ir.fused import FusedOp
 from tests.helpers import DEVICE, assert_agrees
 from tests.providers.cases import build
 from tests.providers.launches import attention_call, fp8_call, linear_call
 
-BUILT_IN = [
-    op for op in registry.all_ops() if not isinstance(op, ComposedOp) and op.native.__module__.startswith("opir.")
-]
+BUILT_IN = [op for op in registry.all_ops() if not isinstance(op, FusedOp) and op.native.__module__.startswith("opir.")]
 
 
 def table(tokens=3, dtype=torch.float16):

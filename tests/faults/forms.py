@@ -5,7 +5,6 @@ import torch
 
 from opir import ir
 from opir.ir import ops
-from opir.ir.composition import recipe_of
 from opir.ir.ops import backward
 from opir.tools.check.cases import Case
 from tests.faults.bounds import assert_within, bounds_of
@@ -70,7 +69,7 @@ class Call:
         return {name: arg for name, arg in zip(self.op.signature.names, self.args, strict=True) if torch.is_tensor(arg)}
 
     def has(self, *members):
-        return any(member in members for member in recipe_of(self.op).members)
+        return any(member in members for member in self.op._members)
 
     def replace(self, **changes):
         return Call(self.op, tuple(map(changes.get, self.op.signature.names, self.args)))

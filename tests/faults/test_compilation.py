@@ -10,8 +10,9 @@ from torch._dynamo.backends.debugging import aot_eager
 
 import opir
 from opir import _torch, ir
-from opir.ir import ops, registry
-from opir.ir.signature import tensors_in
+from opir.dispatch.arguments import tensors_in
+from opir.dispatch.table import forget_orders
+from opir.ir import ops
 from tests.faults.calls import assert_all_agree, caller, mapped, table
 from tests.helpers import DEVICE, add_marked, assert_identical, randn, scale_op
 from tests.runtime.models import Lambda, make, rows
@@ -145,7 +146,7 @@ def destructive(monkeypatch):
     with ir.set_priority(["destructive"], strict=True):
         yield
     monkeypatch.undo()
-    registry.forget_orders()
+    forget_orders()
 
 
 @pytest.mark.parametrize("way", WAYS)

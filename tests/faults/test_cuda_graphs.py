@@ -9,9 +9,9 @@ from torch import nn
 
 import opir
 from opir import CUDAGraphRunner
+from opir.dispatch.arguments import tensors_in
 from opir.ir import ops
 from opir.ir.ops.backward import apply_rotary_backward
-from opir.ir.signature import tensors_in
 from tests.faults.calls import assert_all_agree, caller, mapped, table
 from tests.helpers import DEVICE, assert_identical
 from tests.runtime.graphs import WAYS, captured, captures, every_way, graphs_or_stand_in  # noqa: F401

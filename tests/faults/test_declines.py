@@ -9,11 +9,12 @@ from cuda.bindings import driver, nvrtc
 
 import opir
 from opir import OpirError, _torch, ir, providers
+from opir.dispatch import table
 from opir.errors import KernelError, NoProviderError
 from opir.ir import ops, registry
 from opir.providers import cuda
 from opir.providers.cuda import compiler, launch
-from opir.providers.rows.provider import RowProvider
+from opir.providers.skeletons.provider import RowProvider
 from tests.helpers import DEVICE, assert_agrees, assert_matches_native, randn, unique
 from tests.providers.launches import assert_as_exact_as_native, attention_call
 
@@ -25,7 +26,7 @@ def forget():
     for provider in (providers.cuda.PROVIDER, providers.triton.PROVIDER):
         provider.failures.clear()
     launch.load.cache_clear(), launch._context.cache_clear(), ir.dispatch._warn_once.cache_clear()
-    registry.forget_orders()
+    table.forget_orders()
     for order in ir.library._ORDERS.values():
         order.routes.clear()
     for op in registry.all_ops():

@@ -10,7 +10,7 @@ import torch
 import opir
 from opir import OpirError, ir
 from opir.ir import ops
-from opir.providers.rows.provider import RowProvider
+from opir.providers.skeletons.provider import RowProvider
 from opir.tools.check.cases import memory_of
 from tests.conftest import PROVIDERS
 from tests.faults.bounds import FP8, assert_within

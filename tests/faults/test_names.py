@@ -98,12 +98,13 @@ def test_keywords_and_long_names_work_in_a_generated_triton_kernel(awkward_ops):
 
 def test_a_cuda_stage_named_by_a_keyword_gives_the_compilers_message(awkward_ops):
     compiler = pytest.importorskip("opir.providers.cuda.compiler")
-    from opir.providers.cuda import rows
+    from opir.providers.cuda import parts, rows
 
     def build(name):
         op, code = registry.find(name), f"auto {name}(auto x) {{ return widen(x) * 2.f; }}"
         plan = providers.cuda.PROVIDER.impl_for(op).kernels.plan((randn(2, 8),))
-        return compiler.compile_source(rows.source(plan.program, rows.choose_geometry(plan), True, (code,)), 90)
+        stages = ((op, parts.StageSource(code, name)),)
+        return compiler.compile_source(rows.source(plan.program, rows.choose_geometry(plan), True, stages), 90)
 
     assert build(LONG).startswith(b"\x7fELF")
     with pytest.raises(OpirError, match=r"(?s)does not compile.*auto class"):

@@ -14,7 +14,7 @@ from opir.hf import models
 from opir.hf.single_step import DecodeStep
 from opir.ir import ops, read_only
 from opir.providers.cuda import launch
-from opir.providers.rows import pdl
+from opir.providers.skeletons import pdl
 from tests.helpers import DEVICE, finish, randn, start_python
 
 REPLAYS, CONTEXT, ROOM = 10_000, 300, 250

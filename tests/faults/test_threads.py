@@ -10,7 +10,8 @@ import torch
 
 import opir
 from opir import OpirError, _torch, ir
-from opir.ir import ops, plugins, registry
+from opir.dispatch import plugins
+from opir.ir import ops, registry
 from tests.helpers import DEVICE, add_marked, assert_agrees, randn, scale_op, unique
 from tests.ir.fixtures import forget_new_ops, install  # noqa: F401
 from tests.runtime.models import Lambda, make

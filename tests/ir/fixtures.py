@@ -2,8 +2,8 @@
 
 import pytest
 
-from opir.ir import plugins, registry
-from opir.ir.composition import recipe_of
+from opir.dispatch import plugins
+from opir.ir import registry
 from tests.helpers import unique
 
 
@@ -36,5 +36,5 @@ def forget_new_ops():
     before = set(registry.all_ops())
     yield
     for op in registry.all_ops():
-        if not before.issuperset(recipe_of(op).members):
+        if not before.issuperset(op._members):
             del registry._BY_NAME[op.name]

@@ -8,8 +8,8 @@ import torch
 
 import opir
 from opir import CompilationConfig, OpirError, ir
+from opir.dispatch.priority_file import PriorityFile
 from opir.ir import ops, registry
-from opir.ir.priority_file import PriorityFile
 from opir.runtime.config import priorities_of
 from opir.tools.explain import explain_under
 from tests.helpers import randn, scale_op

@@ -170,7 +170,7 @@ NEAR_MISSES = {
     "grad_mode": (grad_mode_between, "grad mode"),
     "reshaped_later": (reshaped_later, "reshaped in place"),
     "two_dimensions": (lambda x: F.rms_norm(x, (8, 8)), "more than the last dimension"),
-    "broadcast_gate": (lambda x: F.silu(x) * x[:1], "differ in shape"),
+    "broadcast_gate": (lambda x: F.silu(x) * x[:1], "but up is"),
     "activation_returned": (lambda x: (lambda a: (a * x, a))(F.silu(x)), "also read elsewhere"),
     "other_rows": (lambda x: x * inverse_root(x + 1), None),
     "rounded_rows": (lambda x: x.half().float() * inverse_root(x), None),

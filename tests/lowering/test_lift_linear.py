@@ -45,8 +45,8 @@ def test_sizes_may_be_symbolic():
     ("model", "reason"),
     [
         (lambda x, w, b: F.linear(x.double(), w.double()), "torch.float64"),
-        (lambda x, w, b: F.linear(x, w[0]), "not a matrix"),
-        (lambda x, w, b: F.linear(x[0], w, b[None]), "not a vector"),
+        (lambda x, w, b: F.linear(x, w[0]), "weight has shape (16,)"),
+        (lambda x, w, b: F.linear(x[0], w, b[None]), "bias has shape (1, 8)"),
         (lambda x, w, b: x[..., :8] @ w, None),
         (lambda x, w, b: x @ x.mT, None),
     ],

@@ -3,6 +3,7 @@
 import torch
 
 from opir.providers import cuda, triton
+from opir.providers.cuda import parts
 from tests.providers.cases import CASES, MORE_CASES, build
 
 
@@ -18,17 +19,17 @@ def plans(provider):
 def cuda_source(plan, aligned=True):
     from opir.providers.cuda import rows
 
-    code = tuple(dict.fromkeys(cuda.PROVIDER.stages[op].code for op in plan.program.ops))
+    code = parts.stages_of(plan.program.ops, cuda.PROVIDER.stages)
     return rows.source(plan.program, rows.choose_geometry(plan), aligned, code)
 
 
 def skeleton_source(plan, arch, aligned):
-    from opir.providers.cuda import decode, matvec
+    from opir.providers.cuda import attention, matvec
 
-    code = tuple(dict.fromkeys(cuda.PROVIDER.stages[op].code for op in plan.ops))
+    code = parts.stages_of(plan.ops, cuda.PROVIDER.stages)
     if plan.skeleton == "matvec":
         return matvec.source(plan.program, matvec.choose_tiling(plan.program), aligned, code)
-    return decode.source(plan.program, decode.choose_tiling(plan, arch)[0], aligned, code)
+    return attention.source(plan.program, attention.choose_tiling(plan, arch)[0], aligned, code)
 
 
 def triton_ptx(plan, arch):
@@ -40,7 +41,7 @@ def triton_ptx(plan, arch):
     from opir.providers.triton import rows
 
     program, geometry = plan.program, rows.choose_geometry(plan)
-    function = rows.kernel(program, geometry, arch, tuple(triton.PROVIDER.stages[op].code for op in program.ops))
+    function = rows.kernel(program, geometry, arch, tuple(triton.PROVIDER.stages[op] for op in program.ops))
     names = {
         "float16": "fp16",
         "bfloat16": "bf16",

@@ -4,14 +4,21 @@ import torch
 
 from opir import ir
 from opir.ir import ops
-from opir.ir.composition import op_of
+from opir.ir.fused import op_of
+from opir.ir.group import Group, Member, Port
 from opir.ir.ops.attention import cached_attention
-from opir.ir.recipe import Recipe
 from tests.helpers import outputs
 
 
 def joined(members, links=(), shared=()):
-    return op_of(Recipe(tuple(members), frozenset(links), frozenset(shared)))
+    sources = {slot: Port(*port) for slot, port in links} | dict(shared)
+
+    def member(number, op):
+        return Member(
+            op, tuple((name, sources[number, name]) for name in op.signature.names if (number, name) in sources)
+        )
+
+    return op_of(Group(tuple(map(member, range(len(members)), members))))
 
 
 def _fan(norm, count, *after):

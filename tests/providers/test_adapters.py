@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 import opir
 from opir import ir
-from opir.ir import ops, plugins, registry
+from opir.dispatch import plugins, table
+from opir.ir import ops, registry
 from opir.providers.adapters import _common, flashinfer, liger, vllm
 from tests.helpers import DEVICE, assert_identical, randn
 
@@ -119,11 +120,11 @@ def adapters(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", FlashInfer())
     for name in liger._MODULES:
         monkeypatch.setitem(sys.modules, f"liger_kernel.ops.{name}", Liger())
-    registry.forget_orders()
+    table.forget_orders()
     yield
     liger._forward.cache_clear()
     flashinfer._library.cache_clear()
-    registry.forget_orders()
+    table.forget_orders()
 
 
 @pytest.mark.parametrize(("provider", "count"), [("liger", 4), ("flashinfer", 2), ("vllm", 5)])

@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import opir
-from opir.ir import ops, priority_file
+from opir.dispatch import priority_file
+from opir.ir import ops
 from opir.layers import RotaryEmbedding
 from tests.helpers import assert_identical
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import opir
 from opir import ir
-from opir.ir import ops, priority
+from opir.dispatch import priority
+from opir.ir import ops
 from opir.tools.cli import main
 from opir.tools.explain import Explainer
 from opir.tools.tune import clocks, ranking, search

@@ -1,12 +1,9 @@
 """The built-in ops."""
 
-from opir.ir import cuts as _cuts
 from opir.ir import registry as _registry
-from opir.ir import sharding as _sharding
 from opir.ir.ops import backward as _backward  # noqa: F401
 from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
 from opir.ir.ops.attention import attention
-from opir.ir.ops.attention import cached_attention as _cached_attention
 from opir.ir.ops.linear import linear, residual_add, scaled_linear
 from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
@@ -28,6 +25,3 @@ __all__ = [
     "static_quant",
 ]
 _registry.seal()
-_registry.may_give_way(attention, _cached_attention, linear, residual_add, scaled_linear)
-_cuts.batched(attention, ("query", "key", "value"), dims=2)
-_sharding.LEFT_TO_PYTORCH.add(linear)

@@ -1,14 +1,18 @@
 """Gated activations."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from opir.errors import ArgumentError
-from opir.ir.op import Rowwise, register_op
+from opir.ir.op import register_op
+from opir.ir.operands import CallStage, Rows, Value, halves_of
 from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty
+from opir.ir.roles import Rowwise
 
-_GATED = Rowwise(("gate", "up"), span=1)
+_GATED = Rowwise(("gate", "up"), span=1, halves=True)
 
 
 def halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -18,7 +22,7 @@ def halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return gate[..., :width], gate[..., width:]
 
 
-@register_op(rowwise=_GATED)
+@register_op(role=_GATED)
 def silu_and_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """SiLU of `gate`, times `up`. Without `up`, the two are the halves of `gate`'s last dimension.
 
@@ -28,11 +32,26 @@ def silu_and_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
     return F.silu(gate) * up
 
 
-@register_op(rowwise=_GATED)
+@register_op(role=_GATED)
 def gelu_and_mul(gate: Tensor, up: Tensor | None = None, approximate: str = "none") -> Tensor:
     """As `silu_and_mul`, with GELU: exact, or with `approximate="tanh"`."""
     gate, up = halves(gate, up)
     return F.gelu(gate, approximate=approximate) * up
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+silu_and_mul.register_pattern(lambda gate, up: F.silu(gate) * up)
+silu_and_mul.register_pattern(lambda gate, up: gate * gate.sigmoid() * up)
+gelu_and_mul.register_pattern(lambda gate, up, approximate: F.gelu(gate, approximate=approximate) * up)
+gelu_and_mul.register_pattern(lambda gate, up: _tanh_gelu(gate) * up, fixed={"approximate": "tanh"})
+
+
+@gelu_and_mul.register_form
+def _(stage: CallStage, gate: Rows, up: Rows | None, approximate: str) -> Value:
+    return stage(*(halves_of(gate) if up is None else (gate, up)), approximate == "tanh")[0]
 
 
 @silu_and_mul.register_fake

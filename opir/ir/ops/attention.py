@@ -10,11 +10,34 @@ from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir.op import register_op
 from opir.ir.ops._common import aligned, allow_for_cancellation, check_one_device, check_rows, empty
+from opir.ir.roles import Attention, Kind
 
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+_MASK = {"mask": Kind.PER_ELEMENT}
 
 
-@register_op
+@register_op(role=Attention(kinds=_MASK), inplace=(None, "key_cache", "value_cache"))
+def cached_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    index: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`attention` over the caches with `key` and `value` put at the tokens `index`; and those new caches.
+
+    The passes make it from `attention` and the writes before it, where a kernel updates the caches in place. An
+    index outside the caches is an error, but for a GPU kernel, which cannot raise: it writes nothing and gives NaN.
+    """
+    keys, values = key_cache.clone(), value_cache.clone()
+    keys[:, :, index], values[:, :, index] = key, value
+    return attention.native(query, keys, values, mask, False, scale), keys, values
+
+
+@register_op(role=Attention(cached=cached_attention, kinds=_MASK))
 def attention(
     query: Tensor,
     key: Tensor,
@@ -82,27 +105,6 @@ def _before_ampere(device: torch.device) -> bool:
 
 def _repeated(heads: Tensor, times: int) -> Tensor:
     return heads[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
-
-
-@register_op(inplace=(None, "key_cache", "value_cache"))
-def cached_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    index: Tensor,
-    mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`attention` over the caches with `key` and `value` put at the tokens `index`; and those new caches.
-
-    The passes make it from `attention` and the writes before it, where a kernel updates the caches in place. An
-    index outside the caches is an error, but for a GPU kernel, which cannot raise: it writes nothing and gives NaN.
-    """
-    keys, values = key_cache.clone(), value_cache.clone()
-    keys[:, :, index], values[:, :, index] = key, value
-    return attention.native(query, keys, values, mask, False, scale), keys, values
 
 
 attention.register_fake(lambda query, key, value, *_: empty(query, width=value.shape[-1]))

@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opir.ir import registry
-from opir.ir.gradients import Derivative
-from opir.ir.op import Op, Rowwise, register_op
+from opir.dispatch.arguments import Args
+from opir.ir.definition import Derivative
+from opir.ir.op import Op, register_op
+from opir.ir.operands import CallStage, Rows
 from opir.ir.ops._common import allow_for_cancellation, check_alike, check_one_device, widen
 from opir.ir.ops.activation import gelu_and_mul, halves, silu_and_mul
-from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
-from opir.ir.ops.rotary import apply_rotary, partners
-from opir.ir.signature import Args
+from opir.ir.ops.norm import fused_add_rms_norm, rms_norm, weighting
+from opir.ir.ops.rotary import apply_rotary, partners, rotary_form
+from opir.ir.roles import Kind, Rowwise
 
 
-@register_op(rowwise=Rowwise(("x", "grad", "residual_grad")))
+@register_op(role=Rowwise(("x", "grad", "residual_grad"), kinds={"weight": Kind.PER_COLUMN}))
 def rms_norm_backward(
     x: Tensor,
     grad: Tensor,
@@ -47,7 +48,7 @@ def rms_norm_backward(
 _GATED = Rowwise(("gate", "up", "grad"), span=1)
 
 
-@register_op(rowwise=_GATED)
+@register_op(role=_GATED)
 def silu_and_mul_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of `gate` and `up`, in fp32 and rounded once."""
     wide = widen(gate)
@@ -55,7 +56,7 @@ def silu_and_mul_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tenso
     return _gated(gate, up, grad, share, share * (1 - share))
 
 
-@register_op(rowwise=_GATED)
+@register_op(role=_GATED)
 def gelu_and_mul_backward(gate: Tensor, up: Tensor, grad: Tensor, approximate: str = "none") -> tuple[Tensor, Tensor]:
     """As `silu_and_mul_backward`."""
     wide = widen(gate)
@@ -74,12 +75,25 @@ def _gated(gate: Tensor, up: Tensor, grad: Tensor, share: Tensor, slope: Tensor)
     return (given * up * (share + wide * slope)).to(gate.dtype), (given * (wide * share)).to(gate.dtype)
 
 
-@register_op(rowwise=Rowwise("grad"))
+@register_op(role=Rowwise("grad", kinds={"cos": Kind.PER_ELEMENT, "sin": Kind.PER_ELEMENT}))
 def apply_rotary_backward(grad: Tensor, cos: Tensor, sin: Tensor, is_neox: bool = True) -> Tensor:
     """The gradient of `x`: the transposed rotation, each product rounded."""
     size = cos.shape[-1]
     turned = (grad[..., :size] * cos - partners(grad[..., :size] * sin, is_neox)).to(grad.dtype)
     return turned if size == grad.shape[-1] else torch.cat([turned, grad[..., size:]], -1)
+
+
+apply_rotary_backward.register_form(rotary_form)
+gelu_and_mul_backward.register_form(lambda stage, *args: stage(*args[:3], args[3] == "tanh"))
+
+
+@rms_norm_backward.register_form
+def _(stage: CallStage, x: Rows, grad: Rows, weight: Any, epsilon: float, residual_grad: Any, *rest: Any) -> Any:
+    terms, (offset, in_fp32) = rest[0], weighting(*rest[1:])
+    wide = in_fp32 or (weight is not None and weight.dtype != x.dtype)
+    results = [(x.dtype, 1), (torch.float32 if wide else x.dtype, 1)]
+    by_x, shares = stage(x, grad, weight, float(epsilon), residual_grad, offset, in_fp32, results=results)
+    return by_x, shares if terms and weight is not None else None
 
 
 def _dense(grad: Tensor) -> Tensor:
@@ -156,4 +170,3 @@ def _(*args: Any, **kwargs: Any) -> Args:
 
 
 allow_for_cancellation(rms_norm_backward)
-registry.may_give_way(rms_norm_backward, silu_and_mul_backward, gelu_and_mul_backward, apply_rotary_backward)

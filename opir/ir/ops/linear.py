@@ -9,7 +9,8 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError
-from opir.ir.op import Rowwise, register_op
+from opir.ir import formats
+from opir.ir.op import register_op
 from opir.ir.ops._common import (
     FLOATS,
     aligned,
@@ -20,15 +21,20 @@ from opir.ir.ops._common import (
     empty,
 )
 from opir.ir.ops.quant import FP8, dynamic_quant
+from opir.ir.roles import Kind, Product, Rowwise
 
 
-@register_op
+@register_op(role=Product(format=formats.DENSE, kinds={"bias": Kind.PER_COLUMN}), lift=True)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, all of one dtype. The products and the bias are summed in fp32 and rounded once."""
     return F.linear(x, weight, bias)
 
 
-@register_op
+linear.register_pattern(lambda x, weight: x @ weight.mT if weight.dim() == 2 else None)
+_SCALES = {"x_scale": Kind.PER_ROW, "weight_scale": Kind.PER_COLUMN, "bias": Kind.PER_COLUMN}
+
+
+@register_op(role=Product(format=formats.FP8, x_scale="x_scale", kinds=_SCALES))
 def scaled_linear(
     x: Tensor,
     x_scale: Tensor,
@@ -49,7 +55,7 @@ def scaled_linear(
     given = (x, x_scale, weight, weight_scale, bias)
     differentiated = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in given)
     if wide == torch.float64 or differentiated or not _suits_tensor_cores(rows, weight):
-        sums = rows.to(wide) @ weight.to(wide).t()
+        sums = rows.to(wide) @ formats.FP8.dequantise(weight).to(wide).t()
     elif dtype != torch.bfloat16:
         one = by_row.new_ones(())
         sums = _torch.scaled_mm(rows.contiguous(), weight.t(), one, one, out_dtype=torch.float32)
@@ -74,12 +80,13 @@ def _suits_tensor_cores(rows: Tensor, weight: Tensor) -> bool:
     return all(n % 16 == 0 for n in (*weight.shape, weight.storage_offset(), rows.storage_offset()))
 
 
-@register_op(rowwise=Rowwise(("x", "residual"), span=1))
+@register_op(role=Rowwise(("x", "residual"), span=1))
 def residual_add(x: Tensor, residual: Tensor) -> Tensor:
-    """`x + residual`, of one shape and dtype. As an op, it can share a launch with the `linear` before it."""
+    """`x + residual`, of one shape and dtype. As an op, it can share a launch with a product or a norm."""
     return x + residual
 
 
+residual_add.register_pattern(residual_add.native, where="in_launch")
 linear.register_fake(lambda x, weight, _: empty(x, width=weight.shape[0]))
 scaled_linear.register_fake(lambda x, _, weight, *rest: empty(x, rest[-1], weight.shape[0]))
 residual_add.register_fake(lambda x, _: empty(x))

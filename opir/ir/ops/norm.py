@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opir.dispatch.impl import Reject
 from opir.errors import ArgumentError
-from opir.ir.op import Rowwise, register_op
+from opir.ir.op import register_op
+from opir.ir.operands import CallStage
 from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty, widen
+from opir.ir.roles import Kind, Rowwise
 
 
-@register_op(rowwise=Rowwise("x"))
+@register_op(role=Rowwise("x", kinds={"weight": Kind.PER_COLUMN}))
 def rms_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -38,7 +41,7 @@ def rms_norm(
     return (normed * (weight + weight_offset if weight_offset else weight)).to(x.dtype)
 
 
-@register_op(rowwise=Rowwise(("x", "residual")))
+@register_op(role=Rowwise(("x", "residual"), kinds={"weight": Kind.PER_COLUMN}))
 def fused_add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -53,6 +56,36 @@ def fused_add_rms_norm(
     total = x + residual
     options = {"weight_offset": weight_offset, "multiply_in_fp32": multiply_in_fp32}
     return rms_norm.native(total, weight, epsilon, variance_size, **options), total
+
+
+@fused_add_rms_norm.register_pattern
+def _(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None,
+    weight_offset: float,
+    multiply_in_fp32: bool,
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    options = {"weight_offset": weight_offset, "multiply_in_fp32": multiply_in_fp32}
+    return rms_norm(total, weight, epsilon, variance_size, **options), total
+
+
+def weighting(weight_offset: float, multiply_in_fp32: bool) -> tuple[float | None, bool]:
+    """As the stages take them: with no offset, they add none."""
+    return float(weight_offset) or None, bool(multiply_in_fp32)
+
+
+@rms_norm.register_form
+@fused_add_rms_norm.register_form
+def _(stage: CallStage, *args: Any) -> Any:
+    *rows, weight, epsilon, variance_size, offset, in_fp32 = args
+    if variance_size is not None:
+        return Reject("does not take variance_size")
+    outputs = stage(*rows, weight, float(epsilon), *weighting(offset, in_fp32))
+    return outputs if len(outputs) > 1 else outputs[0]
 
 
 rms_norm.register_fake(lambda x, *_: empty(x))

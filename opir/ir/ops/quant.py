@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opir.dispatch.impl import Reject
 from opir.errors import ArgumentError
-from opir.ir.op import Rowwise, register_op
+from opir.ir.op import register_op
+from opir.ir.operands import CallStage, Rows
 from opir.ir.ops._common import FLOATS, check_one_device, check_rows, empty, widen
+from opir.ir.roles import Kind, Rowwise
 
 FP8 = torch.float8_e4m3fn
 LARGEST = {FP8: 448, torch.int8: 127}
@@ -27,7 +30,7 @@ def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     return (largest / largest.new_full((), LARGEST[dtype])).clamp(min=SMALLEST_SCALE)
 
 
-@register_op(rowwise=Rowwise("x", span=1, epilogue=True))
+@register_op(role=Rowwise("x", span=1, epilogue=True, quantises=True, kinds={"scale": Kind.NUMBER}))
 def static_quant(x: Tensor, scale: Tensor, dtype: torch.dtype = FP8) -> Tensor:
     """`x / scale` in fp32, rounded to the nearest even value of `dtype`, saturating. `scale` holds one number.
 
@@ -36,7 +39,7 @@ def static_quant(x: Tensor, scale: Tensor, dtype: torch.dtype = FP8) -> Tensor:
     return _saturate(widen(x) / widen(scale).reshape(()), dtype)
 
 
-@register_op(rowwise=Rowwise("x", span="group_size", epilogue=True))
+@register_op(role=Rowwise("x", span="group_size", epilogue=True, quantises=True, kinds={"scale_ub": Kind.NUMBER}))
 def dynamic_quant(
     x: Tensor, dtype: torch.dtype = FP8, group_size: int | None = None, scale_ub: Tensor | float | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -52,6 +55,15 @@ def dynamic_quant(
         largest = largest.clamp(max=widen(scale_ub).reshape(()) if isinstance(scale_ub, Tensor) else scale_ub)
     scale = _scale_for(largest, dtype)
     return _saturate(groups / scale[..., None], dtype).flatten(-2), scale
+
+
+@dynamic_quant.register_form
+def _(stage: CallStage, x: Rows, dtype: torch.dtype, group: int | None, scale_ub: Rows | None) -> Any:
+    if group not in (None, 8, 16, 32, 64, 128, 256):
+        if group != x.shape[-1]:
+            return Reject(f"takes groups of a power of two from 8 to 256 columns, not {group}")
+        group = None
+    return stage(x, group, scale_ub and scale_ub.scalar(), LARGEST[dtype], results=[(dtype, 1), (torch.float32, group)])
 
 
 def scaled_fp8_quant(

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError
-from opir.ir.op import Rowwise, register_op
+from opir.ir.op import register_op
+from opir.ir.operands import CallStage, Rows, Value, check_lookup
 from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty, widen
+from opir.ir.roles import Kind, Lookup, Rowwise
 
 
 def partners(x: Tensor, is_neox: bool) -> Tensor:
@@ -26,17 +28,12 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
     return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
 
 
-def check_positions(positions: Tensor, rows: int) -> None:
-    """Raise unless every position is a row of the table. It reads the values, so it is for the CPU alone."""
-    inside = ((positions >= 0) & (positions < rows)).all()
-    message = "rotary_embedding: a position is outside cos_sin_cache. Pass a longer table, or smaller positions."
-    if _torch.dynamo_tracing() or _torch.is_fake(inside) or _torch.observed():
-        _torch.assert_later(inside, message)
-    elif not inside:
-        raise ArgumentError(f"{message} It has {rows} rows; they span {positions.min()} to {positions.max()}.")
+_BY_POSITION = {"cos_sin_cache": Lookup("positions")}
 
 
-@register_op(rowwise=Rowwise(("query", "key"), span="head_size", epilogue=True), inplace=("query", "key"))
+@register_op(
+    role=Rowwise(("query", "key"), span="head_size", epilogue=True, kinds=_BY_POSITION), inplace=("query", "key")
+)
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -50,7 +47,7 @@ def rotary_embedding(
     """
     rows = cos_sin_cache.shape[0]
     if positions.device.type == "cpu":
-        check_positions(positions, rows)
+        check_lookup("rotary_embedding", "positions", positions, "cos_sin_cache", rows)
     clamped = positions.clamp(0, rows - 1)
     angles = torch.where((clamped == positions)[..., None], widen(cos_sin_cache[clamped]), float("nan"))
     cos, sin = (
@@ -65,7 +62,7 @@ def rotary_embedding(
     return turn(query), None if key is None else turn(key)
 
 
-@register_op(rowwise=Rowwise("x", epilogue=True))
+@register_op(role=Rowwise("x", epilogue=True, kinds={"cos": Kind.PER_ELEMENT, "sin": Kind.PER_ELEMENT}))
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool = True) -> Tensor:
     """`x * cos + rotate_half(x) * sin`, each product rounded, as transformers computes it. It has `x`'s dtype.
 
@@ -73,6 +70,24 @@ def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool = True) -> T
     its other columns pass through.
     """
     return _rotate(x, cos, sin, is_neox)
+
+
+@rotary_embedding.register_form
+def _(stage: CallStage, positions: Rows, query: Rows, key: Any, head_size: int, table: Rows, is_neox: bool) -> Any:
+    size, index = table.shape[-1], positions.per_row(len(positions.shape) + 2)
+    angles = table.looked_up(index).repeated(1 if is_neox else 2)
+    cos, sin = angles.columns(0, size // 2), angles.columns(size // 2, size // 2)
+
+    def turn(x: Rows) -> Value:
+        heads = x if len(x.shape) == len(index.shape) else x.split_last(head_size)
+        return stage(heads, cos, sin, size, bool(is_neox), results=[(x.dtype, 1)], shuffles=True)[0].reshape(x.shape)
+
+    return turn(query), key and turn(key)
+
+
+@apply_rotary.register_form
+def rotary_form(stage: CallStage, x: Rows, cos: Rows, sin: Rows, is_neox: bool) -> Value:
+    return stage(x, cos.repeated(1), sin.repeated(1), cos.shape[-1], bool(is_neox), shuffles=True)[0]
 
 
 rotary_embedding.register_fake(lambda _, query, key, *rest: (empty(query), None if key is None else empty(key)))

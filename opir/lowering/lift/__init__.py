@@ -1,33 +1,32 @@
 """Lifting: finding ops in plain PyTorch, by structure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import fx
+from torch.fx import Node
 
+from opir.dispatch import plugins
+from opir.ir import Op, Reject
 from opir.lowering.lift.attention import attention_rules, drop_repeated_heads
-from opir.lowering.lift.gated import lift_gated_activation
-from opir.lowering.lift.linear import lift_linear
-from opir.lowering.lift.norm import lift_builtin_norm, lift_residual_add, lift_written_norm
+from opir.lowering.lift.norm import lift_builtin_norm, lift_written_norm
+from opir.lowering.lift.patterns import Patterns
 from opir.lowering.lift.rotary import lift_rotary
 from opir.lowering.lift.tables import share_tables
 from opir.lowering.report import Report
-from opir.lowering.rewrite import RewritePass, rewrite
+from opir.lowering.rewrite import Replace, RewritePass, rewrite
 from opir.lowering.selection import PrioritySource
 from opir.lowering.views import read_sizes_from_inputs
 
 
-class LiftPass(RewritePass):
-    """Replaces RMS norms, the residual add before them, gated activations, linears, rotary and attention with ops."""
+def lift_pattern(node: Node) -> Iterator[Replace | Reject]:
+    """Lifts any op that has a pattern. `LiftPass` runs it backwards, so that it meets the largest pattern first."""
+    return Patterns(lambda pattern, _: pattern.where != "in_launch").lift_pattern(node)
 
-    rules = (
-        lift_written_norm,
-        lift_builtin_norm,
-        lift_residual_add,
-        lift_gated_activation,
-        lift_linear,
-        lift_rotary,
-        drop_repeated_heads,
-    )
+
+class LiftPass(RewritePass):
+    """Replaces plain PyTorch with ops: those that have patterns, and those that need a rule of their own."""
+
+    rules = (lift_pattern, lift_written_norm, lift_builtin_norm, lift_rotary, drop_repeated_heads)
 
     _source: PrioritySource | None = None
 
@@ -35,10 +34,19 @@ class LiftPass(RewritePass):
         self._source = _source
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
-        rules = [*self.rules, *attention_rules(graphs)]
+        plugins.load_installed()  # nothing names a plugin that brings patterns
+        rules = [*(rule for rule in self.rules if rule is not lift_pattern), *attention_rules(graphs)]
         # A strict list is about the ops that a model calls, and must not fail on its plain PyTorch.
-        with (self._source or PrioritySource()).selecting() as selector:
+        with (self._source or PrioritySource()).selecting(with_patterns=True) as selector:
+            wanted = {"anywhere", "after_product"} if lift_pattern in self.rules else set()
+            # A pattern that calls an op may need the rules to have lifted that one.
+            plain, on_ops = (
+                Patterns(lambda p, kinds, n=n: p.where in wanted and any(isinstance(k, Op) for k in kinds) == n)  # type: ignore[misc]
+                for n in (False, True)
+            )
             for graph in graphs:
                 read_sizes_from_inputs(graph)
+                rewrite(graph, (plain.lift_pattern,), report, selector.require_provider, backwards=True)
                 rewrite(graph, rules, report, selector.require_provider)
+                rewrite(graph, (on_ops.lift_pattern,), report, selector.require_provider, backwards=True)
                 share_tables(graph, report)

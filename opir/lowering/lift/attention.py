@@ -14,12 +14,12 @@ from torch.fx.node import map_arg
 from opir import _torch
 from opir.ir import Reject, ops
 from opir.ir.ops.attention import fused_kernels_take, takes_grouped_heads
+from opir.lowering.canonical import HALVES, canonical, dtype
 from opir.lowering.effects import Effects, function_name
 from opir.lowering.lift import masks
-from opir.lowering.lift.linear import product_obstacle
+from opir.lowering.lift.patterns import obstacle
 from opir.lowering.nodes import Call, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace, Rule
-from opir.lowering.spelling import HALVES, dtype, spell
 from opir.lowering.views import is_reshape, is_slicing, permutation
 
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
@@ -34,7 +34,7 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
     picked = picked or any("sdpa_kernel" in name or "_set_sdp_" in name for name in names)
 
     def lift_attention(node: Node) -> Replace | Reject | None:
-        kind, *operands = spell(node)
+        kind, *operands = canonical(node)
         if kind != "attention":
             return None
         return Reject("sdpa_kernel picks the kernel") if picked else _lifted(node, *operands[:-1])
@@ -44,7 +44,7 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
 
     def drop_causal_mask(node: Node) -> Replace | Reject | None:
         """It needs no op, so it also serves where a gradient is needed."""
-        kind, *operands = spell(node)
+        kind, *operands = canonical(node)
         if kind != "attention" or picked:
             return None
         q, k, v, mask, dropout, causal, scale, grouped = operands
@@ -96,8 +96,8 @@ def _lifted(
 ) -> Replace | Reject:
     if number(dropout) != 0:
         return Reject("it has dropout")
-    if reason := product_obstacle(node, q, k, v):
-        return Reject(reason)
+    if any(dtype(heads) != dtype(node) for heads in (q, k, v)):
+        return Reject(f"autocast casts an input to {dtype(node)}")
     query, keys, values = (value(operand).shape for operand in (q, k, v))
     if not len(query) == len(keys) == len(values) == 4:
         return Reject("the inputs are not of shape (batch, heads, tokens, size)")
@@ -107,7 +107,8 @@ def _lifted(
         return Reject("is_causal or the scale is not a constant")
     if mask is not None and (causal or value(mask).dim() < 2 or dtype(mask) not in (torch.bool, dtype(q))):
         return Reject("the mask has another dtype or under two dimensions, or comes with is_causal")
-    return Replace([], [node], ops.attention, (q, k, v, mask, causal, number(scale)))
+    call = Call(node, ops.attention, (q, k, v, mask, causal, number(scale)))
+    return Reject(reason) if (reason := obstacle(call)) else Replace([], [node], call.op, call.args)
 
 
 @attrs.frozen
@@ -175,10 +176,10 @@ def _keeps_whole(index: Any, dim: int) -> bool:
 
 def _repeat(node: Any, dim: int) -> list[Node] | None:
     """The nodes from `node` up to its source, if it has each of the source's entries along `dim` several times."""
-    kind, *operands = spell(node)
+    kind, *operands = canonical(node)
     if kind == "repeat_interleave":
         source, times, along, _ = operands
-        return [node, source] if tensor(times) is None and along in (dim, dim - 4) else None
+        return [node, source] if tensor(times) is None and along == dim - 4 else None
     if _broadcasts(node, dim):
         return [node, node.args[0]]
     # A new dimension behind `dim` is broadcast, and then merged with it.

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from opir import _torch
+from opir.lowering.canonical import widened
 from opir.lowering.nodes import same_shape, value
-from opir.lowering.spelling import widened
 from opir.lowering.views import viewed
 
 _MOST_VIEWS = 32

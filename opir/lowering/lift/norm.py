@@ -8,10 +8,9 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import Reject, ops
-from opir.lowering.effects import function_name
-from opir.lowering.nodes import Call, number, same_shape, tensor, value
+from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, only_reader, other_operand
+from opir.lowering.nodes import number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
-from opir.lowering.spelling import LIFTED_DTYPES, Match, dtype, only_reader, other_operand, spell
 
 
 def lift_written_norm(node: Node) -> Replace | Reject | None:
@@ -23,7 +22,7 @@ def lift_written_norm(node: Node) -> Replace | Reject | None:
     scaled, radicand = found
     mean, epsilon = radicand, 0.0
     if terms := match.take(radicand, "add"):
-        mean, epsilon = terms if spell(terms[0])[0] in ("mean", "div") else terms[::-1]
+        mean, epsilon = terms if canonical(terms[0])[0] in ("mean", "div") else terms[::-1]
     total, count = match.take(mean, "div") or (mean, None)
     reduced = match.take(total, "mean" if count is None else "sum")
     power = match.take(reduced[0], "pow") if reduced else None
@@ -34,11 +33,9 @@ def lift_written_norm(node: Node) -> Replace | Reject | None:
     if match.before_widening(scaled) is not x:
         return None
 
-    rank = value(x).dim()
     if number(exponent) != 2:
         return Reject(f"the exponent is {value(exponent)}, not 2")
-    dims = list(dims) if isinstance(dims, list | tuple) else [dims]
-    if dims not in ([-1], [rank - 1]) or not keepdim:
+    if dims != -1 or not keepdim:
         return Reject("the mean is not over the last dimension alone, with keepdim")
     if count is not None and (tensor(count) is not None or not _torch.certainly(value(count) == value(x).shape[-1])):
         return Reject("the sum is not divided by the width")
@@ -46,7 +43,7 @@ def lift_written_norm(node: Node) -> Replace | Reject | None:
         return Reject("epsilon is not a number")
     if dtype(base) != torch.float32:
         return Reject(f"the statistics are computed in {dtype(base)}, and rms_norm computes them in float32")
-    statistics = [taken for taken in match.nodes[1:] if spell(taken)[0] != "cast"]
+    statistics = [taken for taken in match.nodes[1:] if canonical(taken)[0] != "cast"]
     if any(len(taken.users) > 1 for taken in statistics):
         return Reject("the statistics are also read elsewhere")
     return _with_weight(match, node, x, base, number(epsilon))
@@ -54,17 +51,15 @@ def lift_written_norm(node: Node) -> Replace | Reject | None:
 
 def _scaled_by_inverse_root(node: Node, match: Match) -> tuple[Node, Node] | None:
     """`(x, v)`, if `node` is `x / sqrt(v)` in some spelling."""
-    if spell(node)[0] not in ("mul", "div"):
-        return None
-    for pattern in (
-        ("mul", "x", ("rsqrt", "v")),
-        ("div", "x", ("sqrt", "v")),
-        ("mul", "x", ("reciprocal", ("sqrt", "v"))),
-    ):
-        trial, found = Match(), dict[str, Any]()
-        if trial.fits(node, pattern, found) and tensor(found["x"]) is not None:
-            match.nodes += trial.nodes[1:] if trial.nodes[0] is node else trial.nodes
-            return found["x"], found["v"]
+    kind, *operands = canonical(node)
+    for x, factor in (operands, operands[::-1]) if kind == "mul" else [operands] if kind == "div" else ():
+        for steps in (("rsqrt",), ("reciprocal", "sqrt")) if kind == "mul" else (("sqrt",),):
+            trial, inner = Match(), [factor]
+            for step in steps:
+                inner = inner and (trial.take(inner[0], step) or [])
+            if inner and tensor(x) is not None:
+                match.nodes += trial.nodes
+                return x, inner[0]
     return None
 
 
@@ -73,7 +68,7 @@ def _with_weight(match: Match, normed: Node, x: Node, widened: Node, epsilon: fl
     chain, weights = [normed], dict[int, Node]()
     while (reader := only_reader(chain[-1])) is not None:
         factor = other_operand(reader, "mul", chain[-1])
-        if spell(reader) != ("cast", chain[-1]):
+        if canonical(reader) != ("cast", chain[-1]):
             if weights or tensor(factor) is None or not _is_one_row(value(factor).shape, value(x).shape):
                 break
             if dtype(factor) not in LIFTED_DTYPES:
@@ -108,7 +103,7 @@ def _is_one_row(shape: torch.Size, rows: torch.Size) -> bool:
 def _weight(match: Match, weight: Node, in_fp32: bool, x_dtype: torch.dtype | None) -> tuple[Node, dict[str, Any]]:
     """The tensor behind `weight`, and the options that make `rms_norm` multiply by the same values."""
     offset = 0.0
-    kind, *terms = spell(weight)
+    kind, *terms = canonical(weight)
     if kind == "add" and (dtype(weight) == torch.float32 or not in_fp32):
         for inner, added in (terms, terms[::-1]):
             if dtype(inner) == dtype(weight) and tensor(added) is None and (found := number(added)) is not None:
@@ -123,7 +118,7 @@ def _weight(match: Match, weight: Node, in_fp32: bool, x_dtype: torch.dtype | No
 
 def lift_builtin_norm(node: Node) -> Replace | Reject | None:
     """`F.rms_norm` and `nn.RMSNorm`, which round once."""
-    kind, *operands = spell(node)
+    kind, *operands = canonical(node)
     if kind != "rms_norm":
         return None
     x, shape, weight, epsilon = operands
@@ -133,24 +128,3 @@ def lift_builtin_norm(node: Node) -> Replace | Reject | None:
         return Reject(f"the input is {dtype(x)}")
     epsilon = torch.finfo(torch.float32).eps if epsilon is None else number(epsilon)
     return Replace([], [node], functools.partial(ops.rms_norm, multiply_in_fp32=True), (x, weight, epsilon))
-
-
-def lift_residual_add(node: Node) -> Replace | Reject | None:
-    """`rms_norm(x + residual)` becomes one op, which also returns the sum."""
-    norm = Call.of(node)
-    if norm is None or norm.op is not ops.rms_norm:
-        return None
-    total = norm["x"]
-    kind, *terms = spell(total)
-    if function_name(total) in ("iadd", "add_"):
-        return Reject("the add before the norm is in place")
-    if kind != "add" or any(tensor(term) is None for term in terms):
-        return None
-    if any(dtype(term) != dtype(total) or not same_shape(value(term).shape, value(total).shape) for term in terms):
-        return Reject("the add before the norm broadcasts or changes the dtype")
-
-    def build(*args: Any) -> Any:
-        both = ops.fused_add_rms_norm.torch_op(*args)
-        return both[0], both[1]
-
-    return Replace([], [node, total], build, (*terms, *norm.args[1:]))

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 
 from opir.ir import Reject, ops
+from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, holds, only_reader
 from opir.lowering.lift.columns import Columns, columns, width
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.rewrite import Replace
-from opir.lowering.spelling import LIFTED_DTYPES, Match, dtype, holds, only_reader, spell
 from opir.lowering.views import is_reshape, memory_order, same_view, viewed
 
 _NO_ROTATION = Reject("its signs or its pairs of columns are not those of a rotation")
@@ -34,10 +34,10 @@ class _Rotation:
 def lift_rotary(node: Node) -> Replace | Reject | None:
     """`x * cos + rotate_half(x) * sin`, or its halves computed apart; with the casts and other columns around it."""
     match = Match(node)
-    found = _whole(node, match) if spell(node)[0] in ("add", "sub") else _by_halves(node, match)
+    found = _whole(node, match) if canonical(node)[0] in ("add", "sub") else _by_halves(node, match)
     if not isinstance(found, _Rotation):
         return found
-    arithmetic = {dtype(taken) for taken in match.nodes if spell(taken)[0] in ("add", "sub", "mul")}
+    arithmetic = {dtype(taken) for taken in match.nodes if canonical(taken)[0] in ("add", "sub", "mul")}
     if len(arithmetic) > 1 or not arithmetic <= set(LIFTED_DTYPES):
         return Reject(f"it computes in {' and '.join(sorted(map(str, arithmetic)))}")
     count = len(found.turning.picks) // (2 if found.half_tables else 1)
@@ -90,7 +90,7 @@ def _by_halves(node: Node, match: Match) -> _Rotation | Reject | None:
 
 def _readings(node: Node, match: Match) -> Iterator[tuple[Any, ...]]:
     """A sum of two products as `(sign, factor, factor)` twice, in every order of the terms and of their factors."""
-    kind, *terms = spell(node)
+    kind, *terms = canonical(node)
     if kind not in ("add", "sub"):
         return
     trial, products = Match(node), []
@@ -127,13 +127,13 @@ def _joined(node: Any, match: Match) -> tuple[list[Node], bool]:
     """The tensors whose columns `node` joins, and whether they follow one another. If not, two alternate."""
     stacked = is_reshape(node)
     joint = node.args[0] if stacked else node
-    kind, *operands = spell(joint)
+    kind, *operands = canonical(joint)
     if kind != ("stack" if stacked else "cat") or not isinstance(operands[0], list | tuple):
         return [], False
     (parts, dim), shape = operands, value(joint).shape
     if stacked and (len(parts) != 2 or len(shape) < 2 or not same_shape(value(node).shape[:-1], shape[:-2])):
         return [], False
-    if dim not in (-1, len(shape) - 1) or value(node).dim() != len(shape) - stacked:
+    if dim != -1 or value(node).dim() != len(shape) - stacked:
         return [], False
     match.nodes += [node, joint]
     return list(parts), not stacked
@@ -177,7 +177,7 @@ def _extended(node: Node, match: Match, found: _Rotation, computed: torch.dtype 
 def _continuation(node: Node) -> tuple[Node | None, list[Node]]:
     """The only reader of `node`, if it casts it or puts more columns behind it; and those columns."""
     reader = only_reader(node)
-    if spell(reader) == ("cast", node):
+    if canonical(reader) == ("cast", node):
         return reader, []
     parts, in_sequence = _joined(reader, Match())
     return (reader, parts[1:]) if in_sequence and parts[0] is node else (None, [])

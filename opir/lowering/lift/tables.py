@@ -1,4 +1,4 @@
-"""Sharing rotary's tables: where each layer prepares the same cos and sin again, the first one's serve all."""
+"""Sharing tables: where each layer prepares the same operand again, such as rotary's cos, the first one serves all."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from torch import fx
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opir.ir import ops
-from opir.ir.signature import tensors_in
+from opir.dispatch.arguments import tensors_in
+from opir.ir import Kind
+from opir.lowering.canonical import canonical
 from opir.lowering.effects import Effects, function_name, storages, switches_mode
 from opir.lowering.nodes import Call, described, source_line, tensor, value
 from opir.lowering.report import Note, Report
-from opir.lowering.spelling import spell
 from opir.lowering.views import is_view
 
 # Each gives the same values whenever its operands are the same and its result has the same dtype.
@@ -21,10 +21,11 @@ _PURE_NAMES = ("getitem", "expand", "repeat", "narrow", "chunk", "split", "unbin
 
 
 def share_tables(graph: fx.Graph, report: Report) -> None:
-    calls = [Call.of(node) for node in graph.find_nodes(op="call_function", target=ops.apply_rotary.torch_op)]
-    if not calls or report.at_limit:
+    calls = [(call, call.op.rowwise.kinds) for call in map(Call.of, graph.nodes) if call and call.op.rowwise]
+    operands = [call[name] for call, kinds in calls for name in kinds if kinds[name] is Kind.PER_ELEMENT]
+    if not operands or report.at_limit:
         return
-    tables = _computation([call[name] for call in calls if call for name in ("cos", "sin")])
+    tables = _computation(operands)
     returned = storages(graph.find_nodes(op="output")[0].all_input_nodes)
     effects = Effects(graph)
     first: dict[Any, Node] = {}
@@ -58,7 +59,7 @@ def _computation(pending: list[Node]) -> set[Node]:
         node = pending.pop()
         if node in found or getattr(tensor(node), "requires_grad", False) or not storages([node]):
             continue
-        if is_view(node) or spell(node)[0] in _PURE_KINDS or function_name(node) in _PURE_NAMES:
+        if is_view(node) or canonical(node)[0] in _PURE_KINDS or function_name(node) in _PURE_NAMES:
             found.add(node)
             pending += node.all_input_nodes
     return found

@@ -3,7 +3,7 @@
 import functools
 import importlib
 
-from opir.ir import plugins
+from opir.dispatch import plugins
 
 
 def _register(name: str) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opir.dispatch.impl import Verdict
 from opir.ir import Op, Reject
-from opir.ir.impl import Verdict
-from opir.providers.rows.provider import gpu_availability
+from opir.providers.skeletons.provider import gpu_availability
 
 DEVICE_TYPE = "cuda"
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opir.dispatch.impl import Verdict
 from opir.ir import Reject, ops
-from opir.ir.impl import Verdict
 from opir.providers.adapters import _common as needs
-from opir.providers.rows.flow import FLOATS
+from opir.providers.skeletons.flow import FLOATS
 
 _MAX_WIDTH = 65536
 _MODULES = ("rms_norm", "fused_add_rms_norm", "swiglu", "geglu")

@@ -1,22 +1,23 @@
 """The `cuda` provider: CUDA C++ stages in a generated kernel, compiled by NVRTC on first use."""
 
+import re
+
 import torch
 
+from opir.dispatch.impl import Verdict
 from opir.errors import RegistrationError
-from opir.ir import Op, Reject, ops, registry
-from opir.ir.impl import Verdict
-from opir.ir.ops import backward
-from opir.ir.ops.attention import cached_attention
-from opir.providers.cuda.parts import SOURCES, in_own_namespace
-from opir.providers.decode import DecodeKernels
-from opir.providers.matvec import MatvecKernels
-from opir.providers.rows.provider import RowProvider, Stage, architecture, gpu_availability
+from opir.ir import Attention, Op, Product, Reject, Rowwise, registry
+from opir.providers.cuda.parts import SOURCES, StageSource
+from opir.providers.skeletons.attention import DecodeKernels
+from opir.providers.skeletons.matvec import MatvecKernels
+from opir.providers.skeletons.provider import RowProvider, architecture, gpu_availability
 
 __all__ = ["register_stage"]
 
 
 class _Cuda(RowProvider):
     name = "cuda"
+    max_shuffled_width = 256
 
     def availability(self) -> Verdict:
         if not (gpu := gpu_availability()):
@@ -36,35 +37,30 @@ class _Cuda(RowProvider):
             return verdict
         return Reject(why) if (why := compiler.obstacle(architecture(device))) else True
 
+    def has_barrier(self, op: Op) -> bool:
+        return bool(re.search(r"__sync(?!warp)|__shared__|\bbar(rier)?\.", self.stages[op].text))
 
-PROVIDER = _Cuda()
+
+PROVIDER = _Cuda({Product: MatvecKernels, Attention: DecodeKernels})
 
 
 def register_stage(op: Op, source: str) -> None:
-    """Make `cuda` a provider of a rowwise op. `source` defines a C++ function named after the op."""
-    if not isinstance(source, str) or getattr(op, "name", "") not in source:
+    """Make `cuda` a provider of a rowwise op or a product. `source` defines a C++ function named after the op."""
+    name = op.signature.name if isinstance(op, Op) else ""
+    if not isinstance(source, str) or name not in source:
         raise RegistrationError(f"The stage of {op!r} must be C++ source that defines a function named after the op.")
-    PROVIDER.add_stage(op, Stage(in_own_namespace(op, source) if _is_users(op) else source))
+    PROVIDER.check_takes_stage(op, Rowwise, Product)
+    # Apart from the built-in stages, and from other users' helpers of the same names.
+    PROVIDER.add_stage(op, StageSource(f"namespace of_{name}::stage {{\n{source}\n}}", f"of_{name}::stage::{name}"))
 
 
-def _is_users(op: Op) -> bool:
-    """For anything else, `add_stage` raises, and nothing may have changed."""
-    return isinstance(op, Op) and not registry.is_built_in(op)
+def _add_built_in_stages() -> None:
+    """A file in `csrc/stages` serves each built-in op that it has a function for. Attention needs no stage."""
+    texts = [path.read_text() for path in (SOURCES / "stages").glob("*.cuh")]
+    defined = {name: text for text in texts for name in re.findall(r"INLINE auto (\w+)\(", text)}
+    for op in registry.all_ops():
+        if op.name in defined or isinstance(op.role, Attention):
+            PROVIDER.add_stage(op, StageSource(defined.get(op.name, ""), op.name))
 
 
-_GATED = ops.silu_and_mul, ops.gelu_and_mul, backward.silu_and_mul_backward, backward.gelu_and_mul_backward
-_ROTARY = ops.rotary_embedding, ops.apply_rotary, backward.apply_rotary_backward
-for _stage, _ops in (
-    (Stage(SOURCES / "norm.cuh"), (ops.rms_norm, ops.fused_add_rms_norm, backward.rms_norm_backward)),
-    (Stage(SOURCES / "activation.cuh"), _GATED),
-    (Stage(SOURCES / "linear.cuh"), (ops.residual_add,)),
-    (Stage(SOURCES / "quant.cuh"), (ops.static_quant, ops.dynamic_quant)),
-    (Stage(SOURCES / "rotary.cuh", max_width=256), _ROTARY),
-):
-    for _op in _ops:
-        PROVIDER.add_stage(_op, _stage)
-for _op in (ops.linear, ops.scaled_linear):
-    PROVIDER.stages[_op] = Stage(SOURCES / "linear.cuh")
-    PROVIDER.add_skeleton(_op, MatvecKernels)
-PROVIDER.add_skeleton(ops.attention, DecodeKernels)
-PROVIDER.add_skeleton(cached_attention, DecodeKernels)
+_add_built_in_stages()

@@ -3,33 +3,35 @@
 import functools
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 import attrs
 import torch
 
 from opir.ir import Op
+from opir.ir.operands import VECTOR
 from opir.providers.cuda import launch, parts
-from opir.providers.cuda.parts import TYPES, Geometry, PartWriter
-from opir.providers.matvec import MatvecPlan, MatvecProgram
-from opir.providers.rows import pdl
-from opir.providers.rows.plan import VECTOR
-from opir.providers.rows.provider import Launch, Stage, architecture
+from opir.providers.cuda.parts import TYPES, Geometry, PartWriter, Stages, StageSource
+from opir.providers.skeletons import pdl
+from opir.providers.skeletons.matvec import MatvecPlan, MatvecProgram
+from opir.providers.skeletons.provider import Launch, architecture
 
 
 @attrs.frozen
 class Tiling:
-    """A block has `warps`, and takes `tiles` of 8 output columns. A thread has `loads` in flight for each."""
+    """A `cluster` of blocks of `warps` takes `tiles` of 8 output columns. A thread has `loads` in flight for each."""
 
     warps: int
     loads: int
     tiles: int
+    cluster: int = 1
 
 
 def choose_tiling(program: MatvecProgram) -> Tiling:
     """Measured on an H100, in whole decode steps."""
-    spans, gated = math.ceil(program.depth * program.dtype.itemsize / 64), len(program.epilogues[0].matrices) == 2
+    spans, gated = math.ceil(program.k * program.dtype.itemsize / 64), len(program.epilogues[0].matrices) == 2
     tiles = sum(math.ceil(epilogue.width / VECTOR) for epilogue in program.epilogues)
+    if program.format.k_outer:
+        return _split_k(program, spans, tiles)
     most = 8
     if program.rows > 8:
         # The rows take twice the registers, and two tiles share their loads.
@@ -45,14 +47,26 @@ def choose_tiling(program: MatvecProgram) -> Tiling:
     return Tiling(min(most, math.ceil(spans / loads)), loads, 1 + paired)
 
 
-def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device) -> Launch:
+def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
+    matrices = len(program.epilogues[0].matrices)
+    cluster = next((n for n in (1, 2, 4) if n * tiles >= 1600 or 2 * n > spans), 8)
+    share = math.ceil(spans / cluster)
+    loads = 2 if share > 8 and matrices == 1 and program.rows <= 8 else 1
+    # Each warp leaves 256 bytes in shared memory for each row and matrix, and each row of a tile needs a thread.
+    most = min(8, (64 if program.prologue.calls else 128) // (program.rows * matrices))
+    steps = math.ceil(share / loads / most)
+    return Tiling(max(math.ceil(share / loads / steps), math.ceil(program.rows / cluster / 4)), loads, 8, cluster)
+
+
+def launcher(plan: MatvecPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
     program, tiling, arch = plan.program, choose_tiling(plan.program), architecture(device)
-    code = tuple(dict.fromkeys(stages[op].code for op in plan.ops))
+    code = parts.stages_of(plan.ops, stages)
     early, waiting = [
         launch.bind(
             lambda aligned: launch.load(source(program, tiling, aligned, code), program.name, arch, device.index),
             device.index,
-            blocks=sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues),
+            blocks=tiling.cluster
+            * sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues),
             threads=32 * tiling.warps,
             pdl=pdl.enabled(arch),
             slots=tuple(plan.slots),
@@ -66,12 +80,14 @@ def launcher(plan: MatvecPlan, stages: Mapping[Op, Stage], device: torch.device)
 
 
 @functools.cache
-def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: tuple[Path | str, ...]) -> str:
+def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages) -> str:
     """The whole translation unit. After the plan's integers comes whether to load the weights early."""
     threads, element = 32 * tiling.warps, TYPES[program.dtype]
     staged, (pointers, ints, floats) = bool(program.prologue.calls), program.counts
     shape = {
-        "DEPTH": program.depth,
+        "K": program.k,
+        "K_OUTER": program.format.k_outer,
+        "CLUSTER": tiling.cluster,
         "ROWS": program.rows,
         "WARPS": tiling.warps,
         "LOADS": tiling.loads,
@@ -82,19 +98,19 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: tuple[
         "STAGED": staged,
         "SCALED": len(program.prologue.taken) > 1,
     }
-    prologue = PartWriter(program.prologue, Geometry(threads, math.ceil(program.depth / VECTOR / threads)), aligned)
-    arguments = [f"a.n[{ints}]", prologue.closure(program.depth) if staged else prologue.row_pointer()]
+    prologue = PartWriter(program.prologue, Geometry(threads, math.ceil(program.k / VECTOR / threads)), aligned, stages)
+    arguments = [f"a.n[{ints}]", prologue.closure(program.k) if staged else prologue.row_pointer()]
     for epilogue in program.epilogues:
-        writer = PartWriter(epilogue.part, Geometry(1, 1, math.ceil(epilogue.width / VECTOR)), aligned)
+        writer = PartWriter(epilogue.part, Geometry(1, 1, math.ceil(epilogue.width / VECTOR)), aligned, stages)
         matrices = ", ".join(
             f"Matrix<{element}>{{({element}*)a.p[{m.pointer}] + a.n[{m.offset}], a.n[{m.stride}]}}"
             for m in epilogue.matrices
         )
         arguments.append(f"epilogue<{epilogue.width}>({{{matrices}}}, {writer.closure(epilogue.width)})")
     lines = [
-        *parts.preamble(stages, pointers, ints + 1, floats, "mma.cuh", "matvec.cuh"),
+        *parts.preamble(stages, pointers, ints + 1, floats, "mma.cuh", "formats.cuh", "cluster.cuh", "matvec.cuh"),
         parts.shape(element, shape),
-        parts.entry(program.name, threads),
-        "matrix_vector<Shape>(" + ",\n".join(arguments) + ");",
+        parts.entry(program.name, threads, tiling.cluster),
+        f"matrix_vector<Shape, {program.format.decoder}<{element}>>(" + ",\n".join(arguments) + ");",
     ]
     return "\n".join([*lines, "}", ""])

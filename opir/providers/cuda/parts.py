@@ -7,7 +7,8 @@ import attrs
 import torch
 
 from opir.ir import Op
-from opir.providers.rows.plan import VECTOR, Access, Part, Ref
+from opir.ir.operands import VECTOR
+from opir.providers.skeletons.plan import Access, Part, Ref
 
 SOURCES = Path(__file__).parent / "csrc"
 TYPES = {
@@ -20,19 +21,27 @@ TYPES = {
     torch.int32: "int",
     torch.int64: "long long",
 }
-_NAMESPACES: dict[Op, str] = {}
 
 
-def in_own_namespace(op: Op, source: str) -> str:
-    """A user's stage, kept apart from the built-in ones and from other users' helpers of the same names."""
-    _NAMESPACES[op] = f"stage::of_{op.signature.name}::stage"
-    return f"namespace of_{op.signature.name}::stage {{\n{source}\n}}"
+@attrs.frozen
+class StageSource:
+    """C++ that goes into the namespace `stage`, and the name of an op's function there."""
+
+    text: str
+    function: str
 
 
-def preamble(stages: Iterable[Path | str], pointers: int, ints: int, floats: int, *headers: str) -> Iterator[str]:
+Stages = tuple[tuple[Op, StageSource], ...]
+
+
+def stages_of(ops: Iterable[Op], registered: Mapping[Op, StageSource]) -> Stages:
+    return tuple((op, registered[op]) for op in ops)
+
+
+def preamble(stages: Stages, pointers: int, ints: int, floats: int, *headers: str) -> Iterator[str]:
     for header in ("values.cuh", "reduce.cuh", "memory.cuh", *headers):
         yield (SOURCES / header).read_text()
-    yield from ("namespace stage {", *(code.read_text() if isinstance(code, Path) else code for code in stages), "}")
+    yield from ("namespace stage {", *dict.fromkeys(source.text for _, source in stages), "}")
     yield f"struct Parameters {{ void* p[{pointers}]; long long n[{ints}]; {f'float f[{floats}];' * bool(floats)} }};"
 
 
@@ -42,7 +51,8 @@ def shape(element: str, constants: Mapping[str, int]) -> str:
     return f"using Index = unsigned; struct Shape {{ using T = {element}; static constexpr int {values}; }};"
 
 
-def entry(name: str, threads: int, attributes: str = "") -> str:
+def entry(name: str, threads: int, cluster: int = 1) -> str:
+    attributes = f"__cluster_dims__({cluster})" * (cluster > 1)
     head = f'extern "C" __global__ __launch_bounds__({threads}) {attributes}'
     return f"{head} void {name}(const __grid_constant__ Parameters a) {{"
 
@@ -71,19 +81,20 @@ class PartWriter:
     part: Part
     geometry: Geometry
     aligned: bool
+    sources: Stages
 
     def closure(self, width: int) -> str:
-        """The part as `part(team, live, prefetch)()(given...)`: find its places, then load, then run the stages."""
-        given = sum(ref.kind == "given" for call in self.part.calls for ref in call.operands)
+        """The part in its three phases: `part.prefetch(team, live, wanted).load().compute(accumulators...)`."""
+        given = sum(ref.kind == "accumulator" for call in self.part.calls for ref in call.operands)
         taken = ", ".join(self._operand(ref, 0) for ref in self.part.taken)
         lines = [
-            f"[&](Index team, bool live, bool prefetch) {{ using L = {self.geometry.layout(width)};",
+            f"Part{{[&](Index team, bool live, bool prefetch) {{ using L = {self.geometry.layout(width)};",
             *self.places("prefetch"),
-            "return [=, &a] {",
+            "return Placed{[=, &a] {",
             *self.loads(pinned=False),
-            f"return [=, &a]({', '.join(f'const auto& given{number}' for number in range(given))}) {{",
+            f"return Loaded{{[=, &a]({', '.join(f'const auto& accumulator{number}' for number in range(given))}) {{",
             *self.stages(0),
-            f"return {f'results({taken})' if len(self.part.taken) > 1 else taken}; }}; }}; }}",
+            f"return {f'results({taken})' if len(self.part.taken) > 1 else taken}; }}}}; }}}}; }}}}",
         ]
         return "\n".join(lines)
 
@@ -121,7 +132,7 @@ class PartWriter:
                 yield "__syncthreads();"  # the stage before may still be reading its reduction's shared memory
             names = ", ".join(f"exact{number}" for number, _ in call.results)
             operands = ", ".join(self._operand(ref, row) for ref in call.operands)
-            stage = f"{_NAMESPACES.get(call.op, 'stage')}::{call.op.signature.name}({operands})"
+            stage = f"stage::{dict(self.sources)[call.op].function}({operands})"
             yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = {stage};"
             for number, dtype in call.results:
                 yield f"const auto result{number} = to<{TYPES[dtype]}>(exact{number});"
@@ -149,7 +160,7 @@ class PartWriter:
     def _operand(self, ref: Ref, row: int) -> str:
         if ref.kind == "load":
             return f"load{ref.index}_{row if _varies(self.part.loads[ref.index]) else 0}"
-        if ref.kind in ("result", "given"):
+        if ref.kind in ("result", "accumulator"):
             return f"{ref.kind}{ref.index}"
         if ref.kind == "float":
             return f"a.f[{ref.index}]"

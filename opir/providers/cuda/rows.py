@@ -3,17 +3,17 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import attrs
 import torch
 
 from opir.ir import Op
+from opir.ir.operands import VECTOR
 from opir.providers.cuda import launch, parts
-from opir.providers.cuda.parts import Geometry, PartWriter
-from opir.providers.rows import pdl
-from opir.providers.rows.plan import VECTOR, Plan, Program
-from opir.providers.rows.provider import Launch, Stage, architecture
+from opir.providers.cuda.parts import Geometry, PartWriter, Stages, StageSource
+from opir.providers.skeletons import pdl
+from opir.providers.skeletons.plan import Plan, Program
+from opir.providers.skeletons.provider import Launch, architecture
 
 
 def choose_geometry(plan: Plan) -> Geometry:
@@ -35,11 +35,11 @@ def choose_geometry(plan: Plan) -> Geometry:
     return attrs.evolve(geometry, long_index=max(plan.rows) * geometry.tiles >= 1 << 31)
 
 
-def launcher(plan: Plan, stages: Mapping[Op, Stage], device: torch.device) -> Launch:
+def launcher(plan: Plan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
     program, geometry, arch = plan.program, choose_geometry(plan), architecture(device)
     teams = [rows // geometry.rows * geometry.tiles for rows in plan.rows]
     blocks = [math.ceil(count / geometry.teams) for count in teams]
-    code = tuple(dict.fromkeys(stages[op].code for op in program.ops))
+    code = parts.stages_of(program.ops, stages)
     return launch.bind(
         lambda aligned: launch.load(source(program, geometry, aligned, code), program.name, arch, device.index),
         device.index,
@@ -53,7 +53,7 @@ def launcher(plan: Plan, stages: Mapping[Op, Stage], device: torch.device) -> La
 
 
 @functools.cache
-def source(program: Program, geometry: Geometry, aligned: bool, stages: tuple[Path | str, ...]) -> str:
+def source(program: Program, geometry: Geometry, aligned: bool, stages: Stages) -> str:
     """The whole translation unit."""
     count = len(program.parts)
     lines = [
@@ -66,7 +66,7 @@ def source(program: Program, geometry: Geometry, aligned: bool, stages: tuple[Pa
     ]
     for number, part in enumerate(program.parts):
         teams, blocks = (f"(Index)a.n[{program.int_count + first + number}]" for first in (0, count))
-        body = list(_body(PartWriter(part, geometry, aligned), teams))
+        body = list(_body(PartWriter(part, geometry, aligned, stages), teams))
         lines += (
             body if number == count - 1 else [f"if (block < {blocks}) {{", *body, "return;", "}", f"block -= {blocks};"]
         )

@@ -7,12 +7,11 @@ from typing import TypeVar
 
 import torch
 
+from opir.dispatch.impl import Verdict
 from opir.errors import RegistrationError
-from opir.ir import Op, Reject, ops
-from opir.ir.impl import Verdict
-from opir.providers.decode import BareDecodeKernels
-from opir.providers.rows import forms
-from opir.providers.rows.provider import RowProvider, Stage, gpu_availability
+from opir.ir import Attention, Op, Reject, Rowwise, registry
+from opir.providers.skeletons.attention import BareDecodeKernels
+from opir.providers.skeletons.provider import RowProvider, gpu_availability
 
 __all__ = ["register_stage"]
 F = TypeVar("F")
@@ -27,6 +26,7 @@ def _interpreter_requested() -> bool:
 
 class _Triton(RowProvider):
     name = "triton"
+    max_shuffled_width = 1024  # wider ones take minutes to compile
 
     def availability(self) -> Verdict:
         if not _interpreter_requested() and not (gpu := gpu_availability()):
@@ -43,7 +43,7 @@ class _Triton(RowProvider):
         return (device.type == "cpu" and _interpreter_requested()) or super().runs_on(device)
 
 
-PROVIDER = _Triton()
+PROVIDER = _Triton({Attention: BareDecodeKernels})
 
 
 def register_stage(op: Op) -> Callable[[F], F]:
@@ -54,13 +54,13 @@ def register_stage(op: Op) -> Callable[[F], F]:
             raise RegistrationError(
                 f"The stage of {op!r} is not a Triton function. Put @triton.jit below this decorator."
             )
-        PROVIDER.add_stage(op, Stage(function))
+        PROVIDER.check_takes_stage(op, Rowwise)
+        PROVIDER.add_stage(op, function)
         return function
 
     return register
 
 
-for _op in forms.BUILT_IN:
-    # By name, so that Triton is not imported yet. It takes minutes to compile a rotation of very wide heads.
-    PROVIDER.add_stage(_op, Stage(_op.name, max_width=1024) if "rotary" in _op.name else Stage(_op.name))
-PROVIDER.add_skeleton(ops.attention, BareDecodeKernels)
+for _op in registry.all_ops():
+    if _op.rowwise or (isinstance(_op.role, Attention) and not _op.updates):
+        PROVIDER.add_stage(_op, _op.name)  # its name in `stages.py`, so that Triton is not imported yet

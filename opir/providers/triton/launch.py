@@ -8,7 +8,7 @@ from typing import Any
 from triton.runtime.errors import InterpreterError
 
 from opir.errors import _KernelUnavailableError
-from opir.providers.rows.provider import Launch
+from opir.providers.skeletons.provider import Launch
 from opir.providers.triton.language import INTERPRETED
 
 # The interpreter patches Triton's own modules while it runs.

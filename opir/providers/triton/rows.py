@@ -15,9 +15,10 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opir.ir import Op
-from opir.providers.rows import pdl
-from opir.providers.rows.plan import VECTOR, Access, Part, Plan, Program, Ref
-from opir.providers.rows.provider import Launch, Stage, architecture
+from opir.ir.operands import VECTOR
+from opir.providers.skeletons import pdl
+from opir.providers.skeletons.plan import Access, Part, Plan, Program, Ref
+from opir.providers.skeletons.provider import Launch, architecture
 from opir.providers.triton import language, stages
 from opir.providers.triton.launch import declining
 
@@ -54,11 +55,11 @@ def launch_options(geometry: Geometry, arch: int) -> dict[str, Any]:
     return {"num_warps": geometry.warps, "enable_fp_fusion": False, "launch_pdl": pdl.enabled(arch)}
 
 
-def launcher(plan: Plan, registered: Mapping[Op, Stage], device: torch.device) -> Launch:
+def launcher(plan: Plan, registered: Mapping[Op, Any], device: torch.device) -> Launch:
     program, geometry = plan.program, choose_geometry(plan)
     arch = 0 if _INTERPRETED else architecture(device)
     blocks = [math.ceil(rows / geometry.rows) * geometry.tiles for rows in plan.rows]
-    start = kernel(program, geometry, arch, tuple(registered[op].code for op in program.ops))[(sum(blocks),)]
+    start = kernel(program, geometry, arch, tuple(registered[op] for op in program.ops))[(sum(blocks),)]
     numbers = (*plan.ints, *plan.rows, *blocks, *plan.floats)
     options = launch_options(geometry, arch)
 
@@ -152,7 +153,7 @@ class _PartWriter:
             yield f"{name}_row = tl.load({self._address(lookup.index)} + 0 * i0, live, 0).to(tl.int64)"
             yield f"{name}_inside = ({name}_row >= 0) & ({name}_row < n{lookup.limit})"
             address += f" + tl.where({name}_inside, {name}_row, 0) * n{lookup.stride} * {access.vector}"
-        yield f"{name} = tl.load({address} + {column}, {mask}, {'None' if mask == 'None' else 0.0})"
+        yield f"{name} = tl.load({address} + {column}, {mask}, {None if mask == 'None' else 0})"
         if lookup:
             yield f"{name} = narrow(tl.where({name}_inside, widen({name}), float('nan')), {name}.dtype)"
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from opir import _torch
+from opir.dispatch.arguments import tensors_in
 from opir.ir import Reject
-from opir.ir.signature import tensors_in
 from opir.lowering.effects import Effects, is_unknown, storages
 from opir.lowering.nodes import tensor, value
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opir import _torch
+from opir.dispatch.arguments import tensors_in
 from opir.errors import OpirError
-from opir.ir.signature import tensors_in
 from opir.runtime.cudagraphs.pool import Pool, address
 
 _MOST_FORESEEN_BYTES = 1 << 30

@@ -8,9 +8,10 @@ import attrs
 import torch
 from torch import Tensor
 
+from opir.dispatch.arguments import Args, tensors_in, with_tensors
 from opir.ir import Op
-from opir.ir.composition import ComposedOp
-from opir.ir.signature import Args, tensors_in, with_tensors
+from opir.ir.fused import FusedOp
+from opir.ir.group import Port
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SIZES = ((1, 64), (0, 64), (33, 64), (3, 45), (2, 8200))
@@ -92,22 +93,18 @@ class Case:
 
 
 def _generate(op: Op, tokens: int, width: int, dtype: torch.dtype, device: str) -> Args:
-    if op.has_input_generator or not isinstance(op, ComposedOp):
+    if op.has_input_generator or not isinstance(op, FusedOp):
         return op.signature.complete(op.generate_inputs(tokens, width, dtype, device))
     # Each member brings its own inputs, as wide as the rows that reach it.
-    recipe, fed, shared = op.recipe, dict(op.recipe.links), dict(op.recipe.shared)
-    given: dict[tuple[int, str], Any] = {}
-    made: list[tuple[Any, ...]] = []
-    for number, member in enumerate(recipe.members):
-        slots = [(number, name) for name in member.signature.names]
-        linked = {slot: made[fed[slot][0]][fed[slot][1]] for slot in slots if slot in fed}
-        own_width = next((value.shape[-1] for value in linked.values()), width)
-        given |= dict(zip(slots, _generate(member, tokens, own_width, dtype, device), strict=True)) | linked
-        given |= {slot: given[shared[slot]] for slot in slots if slot in shared}
-        args = tuple(given[slot] for slot in slots)
-        member.check(args)
-        made.append(member.signature.unpack(member.signature.call(member.native, args)))
-    return tuple(given[slot] for slot in recipe.slots)
+    group, given = op.group, dict[Any, Any]()
+    for number, member in enumerate(group.ops):
+        sources = group.arguments(number)
+        own_width = next((given[source].shape[-1] for source in sources if isinstance(source, Port)), width)
+        given = dict(zip(sources, _generate(member, tokens, own_width, dtype, device), strict=True)) | given
+        member.check(args := tuple(given[source] for source in sources))
+        outputs = member.signature.unpack(member.signature.call(member.native, args))
+        given |= {Port(number, place): output for place, output in enumerate(outputs)}
+    return tuple(given[slot] for slot in group.inputs)
 
 
 def option_sets(op: Op, args: Args) -> list[tuple[tuple[str, Any], ...]]:

@@ -10,10 +10,10 @@ import attrs
 import torch
 
 from opir import _torch, errors
+from opir.dispatch.arguments import Args, tensors_in, with_tensors
+from opir.dispatch.impl import NATIVE, KernelFailure
 from opir.ir import Op, Reject
-from opir.ir.composition import ComposedOp
-from opir.ir.impl import NATIVE, KernelFailure
-from opir.ir.signature import Args, tensors_in, with_tensors
+from opir.ir.fused import FusedOp
 from opir.tools.check import cases, probes, reference
 from opir.tools.check.cases import Case
 from opir.tools.check.result import Cell, Failure, Status
@@ -122,7 +122,7 @@ class _Checker:
         # Layouts are PyTorch's affair where native serves.
         if self.provider != NATIVE:
             varied += cases.other_forms(self.op, base, base.build(self.op, self.device))
-        if isinstance(self.op, ComposedOp) and self.impl.kernels:
+        if isinstance(self.op, FusedOp) and self.impl.kernels:
             # Its members have been through the rest, in the same skeletons.
             varied = [case for case in varied if case.dtype == base.dtype and not case.targets and not case.options]
         if brief:

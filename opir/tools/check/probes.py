@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from opir import _torch
+from opir.dispatch.arguments import Args, tensors_in, with_tensors
+from opir.dispatch.impl import NATIVE
 from opir.errors import ArgumentError
 from opir.ir import Op, Tolerance, library
-from opir.ir.impl import NATIVE
-from opir.ir.signature import Args, tensors_in, with_tensors
 from opir.runtime.cudagraphs.pool import Pool
 from opir.tools.check import reference
 from opir.tools.check.cases import Case, dense, memory_of

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opir.dispatch.arguments import Args, tensors_in, with_tensors
 from opir.ir import Op, Tolerance
-from opir.ir.composition import ComposedOp
-from opir.ir.signature import Args, tensors_in, with_tensors
+from opir.ir.fused import FusedOp
 from opir.tools.check.cases import dense
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def in_both_precisions(compute: Callable[[Args], Outputs], args: Args) -> list[O
 def references(op: Op, provider: str, args: Args) -> list[Outputs]:
     """The right results, native's first."""
     found = in_both_precisions(lambda given: native(op, given), args)
-    if isinstance(op, ComposedOp) and op.impls[provider].kernels:
+    if isinstance(op, FusedOp) and op.impls[provider].kernels:
         # A member's rounding may tip within its tolerance, and the next member then rightly goes on from there.
         copies = with_tensors(args, map(dense, tensors_in(args)))
         found.insert(1, op.signature.unpack(op.evaluate(copies, lambda member, given: _step(member, provider, given))))

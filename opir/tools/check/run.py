@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import torch
 
 from opir import _torch
+from opir.dispatch import plugins, priority
 from opir.errors import ArgumentError, OpirError
-from opir.ir import Op, compose, ops, plugins, priority, registry
+from opir.ir import Op, compose, ops, registry
 from opir.tools.check.cell import check_cell, device_works
 from opir.tools.check.result import Cell, CheckResult, Status
 from opir.tools.providers import find_op, is_derived

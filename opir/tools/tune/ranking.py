@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from opir.dispatch.impl import NATIVE, Verdict
+from opir.dispatch.state import STATE, Layer, layered
 from opir.ir import Impl, Op, Reject, library, registry
-from opir.ir.composition import recipe_of
-from opir.ir.impl import NATIVE, Verdict
-from opir.ir.state import STATE, Layer, layered
 from opir.runtime.backend import Backend
 from opir.tools.check import check
 from opir.tools.explain import compile_apart
@@ -57,7 +56,7 @@ class Timer:
 
     def _passes_check(self, workload: Workload, impl: Impl) -> Verdict:
         # A fused kernel is made of its members' stages.
-        for part in recipe_of(workload.op).members if impl.kernels else (workload.op,):
+        for part in workload.op._members if impl.kernels else (workload.op,):
             if (part, impl.provider) not in self._verdicts:
                 self._announce(f"Checking {impl.provider} on {part.name}")
                 self._verdicts[part, impl.provider] = _checked(part, impl.provider, workload.device)
@@ -87,7 +86,7 @@ def _microseconds(workload: Workload, impl: Impl) -> float:
     with only({op.name: (NATIVE,)}):
         compiled = compile_apart(library.torch_op_for(op, workload.examples[0]), Backend())
         calls = [functools.partial(compiled, *args) for args in workload.examples]
-        return clocks.kernel_us(calls, device, capture=not any(map(_may_read_values, recipe_of(op).members)))
+        return clocks.kernel_us(calls, device, capture=not any(map(_may_read_values, op._members)))
 
 
 def _may_read_values(op: Op) -> bool:

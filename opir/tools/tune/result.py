@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from opir.ir.priority_file import PriorityFile
+from opir.dispatch.priority_file import PriorityFile
 
 Lists = Mapping[str, tuple[str, ...]]
 

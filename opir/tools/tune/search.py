@@ -7,10 +7,10 @@ from typing import Any
 import attrs
 import torch
 
+from opir.dispatch.impl import NATIVE
+from opir.dispatch.priority_file import device_name
 from opir.ir import registry
-from opir.ir.composition import ComposedOp
-from opir.ir.impl import NATIVE
-from opir.ir.priority_file import device_name
+from opir.ir.fused import FusedOp
 from opir.lowering import Report
 from opir.runtime.backend import Backend
 from opir.tools import terminal
@@ -140,7 +140,7 @@ def _variants(base: _Contender, change: Lists) -> Iterator[Lists]:
     for name, nodes in base.selected.items():
         op = registry.find(name)
         kernels = [provider for provider in dict.fromkeys(nodes.values()) if provider in op.impls.keys() - {NATIVE}]
-        if isinstance(op, ComposedOp) and kernels and any(member.name in change for member in op.recipe.members):
+        if isinstance(op, FusedOp) and kernels and any(member.name in change for member in op._members):
             holding[name] = (*kernels, NATIVE)
     plain = {**base.lists, **change}
     if holding.keys() - plain.keys():

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from opir import _torch
+from opir.dispatch.arguments import Args, tensors_in
 from opir.ir import Op, library
-from opir.ir.composition import ComposedOp
-from opir.ir.signature import Args, tensors_in
+from opir.ir.fused import FusedOp
 from opir.lowering import Pass, Report
 from opir.lowering.nodes import Call
 from opir.tools.explain import Explainer, compile_apart
@@ -64,7 +64,7 @@ class _Recorder(Pass):
 
     def _stand_in(self, op: Op) -> Callable[..., Any]:
         def recorded(*args: Any) -> Any:
-            if isinstance(op, ComposedOp):
+            if isinstance(op, FusedOp):
                 self._record(op, args)
             return op.evaluate(args, self._run_member)
 

@@ -1,22 +1,25 @@
-// The matrix-vector skeleton. A block takes TILES tiles of 8 output columns, from each matrix of one epilogue.
-// Its warps share out the depth, LOADS spans of 64 bytes each at a step, and add up through shared memory.
+// The matrix-vector skeleton. A cluster takes TILES tiles of 8 output columns, from each matrix of one epilogue.
+// Its warps share out K, LOADS spans of 64 bytes each at a step, and add up through shared memory.
 //
-// The shape S has: T, DEPTH, ROWS, WARPS, LOADS, TILES, MATRICES (of an epilogue), VECTOR and X_VECTOR (how many
-// elements move at once), STAGED (whether the rows go through stages, and shared memory) and SCALED (whether those
-// also make a scale for each row).
+// Where K is the inner dimension, a quad reads one column's span, and a cluster is one block. Where it is the outer
+// one, a warp reads whole lines, which makes 8 tiles. That leaves few clusters, so each has several blocks (split-K).
+//
+// The shape S has: T, K, K_OUTER, ROWS, CLUSTER, WARPS, LOADS, TILES, MATRICES (of an epilogue), VECTOR and X_VECTOR
+// (how many elements move at once), STAGED (whether the rows go through stages, and shared memory) and SCALED (whether
+// those also make a scale for each row). F is the weights' format, which the rows have too.
 
 template <class T> struct Matrix { const T* at; long long stride; };
 
-template <int Width, class T, int MATRICES, class Part> struct Epilogue {
+template <int Width, class T, int MATRICES, class P> struct Epilogue {
   static constexpr int WIDTH = Width, TILES = (Width + 7) / 8;
   using Sums = Values<float, Layout<Width, 1, 1, TILES>>;
   Matrix<T> matrices[MATRICES];
-  Part part;
+  P part;
 };
 
-template <int WIDTH, class T, int MATRICES, class Part>
-INLINE auto epilogue(const Matrix<T> (&matrices)[MATRICES], Part part) {
-  Epilogue<WIDTH, T, MATRICES, Part> made = {{}, part};
+template <int WIDTH, class T, int MATRICES, class P>
+INLINE auto epilogue(const Matrix<T> (&matrices)[MATRICES], P part) {
+  Epilogue<WIDTH, T, MATRICES, P> made = {{}, part};
   UNROLL for (int m = 0; m < MATRICES; m++) made.matrices[m] = matrices[m];
   return made;
 }
@@ -27,53 +30,55 @@ template <class S> struct Share {
   int first_tile, width;
 };
 
-// Which of the block's sums a thread takes through the epilogue.
+// Each block of a cluster finishes so many of its tiles, and each thread takes one row of one through the epilogue.
+template <class S> constexpr int OWN_TILES = S::TILES / S::CLUSTER;
+template <class S> INLINE int own_rank() { return blockIdx.x % S::CLUSTER; }
 template <class S> INLINE int own_row() { return threadIdx.x % S::ROWS; }
 template <class S> INLINE int own_tile() { return threadIdx.x / S::ROWS; }
 
-// Fills `share` from the epilogue that `block` falls in. Returns its part in the phases that PartWriter describes.
+// Fills `share` from the epilogue that `cluster` falls in, and returns its part, placed.
 // Other threads, and the other epilogues' parts, load their first tile and store nothing.
 template <class S, class E, class... Others>
-INLINE auto choose(Share<S>& share, int block, const E& first, const Others&... others) {
-  constexpr int BLOCKS = (E::TILES + S::TILES - 1) / S::TILES;
-  const bool chosen = block >= 0 && (block < BLOCKS || !sizeof...(others));
-  if (block >= 0) {
+INLINE auto choose(Share<S>& share, int cluster, const E& first, const Others&... others) {
+  constexpr int CLUSTERS = (E::TILES + S::TILES - 1) / S::TILES;
+  const bool chosen = cluster >= 0 && (cluster < CLUSTERS || !sizeof...(others));
+  if (cluster >= 0) {
     UNROLL for (int m = 0; m < S::MATRICES; m++) share.matrices[m] = first.matrices[m];
-    share.first_tile = block * S::TILES, share.width = E::WIDTH;
+    share.first_tile = cluster * S::TILES, share.width = E::WIDTH;
   }
-  const int tile = block * S::TILES + own_tile<S>();
-  const bool live = chosen && own_tile<S>() < S::TILES && tile < E::TILES;
-  const auto load = first.part(live ? own_row<S>() * E::TILES + tile : 0, live, live);
-  const auto load_others = [&] {
-    if constexpr (sizeof...(others)) return choose(share, block - BLOCKS, others...);
-    else return [] { return [](const auto&) {}; };
+  const int tile = cluster * S::TILES + own_rank<S>() * OWN_TILES<S> + own_tile<S>();
+  const bool live = chosen && own_tile<S>() < OWN_TILES<S> && tile < E::TILES;
+  const auto placed = first.part.prefetch(live ? own_row<S>() * E::TILES + tile : 0, live, live);
+  const auto placed_others = [&] {
+    if constexpr (sizeof...(others)) return choose(share, cluster - CLUSTERS, others...);
+    else return NOTHING;
   }();
-  return [=] {
-    const auto run = load();
-    const auto run_others = load_others();
-    return [=](const float (&sums)[S::MATRICES][8]) {
-      const auto given = [&](int m) {
+  return Placed{[=] {
+    const auto loaded = placed.load();
+    const auto loaded_others = placed_others.load();
+    return Loaded{[=](const float (&sums)[S::MATRICES][8]) {
+      const auto accumulator = [&](int m) {
         typename E::Sums values;
         UNROLL for (int i = 0; i < 8; i++) values.words[i] = __float_as_uint(sums[m][i]);
         return values;
       };
-      if (!chosen) run_others(sums);
-      else if constexpr (S::MATRICES == 1) run(given(0));
-      else run(given(0), given(1));
-    };
-  };
+      if (!chosen) loaded_others.compute(sums);
+      else if constexpr (S::MATRICES == 1) loaded.compute(accumulator(0));
+      else loaded.compute(accumulator(0), accumulator(1));
+    }};
+  }};
 }
 
 // The prologue's results. A pitch of 4 runs more than a multiple of 8 keeps two quads' rows in different banks.
 template <class S> struct Staged {
-  Run rows[S::ROWS][S::STAGED ? (S::DEPTH * sizeof(typename S::T) + 127) / 128 * 8 + 4 : 1];
+  Run rows[S::ROWS][S::STAGED ? (S::K * sizeof(typename S::T) + 127) / 128 * 8 + 4 : 1];
   float scales[S::ROWS];
 
   template <class T, class L> INLINE void put(int row, const Values<T, L>& x) {
     UNROLL for (int chunk = 0; chunk < L::CHUNKS; chunk++) {
       const int at = chunk * L::THREADS + threadIdx.x;
       const unsigned* w = x.words + 2 * sizeof(T) * chunk;
-      if (at >= S::DEPTH / 8) continue;
+      if (at >= S::K / 8) continue;
       if constexpr (sizeof(T) == 2) rows[row][at] = {w[0], w[1], w[2], w[3]};
       else ((uint2*)rows[row])[at] = {w[0], w[1]};
     }
@@ -85,76 +90,150 @@ template <class S> struct Staged {
   }
 };
 
-// Runs the prologue on rows ROW and after, all loads first.
+// The prologue for rows ROW and after, placed. All its loads come first.
 template <class S, int ROW = 0> INLINE auto stage_rows(const auto& prologue, Staged<S>& staged) {
-  const auto load = prologue(ROW, blockIdx.x == ROW % gridDim.x, ROW == 0 && blockIdx.x == 0);
-  const auto load_others = [&] {
+  const auto placed = prologue.prefetch(ROW, blockIdx.x == ROW % gridDim.x, ROW == 0 && blockIdx.x == 0);
+  const auto placed_others = [&] {
     if constexpr (ROW + 1 < S::ROWS) return stage_rows<S, ROW + 1>(prologue, staged);
-    else return [] { return [] {}; };
+    else return NOTHING;
   }();
-  return [=, &staged] {
-    const auto run = load();
-    const auto run_others = load_others();
-    return [=, &staged] {
-      staged.put(ROW, run());
+  return Placed{[=, &staged] {
+    const auto loaded = placed.load();
+    const auto loaded_others = placed_others.load();
+    return Loaded{[=, &staged] {
+      staged.put(ROW, loaded.compute());
       __syncthreads();
-      run_others();
-    };
-  };
+      loaded_others.compute();
+    }};
+  }};
 }
+
+// A thread's weights for one step. A set is 8 output columns, one to a quad, and a run holds 8 or 16 values of K.
+template <class S> struct Weights {
+  using T = typename S::T;
+  static constexpr int SPAN = 64 / sizeof(T), SETS = S::TILES * S::MATRICES;
+  const T* at[SETS];
+  long long strides[S::MATRICES];
+  Run stored[SETS][S::LOADS];
+
+  // Quads with no column of their own repeat the last one. With K outermost, quad q has tile q, and set s column s.
+  INLINE Weights(const Share<S>& share) {
+    UNROLL for (int set = 0; set < SETS; set++) {
+      const auto matrix = share.matrices[set / S::TILES];
+      strides[set / S::TILES] = matrix.stride;
+      if constexpr (S::K_OUTER) at[set] = matrix.at + min((share.first_tile + quad()) * 8, share.width - 8);
+      else at[set] = matrix.at + min((share.first_tile + set % S::TILES) * 8 + quad(), share.width - 1) * matrix.stride;
+    }
+  }
+
+  // With K outermost, what is stored for set s is row k + s of the tile.
+  INLINE const T* address(int set, int k) const {
+    return S::K_OUTER ? at[set] + (k + set % 8) * strides[set / S::TILES] : at[set] + k;
+  }
+
+  INLINE void load(int k, const auto& inside) {
+    UNROLL for (int set = 0; set < SETS; set++) {
+      UNROLL for (int i = 0; i < S::LOADS; i++) stored[set][i] = stream_run<S::VECTOR>(address(set, k + SPAN * i), inside(i));
+    }
+  }
+
+  INLINE void prefetch(int k) const {
+    UNROLL for (int set = 0; set < SETS; set++) {
+      UNROLL for (int i = 0; i < S::LOADS; i += S::K_OUTER ? 1 : 2) {
+        prefetch_line(address(set, min(k + SPAN * i, S::K - (S::K_OUTER ? 8 : 1))));
+      }
+    }
+  }
+
+  INLINE Run run(int set, int i) const {
+    if constexpr (!S::K_OUTER) return stored[set][i];
+    Run column;
+    UNROLL for (int pair = 0; pair < 4; pair++) {
+      const auto word = [&](int k) { return stored[set / 8 * 8 + k][i].words[set % 8 / 2]; };
+      column.words[pair] = __byte_perm(word(2 * pair), word(2 * pair + 1), set % 2 ? 0x7632 : 0x5410);
+    }
+    return column;
+  }
+};
+
+// Where the warps of a cluster leave their sums of the tiles that this block finishes.
+template <class S> struct Partials {
+  static constexpr int COUNT = S::CLUSTER * S::WARPS, ROW_HALVES = S::ROWS > 8 ? 2 : 1;
+  struct __align__(16) Tile { float sums[8]; };
+  Tile tiles[COUNT][S::MATRICES][OWN_TILES<S>][S::ROWS];
+  Mailbox<S::CLUSTER> mailbox;
+
+  // `sum(set, i)` is what the tensor cores left in this lane: i is 2 * (half of the rows) + (quad of a pair).
+  INLINE void send(int warp, const auto& sum) {
+    UNROLL for (int set = 0; set < S::TILES * S::MATRICES; set += S::K_OUTER ? 4 : 1) {
+      UNROLL for (int half = 0; half < ROW_HALVES; half++) {
+        const int row = 8 * half + quad();
+        if (row >= S::ROWS) continue;
+        if constexpr (S::K_OUTER) {
+          const int odd = set % 8 / 4, tile = 2 * place_in_quad() + odd;
+          Tile own;
+          UNROLL for (int i = 0; i < 8; i++) own.sums[i] = sum(set / 8 * 8 + i, 2 * half + odd);
+          mailbox.send(tiles[warp][set / 8][tile % OWN_TILES<S>][row], tile / OWN_TILES<S>, own);
+        } else {
+          ((float2*)tiles[warp][set / S::TILES][set % S::TILES][row].sums)[place_in_quad()] = {sum(set, 2 * half), sum(set, 2 * half + 1)};
+        }
+      }
+    }
+  }
+
+  // Waits for all of them. Returns how many of `tiles` the epilogue's threads still have to add up.
+  INLINE int await() {
+    mailbox.await();
+    if constexpr (!S::K_OUTER) return COUNT;
+    constexpr int SIZE = sizeof(tiles[0]) / sizeof(float);
+    for (int i = threadIdx.x; i < SIZE; i += 32 * S::WARPS) {
+      float chains[4] = {};
+      UNROLL for (int from = 0; from < COUNT; from++) chains[from % 4] += ((float*)tiles[from])[i];
+      ((float*)tiles[0])[i] = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+    }
+    __syncthreads();
+    return 1;
+  }
+};
 
 // `prologue` is a part if the rows are staged, and else gives a row's address. With `early`, no kernel that may still be
 // running writes the weights, so they are loaded before the wait: that keeps memory busy from one kernel to the next.
-template <class S> INLINE void matrix_vector(bool early, const auto& prologue, const auto&... epilogues) {
+template <class S, class F> INLINE void matrix_vector(bool early, const auto& prologue, const auto&... epilogues) {
   using T = typename S::T;
-  constexpr int SPAN = 64 / sizeof(T), STEP = S::WARPS * S::LOADS * SPAN, STEPS = (S::DEPTH + STEP - 1) / STEP;
-  constexpr int SETS = S::TILES * S::MATRICES, HALVES = S::ROWS > 8 ? 2 : 1;
+  constexpr int SPAN = Weights<S>::SPAN, SETS = Weights<S>::SETS, ROW_HALVES = Partials<S>::ROW_HALVES;
+  constexpr int STEP = S::CLUSTER * S::WARPS * S::LOADS * SPAN, STEPS = (S::K + STEP - 1) / STEP;
   __shared__ Staged<S> staged;
-  __shared__ __align__(16) float partial[S::WARPS][S::MATRICES][S::TILES][S::ROWS][8];
-  const int warp = threadIdx.x / 32;
-  int column = warp * S::LOADS * SPAN + place_in_quad() * SPAN / 4;
-  const auto inside = [&](int load) { return S::DEPTH % STEP == 0 || column + SPAN * load < S::DEPTH; };
+  __shared__ Partials<S> partials;
+  const int warp = threadIdx.x / 32 * S::CLUSTER + own_rank<S>();
+  int k = warp * S::LOADS * SPAN + place_in_quad() * SPAN / 4;
+  const auto inside = [&](int load) { return S::K % STEP == 0 || k + SPAN * load < S::K; };
 
   // Otherwise the next kernel starts only after the wait, which makes this launch a barrier.
   if (early) let_next_kernel_start();
-  const auto load_rows = [&] {
+  const auto placed_rows = [&] {
     if constexpr (S::STAGED) return stage_rows<S>(prologue, staged);
-    else return [] { return [] {}; };
+    else return NOTHING;
   }();
   Share<S> share;
-  const auto load_epilogue = choose(share, blockIdx.x, epilogues...);
-  // Quads with no row of their own repeat the last one, of the weights and of x alike.
-  const T* weights[SETS];
-  UNROLL for (int set = 0; set < SETS; set++) {
-    const auto matrix = share.matrices[set / S::TILES];
-    weights[set] = matrix.at + min((share.first_tile + set % S::TILES) * 8 + quad(), share.width - 1) * matrix.stride;
-  }
-  const T* rows[HALVES];
-  UNROLL for (int half = 0; half < HALVES; half++) {
+  const auto placed_epilogue = choose(share, blockIdx.x / S::CLUSTER, epilogues...);
+  Weights<S> weights(share);
+  // Quads with no row of their own repeat the last one.
+  const T* rows[ROW_HALVES];
+  UNROLL for (int half = 0; half < ROW_HALVES; half++) {
     const int row = min(8 * half + quad(), S::ROWS - 1);
     if constexpr (S::STAGED) rows[half] = (const T*)staged.rows[row];
     else rows[half] = prologue(row);
   }
 
-  Run w[SETS][S::LOADS];
-  const auto load_weights = [&] {
-    UNROLL for (int set = 0; set < SETS; set++) {
-      UNROLL for (int i = 0; i < S::LOADS; i++) w[set][i] = stream_run<S::VECTOR>(weights[set] + column + SPAN * i, inside(i));
-    }
-  };
-  if (early) {
-    load_weights();
-  } else {
-    UNROLL for (int set = 0; set < SETS; set++) {
-      UNROLL for (int i = 0; i < S::LOADS; i += 2) prefetch_line(weights[set] + min(column + SPAN * i, S::DEPTH - 1));
-    }
-  }
-  wait_for_previous_kernel(weights[0]);
-  const auto run_prologue = load_rows();
-  const auto run_epilogue = load_epilogue();
-  if (!early) load_weights();
+  if (early) weights.load(k, inside);
+  else weights.prefetch(k);
+  partials.mailbox.open(sizeof(partials.tiles));
+  wait_for_previous_kernel(weights.at[0]);
+  const auto loaded_rows = placed_rows.load();
+  const auto loaded_epilogue = placed_epilogue.load();
+  if (!early) weights.load(k, inside);
   if constexpr (S::STAGED) issue_loads();
-  run_prologue();
+  loaded_rows.compute();
 
   // Two chains of sums hide the tensor cores' latency.
   constexpr int CHAINS = SETS == 1 ? 2 : 1;
@@ -162,39 +241,35 @@ template <class S> INLINE void matrix_vector(bool early, const auto& prologue, c
   _Pragma("unroll 1") for (int step = 1;; step++) {
     Run x[2][S::LOADS] = {};
     UNROLL for (int i = 0; i < S::LOADS; i++) {
-      UNROLL for (int half = 0; half < HALVES; half++) {
-        if constexpr (!S::STAGED) x[half][i] = load_run<S::X_VECTOR>(rows[half] + column + SPAN * i, inside(i));
-        else if (inside(i)) x[half][i] = *(const Run*)(rows[half] + column + SPAN * i);
+      UNROLL for (int half = 0; half < ROW_HALVES; half++) {
+        if constexpr (!S::STAGED) x[half][i] = load_run<S::X_VECTOR>(rows[half] + k + SPAN * i, inside(i));
+        else if (inside(i)) x[half][i] = *(const Run*)(rows[half] + k + SPAN * i);
       }
     }
     if constexpr (!S::STAGED) issue_loads();
     UNROLL for (int i = 0; i < S::LOADS; i++) {
       UNROLL for (int set = 0; set < SETS; set++) {
-        multiply_runs<T, HALVES == 2>(sums[set][i % CHAINS], x[0][i], x[1][i], w[set][i]);
+        UNROLL for (int part = 0; part < F::PARTS; part++) {
+          const Run low = ROW_HALVES == 2 ? F::decode(x[1][i], part) : Run{};
+          multiply_runs<typename F::Factor>(sums[set][i % CHAINS], F::decode(x[0][i], part), low, F::decode(weights.run(set, i), part));
+        }
       }
     }
     if (step == STEPS) break;
-    column += STEP;
-    load_weights();
+    k += STEP;
+    weights.load(k, inside);
     if constexpr (S::STAGED) issue_loads();
   }
 
-  UNROLL for (int set = 0; set < SETS; set++) {
-    UNROLL for (int half = 0; half < HALVES; half++) {
-      const auto total = [&](int i) { return CHAINS == 1 ? sums[set][0][i] : sums[set][0][i] + sums[set][CHAINS - 1][i]; };
-      if (8 * half + quad() >= S::ROWS) continue;
-      float* to = partial[warp][set / S::TILES][set % S::TILES][8 * half + quad()];
-      ((float2*)to)[place_in_quad()] = {total(2 * half), total(2 * half + 1)};
-    }
-  }
-  __syncthreads();
-  if (own_tile<S>() >= S::TILES) return;
+  partials.send(warp, [&](int set, int i) { return CHAINS == 1 ? sums[set][0][i] : sums[set][0][i] + sums[set][CHAINS - 1][i]; });
+  const int count = partials.await();
+  if (own_tile<S>() >= OWN_TILES<S>) return;
   float totals[S::MATRICES][8] = {};
   UNROLL for (int m = 0; m < S::MATRICES; m++) {
-    UNROLL for (int from = 0; from < S::WARPS; from++) {
-      UNROLL for (int i = 0; i < 8; i++) totals[m][i] += partial[from][m][own_tile<S>()][own_row<S>()][i];
+    UNROLL for (int from = 0; from < count; from++) {
+      UNROLL for (int i = 0; i < 8; i++) totals[m][i] += partials.tiles[from][m][own_tile<S>()][own_row<S>()].sums[i];
     }
     UNROLL for (int i = 0; i < 8 && S::SCALED; i++) totals[m][i] *= staged.scales[own_row<S>()];
   }
-  run_epilogue(totals);
+  loaded_epilogue.compute(totals);
 }

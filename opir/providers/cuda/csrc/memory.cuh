@@ -18,6 +18,16 @@ INLINE void wait_for_previous_kernel(const auto*... addresses) {
 // Into L2, where every write lands: so it is safe before the wait, whatever the kernels before write.
 INLINE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
+// A set of stages runs in three phases, so that a skeleton can put its own work between them. Before the wait,
+// `prefetch` finds the addresses. After it, `load` starts the loads, and `compute` runs the stages and stores.
+template <class F> struct Part { F prefetch; };
+template <class F> struct Placed { F load; };
+template <class F> struct Loaded { F compute; };
+template <class F> Part(F) -> Part<F>;
+template <class F> Placed(F) -> Placed<F>;
+template <class F> Loaded(F) -> Loaded<F>;
+#define NOTHING (Placed{[] { return Loaded{[](const auto&...) {}}; }})
+
 // Accesses are written in PTX, since the compiler splits some wide stores into narrow ones.
 template <int BYTES> INLINE void read(unsigned* words, int byte, const void* from) {
   unsigned* w = words + byte / 4;
@@ -80,7 +90,15 @@ template <class T, class L, int VECTOR, int PERIOD, int REPEAT> struct Place {
   }
 
   // Without a period, columns past the end of the row are zero.
-  INLINE Values<T, L> load(long long shift = 0) const {
+  INLINE Integers<T, L> load() const requires is_integer<T> {
+    Integers<T, L> x = {};
+    UNROLL for (int i = 0; i < L::COUNT; i++) {
+      if (PERIOD || inside(i)) x.at[i] = at[PERIOD ? (int)(element(i & ~7, i % 8 / REPEAT) - element(0, 0)) : L::step(i)];
+    }
+    return x;
+  }
+
+  INLINE Values<T, L> load(long long shift = 0) const requires(!is_integer<T>) {
     Values<T, L> x = {};
     UNROLL for (int run = 0; run < L::COUNT; run += 8) {
       unsigned* words = x.words + run / x.PER_WORD;

@@ -1,4 +1,4 @@
-// Products of 16-bit or fp8 values on the tensor cores, straight from the registers that a load fills.
+// Products of 16-bit values on the tensor cores, straight from the registers that a load fills.
 //
 // A warp is 8 quads of 4 lanes. Each quad holds one row of either factor, and each of its lanes a run of 16 bytes.
 // The instruction wants other columns in those registers, but a sum of products does not care for their order.
@@ -43,20 +43,7 @@ template <class T> INLINE void mma(float (&sums)[4], const unsigned* a, const un
   else MMA("f16");
 }
 
-// The 8 fp8 values in two words, as f16, which holds them exactly.
-template <class Word> INLINE Run to_f16(const Word* words) {
-  Run run;
-  UNROLL for (int i = 0; i < 4; i++) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(run.words[i]) : "h"((unsigned short)(words[i / 2] >> i % 2 * 16)));
-  }
-  return run;
-}
-
-// The same over the columns of a quad's runs. Unless there is a LOW row, `low` is zeros.
-template <class T, bool LOW = false>
-INLINE void multiply_runs(float (&sums)[4], const Run& a, const Run& low, const Run& b) {
-  UNROLL for (int i = 0; i < 4; i += 2) {
-    if constexpr (!same<T, fp8>) mma<T>(sums, a.words + i, low.words + i, b.words + i);
-    else multiply_runs<f16>(sums, to_f16(a.words + i), LOW ? to_f16(low.words + i) : Run{}, to_f16(b.words + i));
-  }
+// The same over the columns of a quad's runs.
+template <class T> INLINE void multiply_runs(float (&sums)[4], const Run& a, const Run& low, const Run& b) {
+  UNROLL for (int i = 0; i < 4; i += 2) mma<T>(sums, a.words + i, low.words + i, b.words + i);
 }

@@ -62,8 +62,13 @@ template <class T, class L, class B> INLINE float only_row_dot(const Values<T, L
   return reduce_team<L>([](float p, float q) { return p + q; }, sums);
 }
 
+// A row that needs more than one warp is reduced through shared memory, which the next reduction uses again.
+template <class T, class L> INLINE void between_reductions(const Values<T, L>&) {
+  if constexpr (L::CHUNKS * L::THREADS > 32) __syncthreads();
+}
+
 INLINE float row_sum(const auto& x) {
   const float sum = only_row_dot(x, 1.f);
-  __syncthreads();
+  between_reductions(x);
   return sum;
 }

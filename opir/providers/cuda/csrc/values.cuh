@@ -49,6 +49,13 @@ template <class T, class L> struct Values {
   }
 };
 
+// An operand of integers or bools. A stage reads it with `[i]` or through `map`, and converts as it sees fit.
+template <class T> constexpr bool is_integer = same<T, bool> || same<T, signed char> || same<T, int> || same<T, long long>;
+template <class T, class L> struct Integers {
+  T at[L::COUNT];
+  INLINE T operator[](int i) const { return at[i]; }
+};
+
 // Values of float, the i-th being f(i).
 template <class L, class F> INLINE Values<float, L> generate(F f) {
   Values<float, L> y;
@@ -57,9 +64,10 @@ template <class L, class F> INLINE Values<float, L> generate(F f) {
 }
 
 template <class T, class L> INLINE float element(const Values<T, L>& x, int i) { return x[i]; }
+template <class T, class L> INLINE T element(const Integers<T, L>& x, int i) { return x[i]; }
 INLINE float element(float x, int) { return x; }
 
-// f, a function of floats, applied to each column of x and of the others, which may be Values or floats.
+// f, a function of floats, applied to each column of x and of the others, which may be Values, Integers or floats.
 template <class F, class T, class L, class... Others>
 INLINE Values<float, L> map(F f, const Values<T, L>& x, const Others&... others) {
   return generate<L>([&](int i) { return f(x[i], element(others, i)...); });

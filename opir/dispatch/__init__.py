@@ -1,0 +1,1 @@
+"""Who serves a call: providers, priority lists, their file, plugins and selection."""

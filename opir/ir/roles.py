@@ -1,0 +1,138 @@
+"""What an op declares about its structure. Fusion, the skeletons and sharding ask for this, and never for an op."""
+
+import enum
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+
+from opir import _torch
+from opir.errors import RegistrationError
+from opir.ir.formats import DENSE, Format
+
+Name = TypeVar("Name", str, str | None)
+
+
+def as_names(names: str | Iterable[Name]) -> tuple[str | Name, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+class Kind(enum.Enum):
+    """How a tensor argument lines up with the op's rows."""
+
+    PER_ELEMENT = enum.auto()
+    """It broadcasts against the rows, from the last dimension on."""
+    PER_COLUMN = enum.auto()
+    """It has one value for each column, which all rows share."""
+    PER_ROW = enum.auto()
+    """It has one value for each row. Its dimensions are those of the rows, from the first on."""
+    NUMBER = enum.auto()
+    """It has one element."""
+
+
+@attrs.frozen
+class Lookup:
+    """The kind of a table, of which each row reads the row that the argument `index` names."""
+
+    index: str
+
+
+def _kinds(given: Mapping[str, Kind | Lookup]) -> dict[str, Kind | Lookup]:
+    if not isinstance(given, Mapping) or not all(isinstance(kind, Kind | Lookup) for kind in given.values()):
+        raise RegistrationError(f"kinds is {given!r}. Map parameters' names to members of ir.Kind, or to an ir.Lookup.")
+    return {kind.index: Kind.PER_ROW for kind in given.values() if isinstance(kind, Lookup)} | dict(given)
+
+
+@attrs.frozen
+class Role:
+    kinds: Mapping[str, Kind | Lookup] = attrs.field(factory=dict, converter=_kinds, kw_only=True, hash=False)
+    """The kinds of tensor arguments that are not rows. One that is left out is inferred from its shape."""
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        """The parameters that hold the op's rows."""
+        raise NotImplementedError
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """All the parameters that the role takes for tensors."""
+        return (*self.rows, *self.kinds)
+
+    def kind(self, name: str, operand: Any, rows: Sequence[int]) -> Kind | Lookup | None:
+        """The kind of `operand`, which has a shape and a dtype, beside rows of this shape. None if nothing says it."""
+        if _torch.certainly(math.prod(operand.shape) == 1) and not isinstance(self.kinds.get(name), Lookup):
+            return Kind.NUMBER
+        if name in self.kinds:
+            return self.kinds[name]
+        shape = operand.shape
+        # A vector of integers is as likely to hold a position for each row as a value for each column.
+        if not operand.dtype.is_floating_point or len(shape) > len(rows):
+            return None
+        if _same(shape, rows[-len(shape) :]):
+            return Kind.PER_COLUMN if len(shape) == 1 else Kind.PER_ELEMENT
+        return Kind.PER_ROW if _same(shape, (*rows[:-1], 1)) else None
+
+
+def _same(a: Sequence[int], b: Sequence[int]) -> bool:
+    return len(a) == len(b) and all(_torch.certainly(m == n) for m, n in zip(a, b, strict=True))
+
+
+@attrs.frozen
+class Rowwise(Role):
+    """The op treats each row (last dimension) of `inputs` on its own."""
+
+    inputs: tuple[str, ...] = attrs.field(converter=as_names)
+    span: int | str | None = None
+    """How many neighbouring columns a result depends on, or the parameter that says so. None is the whole row."""
+    epilogue: bool = False
+    """Whether `FusionPass` joins it to the rowwise ops that produce its rows."""
+    halves: bool = attrs.field(default=False, kw_only=True)
+    """Whether the second of two inputs may be None. The two are then the halves of the first."""
+    quantises: bool = attrs.field(default=False, kw_only=True)
+    """Whether it makes the rows of a quantised product. Equal calls are then shared, and join the product's launch."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.halves and len(self.inputs) != 2:
+            raise RegistrationError(f"halves=True needs two inputs, such as ('gate', 'up'), and not {self.inputs}.")
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return self.inputs
+
+
+@attrs.frozen
+class Product(Role):
+    """The op multiplies the rows `x` by the matrix `weight`, and then treats each element of the sums on its own.
+
+    `kinds` are relative to those sums.
+    """
+
+    x: str = "x"
+    weight: str = "weight"
+    format: Format = attrs.field(default=DENSE, validator=attrs.validators.instance_of(Format))
+    x_scale: str | None = attrs.field(default=None, kw_only=True)
+    """The parameter that multiplies each row's sums. Where a stage in the launch makes it, the skeleton applies it."""
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return (self.x,)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return (*super().tensors, self.weight, *filter(None, [self.x_scale]))
+
+
+@attrs.frozen
+class Attention(Role):
+    """The op attends from `query` over `key` and `value`, each of shape (batch, heads, tokens, size).
+
+    One that updates state first writes `key` and `value` into its `key_cache` and `value_cache`, at `index`.
+    """
+
+    cached: Any = None
+    """The op that does the same, and also those writes."""
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return ("query", "key", "value")

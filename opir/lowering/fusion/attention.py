@@ -1,0 +1,125 @@
+"""The rules that join attention to the writes into its caches, and to the ops that make its heads."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+from torch.fx import Node
+
+from opir import _torch
+from opir.errors import OpirError
+from opir.ir import Attention, Reject, library
+from opir.lowering.effects import function_name, is_input, storages
+from opir.lowering.fusion.join import join, launches, read_elsewhere, rowwise_producer
+from opir.lowering.nodes import Call, readers_around, tensor, value
+from opir.lowering.rewrite import Replace
+from opir.lowering.selection import Selector
+
+_ALL = slice(None)
+
+
+@attrs.frozen
+class _Write:
+    """`cache[:, :, index] = rows`."""
+
+    node: Node
+    cache: Node
+    index: Node
+    rows: Node
+
+    @classmethod
+    def of(cls, node: Any) -> "_Write | None":
+        name, args = function_name(node), node.args
+        if name == "index_copy_" and len(args) == 4 and args[1] in (2, -2):
+            index = args[2]
+        elif name == "setitem" and isinstance(args[1], tuple) and len(args[1]) > 2:
+            index = args[1][2]
+            if (*args[1][:2], *args[1][3:]) not in ((_ALL, _ALL), (_ALL, _ALL, _ALL)):
+                return None
+        else:
+            return None
+        return None if tensor(index) is None or tensor(args[-1]) is None else cls(node, args[0], index, args[-1])
+
+    @classmethod
+    def behind(cls, heads: Node, reader: Node) -> "_Write | None":
+        """The last write into `heads` before `reader`."""
+        writes = map(cls.of, reversed(readers_around(heads, reader)[0]))
+        return next((write for write in writes if write and write.cache is heads), None) or cls.of(heads)
+
+
+@attrs.frozen
+class AttentionRules:
+    selector: Selector
+
+    def join_cache_writes(self, node: Node) -> Replace | Reject | None:
+        """Attention over caches that were just written becomes one op, where its provider also writes them."""
+        call = self._on_kernel(node)
+        cached: Any = call and call.op.role.cached  # type: ignore[union-attr]
+        if call is None or not cached or ("is_causal" in call.op.signature.names and call["is_causal"]):
+            return None
+        key, val = (_Write.behind(call[name], node) for name in ("key", "value"))
+        if key is None or val is None:
+            return None
+        if key.index is not val.index or any(user is not node for w in (key, val) for user in w.node.users):
+            return Reject("the caches are written at different indices, or the result of a write is read elsewhere")
+        given = dict(zip(call.op.signature.names, call.args, strict=True))
+        caches = {"key_cache": key.cache, "value_cache": val.cache}
+        given |= {"key": key.rows, "value": val.rows, "index": key.index, **caches}
+        whole = Call(node, cached, tuple(given[name] for name in cached.signature.names))
+        others = storages(whole[name] for name in cached.signature.names if name not in caches)
+        if not is_input(key.cache) or not is_input(val.cache) or others & storages([key.cache, val.cache]):
+            return Reject("a cache is not an input of the graph, or shares memory with another argument")
+        if not _apart(value(key.cache), value(val.cache)):
+            return Reject("the caches may overlap")
+        try:
+            provider = self.selector.provider(cached, whole.values())
+        except OpirError as error:
+            return Reject(f"the cache writes stay apart: {str(error).splitlines()[0]}")
+        if provider != (wanted := self.selector.provider(call.op, call.values())):
+            return Reject(f"the cache writes stay apart: {wanted} serves the attention, and does not make them")
+
+        def build(*args: Any) -> Any:
+            result = library.call(cached, *args)
+            outputs = [result[number] for number in range(len(cached.inplace_names))]
+            for name, output in zip(cached.inplace_names, outputs, strict=True):
+                if name:
+                    args[cached.signature.names.index(name)].copy_(output)
+            return outputs[cached.inplace_names.index(None)]
+
+        return Replace([key.node, val.node], [node], build, whole.args)
+
+    def join_attention(self, node: Node) -> Iterator[Replace | Reject] | None:
+        """The stages that make the query, and a fresh key and value, run in attention's launch."""
+        call = self._on_kernel(node)
+        if call is None:
+            return None
+        names = ("query", "key", "value") if call.op.updates else ("query",)
+        stages, misses = [], []
+        for producer in filter(None, (rowwise_producer(call[name]) for name in names)):
+            miss = read_elsewhere(producer, [call])
+            trial = join([producer, call]) if miss is None else miss
+            if isinstance(trial, Reject):
+                misses.append(trial)
+            else:
+                stages.append(producer)
+        return itertools.chain(misses, launches([[*stages, call]], self.selector))
+
+    def _on_kernel(self, node: Node) -> Call | None:
+        """The node as a call of attention that is sure to run in a kernel."""
+        call = Call.of(node)
+        if call is None or not isinstance(call.op.role, Attention):
+            return None
+        args = call.values()
+        one_token = value(call["query"]).dim() == 4 and _torch.certainly(value(call["query"]).shape[2] == 1)
+        if not one_token or any(getattr(arg, "requires_grad", False) for arg in args):
+            return None
+        return None if self.selector.is_native(call.op, args) else call
+
+
+def _apart(a: Any, b: Any) -> bool:
+    def ends_before(first: Any, second: Any) -> bool:
+        reach = sum((size - 1) * step for size, step in zip(first.shape, first.stride(), strict=True))
+        return _torch.certainly(first.storage_offset() + reach < second.storage_offset())
+
+    return _torch.storage_id(a) != _torch.storage_id(b) or ends_before(a, b) or ends_before(b, a)

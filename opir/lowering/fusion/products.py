@@ -1,0 +1,138 @@
+"""The rules that join products to one another and to the ops around them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+from torch.fx import Node
+
+from opir import _torch
+from opir.ir import Product, Reject, library
+from opir.lowering.effects import view_chain, written
+from opir.lowering.fusion.join import launches, read_elsewhere, readers, rowwise_producer, view_path
+from opir.lowering.fusion.rows import CheapOps
+from opir.lowering.nodes import Call, readers_around, same_shape, tensor, value
+from opir.lowering.rewrite import Replace
+from opir.lowering.selection import Selector
+
+_MOST_SIBLINGS = 4
+_MOST_STAGES_BEFORE = 2
+
+
+@attrs.frozen
+class ProductRules:
+    selector: Selector
+    cheap: CheapOps
+
+    def rejoin_halves(self, node: Node) -> Replace | None:
+        """A gated activation of the two halves of one product takes that product whole."""
+        call = Call.of(node)
+        role = call and call.op._members[0].rowwise
+        if not call or not role or not role.halves or not set(role.inputs) <= set(call.op.signature.names):
+            return None
+        gate, up = (call[name] for name in role.inputs)
+        if up is None:
+            return None
+        (*path, whole), (*other_path, other) = view_chain(gate), view_chain(up)
+        views = {*path, *other_path}
+        if whole is not other or not views or any(map(written, views)) or not self._on_kernel(whole):
+            return None
+        if not all(user in views or user is node for view in (whole, *views) for user in view.users):
+            return None
+        rows = value(whole)
+        width = rows.shape[-1] // 2
+        halves = zip((gate, up), (rows[..., :width], rows[..., width:]), strict=True)
+        if not all(same_shape(_layout(value(given)), _layout(half)) for given, half in halves):
+            return None
+        args = tuple(whole if arg is gate else None if arg is up else arg for arg in call.args)
+        build = library.torch_op_for(call.op, call.values())
+        return None if call.op.signature.returns_tuple else Replace(list(views), [node], build, args)
+
+    def join_products(self, node: Node) -> Iterator[Replace | Reject] | None:
+        """Products that read one input become one launch, with as much of what is around them as a kernel takes."""
+        first = self._on_kernel(node)
+        if first is None:
+            return None
+        calls = map(self._on_kernel, readers_around(rows := _rows(first), node)[1])
+        alike = (call for call in calls if call and _rows(call) is rows and _partners(call) == _partners(first))
+        siblings = list(itertools.islice(alike, _MOST_SIBLINGS))
+        producer = rowwise_producer(rows)
+        miss = read_elsewhere(producer, siblings) if producer else None
+        groups = launches(self._candidates(siblings, [first]), self.selector)
+        return groups if miss is None else itertools.chain([miss], groups)
+
+    def _on_kernel(self, node: Any) -> Call | None:
+        call = Call.of(node)
+        if call is None or not isinstance(call.op.role, Product) or tensor(node) is None or value(node).requires_grad:
+            return None
+        return None if self.selector.is_native(call.op, call.values()) else call
+
+    def _candidates(self, *choices: Sequence[Call]) -> Iterator[list[Call]]:
+        """Largest first."""
+        for products in choices:
+            before = _stages_before(products)
+            for after in (self._stages_after(products, True), self._stages_after(products, False), []):
+                for count in reversed(range(len(before) + 1)):
+                    yield [*before[:count], *products, *after]
+
+    def _stages_after(self, products: Sequence[Call], with_cheap: bool) -> list[Call]:
+        found: dict[Node, Call] = {}
+        pending = [call.node for call in products]
+        while pending:
+            users = readers(source := pending.pop())
+            if len(users) != 1 or users[0] in found:
+                continue
+            rows = next((arg for arg in users[0].all_input_nodes if view_path(arg)[0] is source), None)
+            call = Call.of(users[0]) or (self.cheap.at(users[0], rows) if with_cheap else None)
+            if call and _is_elementwise(call):
+                found[call.node] = call
+                pending.append(call.node)
+        return list(found.values())
+
+
+def _rows(product: Call) -> Node:
+    return product[product.op.role.rows[0]]  # type: ignore[union-attr]
+
+
+def _partners(product: Call) -> int:
+    """How many other products of the same rows meet it in an elementwise op. A launch has one such number."""
+    users = readers(product.node)
+    if len(users) != 1 or not (call := Call.of(users[0])) or not _is_elementwise(call):
+        return 0
+    others = (Call.of(view_path(arg)[0]) for arg in users[0].all_input_nodes)
+    return sum(isinstance(c.op.role, Product) and _rows(c) is _rows(product) for c in others if c) - 1
+
+
+def _layout(view: Any) -> tuple[Any, ...]:
+    steps = [step for size, step in zip(view.shape, view.stride(), strict=True) if not _torch.certainly(size == 1)]
+    return view.storage_offset(), *view.shape, *steps
+
+
+def _stages_before(products: Sequence[Call]) -> list[Call]:
+    """Nearest first. An activation of a product stays out: every block would repeat it, and it can follow that one."""
+    found: list[Call] = []
+    consumers, sources = products, [_rows(products[0])]
+    while len(found) < _MOST_STAGES_BEFORE:
+        producers = (call for call in map(rowwise_producer, sources) if call)
+        alone = (call for call in producers if read_elsewhere(call, consumers) is None)
+        call = next((call for call in alone if not _is_activation(call)), None)
+        if call is None:
+            break
+        found.append(call)
+        consumers, sources = [call], [call[name] for name in call.op.rowwise.inputs]  # type: ignore[union-attr]
+    return found
+
+
+def _is_activation(call: Call) -> bool:
+    role: Any = call.op.rowwise
+    if not _is_elementwise(call) or role.quantises:
+        return False
+    sources = (Call.of(view_chain(call[name])[-1]) for name in role.inputs if tensor(call[name]) is not None)
+    return (
+        len(role.inputs) > 1 or len(call.op._members) > 1 or any(c and isinstance(c.op.role, Product) for c in sources)
+    )
+
+
+def _is_elementwise(call: Call) -> bool:
+    return all(member.rowwise and member.rowwise.span == 1 for member in call.op._members)

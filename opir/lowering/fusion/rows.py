@@ -1,0 +1,81 @@
+"""The rules that join rowwise ops to one another."""
+
+from collections.abc import Callable, Iterator
+
+from torch.fx import Node
+
+from opir.distributed import sharding
+from opir.ir import Op, Reject
+from opir.lowering.fusion.join import join, read_elsewhere, refusal, rowwise_producer, view_path
+from opir.lowering.lift.patterns import Patterns
+from opir.lowering.nodes import Call, described, needs_gradient, readers_around, tensor
+from opir.lowering.rewrite import Replace
+from opir.lowering.selection import Selector
+
+
+def share_quantisation(node: Node) -> Replace | None:
+    """Layers that each quantise one input alike take the first one's result. The producer then has one reader."""
+    call = Call.of(node)
+    if call is None or not call.op.rowwise or not call.op.rowwise.quantises:
+        return None
+    if needs_gradient(node):  # autograd would have to add two gradients in fp8
+        return None
+    earlier, key = map(Call.of, readers_around(call[call.op.rowwise.inputs[0]], node)[0]), described(call.args)
+    first = next((other for other in earlier if other and other.op is call.op and described(other.args) == key), None)
+    # An op neither changes nor returns its argument, so it cannot tell a shared one.
+    if first is None or not all(
+        Call.of(user) for own in (first, call) for _, out in own.outputs() for user in out.users
+    ):
+        return None
+    kept, outputs = dict(first.outputs()), call.outputs()
+    if not all(number in kept for number, _ in outputs):
+        return None
+    results, shared = [output for _, output in outputs], [kept[number] for number, _ in outputs]
+    return Replace([first.node, node], results, lambda same, *_: same, (shared, *call.args))
+
+
+def join_epilogue(node: Node, wants: Callable[[Op, Op], bool]) -> Replace | Reject | None:
+    """An epilogue takes in each rowwise op that feeds it alone. That pays on every provider, so none is asked."""
+    consumer = Call.of(node)
+    if consumer is None or not consumer.op.rowwise or not consumer.op.rowwise.epilogue:
+        return None
+    found = [call for name in consumer.op.rowwise.inputs if (call := rowwise_producer(consumer[name]))]
+    producers, reasons, joined = list[Call](), list[str](), None
+    for producer in (call for call in found if wants(call.op, consumer.op)):
+        twice = sum(call.node is producer.node for call in found) > 1
+        miss = read_elsewhere(producer, [] if twice else [consumer])
+        trial = join([*producers, producer, consumer]) if miss is None else miss
+        if isinstance(trial, Reject):
+            reasons.append(trial.reason)
+        else:
+            producers, joined = [*producers, producer], trial
+    return joined.replace() if joined else Reject("; ".join(dict.fromkeys(reasons))) if reasons else None
+
+
+class CheapOps:
+    """The ops that are lifted only where a kernel joins them to another, such as a residual add."""
+
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
+        self._patterns = Patterns(lambda pattern, _: pattern.where == "in_launch")
+
+    def at(self, node: Node, rows: Node | None = None) -> Call | None:
+        """The call that `node` would be, with `rows` as its first rows if that can be."""
+        if needs_gradient(node):
+            return None
+        calls = [lift.call for lift in self._patterns.lifts(node, []) if len(lift.results) == 1]
+        return min(calls, key=lambda call: call[call.op.role.rows[0]] is not rows, default=None)  # type: ignore[union-attr]
+
+    def join_before_reduction(self, node: Node) -> Iterator[Replace]:
+        """One in front of a norm runs in the norm's launch, which also returns its result if others read that."""
+        call = Call.of(node)
+        if call is None or not call.op.rowwise or needs_gradient(node) or sharding.involved(call.values()):
+            return
+        first = call.op._members[0].rowwise
+        if first.span is not None or first.epilogue or len(first.inputs) > 1:
+            return
+        source = view_path(call[call.op.rowwise.inputs[0]])[0]
+        if tensor(source) is not None and (before := self.at(source)):
+            joined = join([before, call])
+            if not isinstance(joined, Reject) and not refusal(joined, self._selector):
+                yield joined.replace()

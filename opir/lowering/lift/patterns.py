@@ -1,0 +1,195 @@
+"""The rule that lifts every op that has patterns."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch.fx import Node
+
+from opir import _torch
+from opir.errors import OpirError
+from opir.ir import Op, Product, Reject, library, registry
+from opir.ir.patterns import Outline, Pattern, Trace
+from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
+from opir.lowering.match import Aligner, Comparison, Step, steps_of, term, through_casts
+from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
+from opir.lowering.rewrite import Replace
+
+_SMALLEST_NEAR_MISS = 3
+"""In a pattern of this many calls, one call of another kind is worth a line in the report."""
+
+
+@attrs.frozen
+class _Shape:
+    """An outline, ready to be aligned."""
+
+    op: Op
+    pattern: Pattern
+    outline: Outline
+    root: Step
+    size: int
+    ends_in_cast: bool
+
+
+@functools.cache
+def _shapes(op: Op, pattern: Pattern) -> list[_Shape]:
+    roots = [(outline, steps_of(outline)) for outline in pattern.outlines]
+    sizes = [sum(step.kind is not None for step in root.steps) for _, root in roots]
+    return [
+        _Shape(op, pattern, outline, root, size, len(through_casts(outline.trace.root)) > 1)
+        for (outline, root), size in zip(roots, sizes, strict=True)
+        if size
+    ]
+
+
+@attrs.frozen
+class Lift:
+    """A call that the graph spells out. Its node is that of the result which is computed last."""
+
+    call: Call
+    results: dict[int, Node]
+
+    def replace(self) -> Replace:
+        op, results = self.call.op, self.results
+
+        def build(*args: Any) -> list[Any]:
+            result = library.call(op, *args)
+            return [result[number] if op.signature.returns_tuple else result for number in results]
+
+        return Replace(self.call.covers, list(results.values()), build, self.call.args)
+
+
+class Patterns:
+    """The patterns that `wanted` picks, by the kind of their last call."""
+
+    def __init__(self, wanted: Callable[[Pattern, set[Any]], bool]) -> None:
+        """`wanted` takes a pattern and the kinds of its calls."""
+        self._by_kind: dict[Any, list[_Shape]] = collections.defaultdict(list)
+        self._traces: dict[Any, Trace | None] = {}
+        # The largest first, and among equals the one that was declared last.
+        shapes = [s for op in reversed(registry.all_ops()) for pattern in op.patterns for s in _shapes(op, pattern)]
+        for shape in sorted(shapes, key=lambda shape: -shape.size):
+            if wanted(shape.pattern, {step.kind for step in shape.root.steps}):
+                self._by_kind[shape.root.kind].append(shape)
+
+    def lift_pattern(self, node: Node) -> Iterator[Replace | Reject]:
+        """Every way to lift `node`, largest first. Where there is none, the nearest miss."""
+        misses: list[tuple[int, str]] = []
+        for lift in self.lifts(node, misses):
+            misses.clear()
+            yield lift.replace()
+        if misses:
+            yield Reject(max(misses, key=lambda miss: miss[0])[1])
+
+    def lifts(self, node: Node, misses: list[tuple[int, str]]) -> Iterator[Lift]:
+        """Each near miss is added to `misses`, with the number of nodes that did match."""
+        if tensor(node) is None or not node.op.startswith("call_"):
+            return
+        aligner = Aligner()
+        chain, (kind, *_) = aligner.read(node)
+        for shape in self._by_kind.get(kind, ()):
+            if len(chain) > 1 and not shape.ends_in_cast:
+                continue
+            # The cast that follows has had its turn, and its report.
+            reader = only_reader(node) if shape.ends_in_cast else None
+            quiet = reader is not None and term(reader)[0] == "cast"
+            found = aligner.arguments(shape.root, node, spare=shape.size >= _SMALLEST_NEAR_MISS)
+            for arguments in sorted(found, key=lambda given: not _has_rows_like(shape.op, given, node)):
+                verdict, matched = self._verdict(shape, arguments, node)
+                if isinstance(verdict, Lift):
+                    yield verdict
+                elif verdict and not quiet:
+                    misses.append((matched, f"not {shape.op.name}: {verdict}"))
+
+    def _verdict(self, shape: _Shape, found: dict[str, Any], node: Node) -> tuple[Lift | str | None, int]:
+        op, given = shape.op, shape.outline.fixed | found
+        if len(given) < len(op.signature.names):
+            return None, 0
+        call = Call(node, op, tuple(_as_argument(p.annotation, given[p.name]) for p in op.signature.parameters))
+        if shape.pattern.where == "after_product" and not _follows_product(call):
+            return None, 0
+        if (trace := self._trace(shape.pattern, call)) is None:
+            return _under_autocast(call), 0
+        comparison = Comparison(trace, dict(zip(op.signature.names, call.args, strict=True)), node)
+        if comparison.difference:
+            return _under_autocast(call) or comparison.difference, len(comparison.pairs)
+        same = dict(comparison.pairs)
+        results = {n: same.get(_first_known(out, same)) for n, out in enumerate(trace.outputs) if out is not None}
+        last = next(n for n, out in enumerate(trace.outputs) if out is trace.root)
+        results[last] = node
+        covers = [*(given for _, given in comparison.pairs), *comparison.views]
+        if None in results.values() or not comparison.pairs:
+            return None, 0
+        why = obstacle(call) or _read_elsewhere(covers, [*results.values(), *call.args])
+        return why or Lift(attrs.evolve(call, covers=tuple(covers)), results), len(covers) + 1  # type: ignore[arg-type]
+
+    def _trace(self, pattern: Pattern, call: Call) -> Trace | None:
+        """None if the pattern does not take these arguments. Layers repeat, so each kind of call is traced once."""
+        values, differentiated = call.values(), needs_gradient(call.node)
+        if (key := (pattern, differentiated, described(values))) not in self._traces:
+            self._traces[key] = None
+            with contextlib.suppress(Exception):  # a user's function may refuse them in any way
+                call.op.signature.check_types(values)
+                with torch.set_grad_enabled(differentiated), _torch.no_autocast():
+                    self._traces[key] = pattern.trace(dict(zip(call.op.signature.names, values, strict=True)), evaluate)
+        return self._traces[key]
+
+
+def _first_known(node: Any, known: dict[Node, Node]) -> Any:
+    return next((link for link in through_casts(node) if link in known), None)
+
+
+def _as_argument(annotation: Any, operand: Any) -> Any:
+    """A size stays symbolic. Any other number becomes a constant, with a guard if it was not one."""
+    if isinstance(value(operand), torch.SymFloat) or (annotation is float and isinstance(value(operand), torch.SymInt)):
+        return number(operand) if number(operand) is not None else operand
+    return operand
+
+
+def _has_rows_like(op: Op, given: dict[str, Any], node: Node) -> bool:
+    """Where two arguments could change places, as in `x * weight`, the rows are those shaped like the result."""
+    rows = tensor(given.get(op.role.rows[0])) if op.role else None
+    return rows is None or same_shape(rows.shape[:-1], value(node).shape[:-1])
+
+
+def _follows_product(call: Call) -> bool:
+    producer = Call.of(through_casts(call[call.op.rowwise.inputs[0]])[-1])  # type: ignore[union-attr]
+    return producer is not None and isinstance(producer.op.role, Product)
+
+
+def _read_elsewhere(covers: list[Node], kept: list[Any]) -> str | None:
+    """The graph would have to compute such a value anyway. A cast or a view of an argument costs little."""
+    inside = set(covers)
+    for node in covers:
+        if not inside.issuperset(node.users) and not any(node is other for other in kept):
+            source = through_casts(node.args[0] if term(node)[0] == "permute" else node)[-1]
+            if source in inside and not any(source is other for other in kept):
+                return f"{node.name}, a step within it, is also read elsewhere"
+    return None
+
+
+def _under_autocast(call: Call) -> str | None:
+    """The plain reason why a product differs from its pattern, if that is it."""
+    role, result = call.op.role, dtype(call.node)
+    factors = [value(call[name]) for name in (role.x, role.weight)] if isinstance(role, Product) else []
+    if factors and factors[1].dim() == 2 and any(factor.dtype != result for factor in factors):
+        return f"autocast casts an input to {result}"
+    return None
+
+
+def obstacle(call: Call) -> str | None:
+    """Why the graph had better keep its own spelling of this call."""
+    op, result = call.op, dtype(call.node)
+    if op.role and not op.rowwise and needs_gradient(call.node):
+        return "a gradient is needed, and the op's backward would compute the products again"
+    if registry.is_built_in(op) and result not in LIFTED_DTYPES:
+        return f"the inputs are {result}"
+    try:
+        op.check(call.values())
+    except OpirError as error:
+        return str(error).removeprefix(f"{op.name}: ").partition(". ")[0]
+    return None

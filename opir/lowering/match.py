@@ -1,0 +1,300 @@
+"""Finding a pattern in a graph, in two steps.
+
+The first aligns the graph with an outline of the pattern, which has its calls but no casts, shapes or numbers, and so
+finds the arguments. The second traces the pattern on those very arguments, and compares the two exactly.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch.fx import Node
+
+from opir import _torch
+from opir.dispatch.arguments import tensors_in
+from opir.ir.patterns import Outline, Trace
+from opir.lowering.canonical import COMMUTATIVE, LIFTED_DTYPES, canonical, dtype, widened
+from opir.lowering.effects import function_name, written
+from opir.lowering.nodes import needs_gradient, number, same_shape, tensor, value
+from opir.lowering.views import RESHAPES, transposed
+
+_CONTAINERS = (list, tuple, slice)
+
+
+def term(node: Node) -> tuple[Any, ...]:
+    """The canonical form, in which all reshapes are of one kind, and all transpositions."""
+    if order := transposed(node):
+        return "permute", node.args[0], order
+    if function_name(node) in RESHAPES and node.args and dtype(node) == dtype(node.args[0]):
+        return "reshape", node.args[0]  # they are told apart by the shapes that they give
+    return canonical(node)
+
+
+def through_casts(node: Any) -> list[Any]:
+    """The node, and what it is a cast or a reshape of, and so on."""
+    chain = [node]
+    while isinstance(chain[-1], Node) and (found := term(chain[-1]))[0] in ("cast", "reshape"):
+        chain.append(found[1])
+    return chain
+
+
+def _items(container: Any) -> Sequence[Any]:
+    return (container.start, container.stop, container.step) if isinstance(container, slice) else container
+
+
+def _holds_tensors(operand: Any) -> bool:
+    return isinstance(operand, Node) and any(True for _ in tensors_in([value(operand)]))
+
+
+# The first step
+
+
+@attrs.frozen
+class _Input:
+    name: str
+    casts: int
+    """How many casts and reshapes lie between the argument and this use of it."""
+
+
+@attrs.frozen
+class _Marker:
+    name: str
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """A call in an outline."""
+
+    kind: Any
+    operands: tuple[Any, ...]
+    views: list[Any]
+    """The sizes in the reshapes of its result, where a parameter may hide."""
+
+    @property
+    def steps(self) -> set["Step"]:
+        inner = (leaf for leaf in _torch.tree_leaves(self.operands) if isinstance(leaf, Step))
+        return {self}.union(*(step.steps for step in inner))
+
+
+def steps_of(outline: Outline) -> Any:
+    """The outline's last call, which leads to all the others."""
+    made: dict[Node, Any] = {}
+
+    def convert(operand: Any) -> Any:
+        if isinstance(operand, _CONTAINERS):
+            return [convert(item) for item in _items(operand)]
+        if not isinstance(operand, Node):
+            is_marker = isinstance(operand, int | float | str) and operand in outline.markers
+            return _Marker(outline.markers[operand]) if is_marker else None
+        if operand not in made:
+            *views, core = through_casts(operand)
+            sizes = [convert(size) for view in views for size in _torch.tree_leaves(view.args[1:])]
+            if core.op == "placeholder":
+                made[operand] = Step(None, (_Input(core.target, len(views)),), sizes)
+            else:
+                kind, *operands = term(core)
+                made[operand] = Step(kind, tuple(map(convert, operands)), sizes)
+        return made[operand]
+
+    return convert(outline.trace.root)
+
+
+@attrs.frozen
+class _Found:
+    uses: tuple[tuple[_Input, list[Node]], ...] = ()
+    """Each use of a tensor argument, with the nodes that it could be."""
+    numbers: tuple[tuple[str, Any], ...] = ()
+    seen: frozenset[tuple[Step, Node]] = frozenset()
+    spare: int = 0
+    """How many more calls may be of another kind, for the report of a near miss."""
+
+    def choices(self, name: str) -> list[Node]:
+        """The nodes that fit every use of this argument, the earliest first."""
+        uses = [(use, chain) for use, chain in self.uses if use.name == name]
+        common = [node for node in uses[0][1] if all(node in chain for _, chain in uses)]
+        return common[: 1 + max(use.casts for use, _ in uses)][::-1]
+
+
+def _as_if_functional(node: Node) -> tuple[Any, ...]:
+    """A call in place lines up with the one that is not, so that the report can say what is in the way."""
+    name = re.sub(r"^i(?=add|sub|mul|truediv)", "", (function_name(node) or "").strip("_"))
+    return name.removeprefix("true"), *(arg for arg in node.args if not isinstance(arg, bool))
+
+
+class Aligner:
+    """It remembers the terms of nodes, so it serves only until the graph changes."""
+
+    def __init__(self) -> None:
+        self._terms: dict[Node, tuple[list[Node], tuple[Any, ...]]] = {}
+
+    def read(self, node: Node) -> tuple[list[Node], tuple[Any, ...]]:
+        """`through_casts(node)`, and the term of the last of those."""
+        if node not in self._terms:
+            chain = through_casts(node)
+            self._terms[node] = chain, _as_if_functional(chain[-1]) if written(chain[-1]) else term(chain[-1])
+        return self._terms[node]
+
+    def arguments(self, root: Step, node: Node, spare: int) -> Iterator[dict[str, Any]]:
+        """Each set of arguments with which the outline may be `node`."""
+        for found in self._align(root, node, _Found(spare=spare)):
+            names = list(dict.fromkeys(use.name for use, _ in found.uses))
+            for nodes in itertools.product(*map(found.choices, names)):
+                yield dict(reversed(found.numbers)) | dict(zip(names, nodes, strict=True))
+
+    def _align(self, part: Any, operand: Any, found: _Found) -> Iterator[_Found]:
+        if isinstance(part, list):
+            if isinstance(operand, _CONTAINERS) and len(_items(operand)) == len(part):
+                yield from self._align_all(part, _items(operand), found)
+            elif not any(_torch.tree_leaves(part)):
+                yield found
+        elif isinstance(part, Step):
+            if _holds_tensors(operand):
+                yield from self._align_step(part, operand, found)
+        elif not _holds_tensors(operand):
+            yield attrs.evolve(found, numbers=(*found.numbers, (part.name, operand))) if part else found
+
+    def _align_step(self, step: Step, node: Node, found: _Found) -> Iterator[_Found]:
+        if (step, node) in found.seen:
+            yield found
+            return
+        chain, (kind, *operands) = self.read(node)
+        if step.kind is not None and (len(operands) != len(step.operands) or (kind != step.kind and not found.spare)):
+            return
+        if any(step.views):
+            sizes = (size for view in chain[:-1] for size in _torch.tree_leaves(view.args[1:]))
+            named = ((part.name, size) for part, size in zip(step.views, sizes, strict=False) if part)
+            found = attrs.evolve(found, numbers=(*found.numbers, *named))
+        if step.kind is None:
+            found = attrs.evolve(found, uses=(*found.uses, (step.operands[0], chain)))
+            if found.choices(step.operands[0].name):
+                yield found
+            return
+        found = attrs.evolve(found, seen=found.seen | {(step, node)}, spare=found.spare - (kind != step.kind))
+        for order in (operands, operands[::-1]) if kind in COMMUTATIVE else (operands,):
+            yield from self._align_all(step.operands, order, found)
+
+    def _align_all(self, parts: Sequence[Any], operands: Sequence[Any], found: _Found) -> Iterator[_Found]:
+        if not parts:
+            yield found
+            return
+        for further in self._align(parts[0], operands[0], found):
+            yield from self._align_all(parts[1:], operands[1:], further)
+
+
+# The second step
+
+
+@attrs.define
+class Comparison:
+    """The graph up to `node`, held against a pattern's trace. They are the same unless there is a `difference`."""
+
+    trace: Trace
+    arguments: dict[str, Any]
+    node: Node
+    pairs: list[tuple[Node, Node]] = attrs.field(init=False, factory=list)
+    """The pattern's nodes, each with a node of the graph that is the same."""
+    views: list[Node] = attrs.field(init=False, factory=list)
+    """The graph's casts and reshapes that change nothing."""
+    difference: str | None = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.difference = self._differs(self.trace.root, self.node, None)
+
+    def _differs(self, own: Any, given: Any, place: Any) -> str | None:
+        if isinstance(own, _CONTAINERS) and isinstance(given, _CONTAINERS) and len(_items(own)) == len(_items(given)):
+            differences = map(self._differs, _items(own), _items(given), itertools.repeat(place))
+            return next(filter(None, differences), None)
+        if isinstance(own, Node) and _holds_tensors(given):
+            return self._nodes_differ(own, given, place)
+        exact = dtype(self.trace.root) not in LIFTED_DTYPES
+        return None if _same_constant(own, given, exact) else _difference(own, given, place)
+
+    def _nodes_differ(self, own: Any, given: Any, place: Any) -> str | None:
+        """`place` is the kind of the call that reads them, or None for the result."""
+        while _is_idle(own, place):
+            own = term(own)[1]
+        argument = self.arguments[own.target] if own.op == "placeholder" else None
+        while given is not argument and _is_idle(given, place):
+            self.views.append(given)
+            given = term(given)[1]
+        if given is argument or (own, given) in self.pairs:
+            return None
+        (kind, *operands), (other_kind, *others) = term(own), term(given)
+        if argument is not None or kind != other_kind or len(operands) != len(others):
+            return _difference(own, given, place)
+        start, attempts = len(self.pairs), []
+        for order in (others, others[::-1]) if kind in COMMUTATIVE else (others,):
+            del self.pairs[start:]
+            if not (difference := self._differs(operands, order, kind)):
+                break
+            attempts.append((self.pairs[start:], difference))
+        else:
+            self.pairs[start:], difference = max(attempts, key=lambda attempt: len(attempt[0]))
+            return difference
+        with_gradient = needs_gradient(self.node)
+        if not _same_constant(_layout(value(own), with_gradient), _layout(value(given), with_gradient), exact=True):
+            return f"the model's {_name(kind)} gives {_describe(given)}, and the pattern's gives {_describe(own)}"
+        self.pairs.append((own, given))
+        return None
+
+
+def _is_idle(node: Node, reader: Any) -> bool:
+    """Arithmetic widens its operands by itself. That it works in the same dtype is seen from its result."""
+    if reader in ("add", "sub", "mul", "div") and widened(node) is not None and value(node).dim() > 0:
+        return True
+    kind, *operands = term(node)
+    if kind not in ("cast", "reshape"):
+        return False
+    new, old = value(node), value(operands[0])
+    return new.dtype == old.dtype and same_shape(new.shape, old.shape)
+
+
+def _layout(held: Any, with_gradient: bool) -> Any:
+    parts = held if isinstance(held, tuple | list) else [held]
+    return [(t.dtype, t.device, list(t.shape), with_gradient and t.requires_grad) for t in parts]
+
+
+def _same_constant(own: Any, given: Any, exact: bool) -> bool:
+    """Numbers that differ in their eighth digit, as spellings of pi do, are the same in float32."""
+    if isinstance(own, _CONTAINERS):
+        alike = isinstance(given, _CONTAINERS) and len(_items(own)) == len(_items(given))
+        return alike and all(map(_same_constant, _items(own), _items(given), itertools.repeat(exact)))
+    if isinstance(own, Node) or _holds_tensors(given):
+        return False
+    a, b = own, value(given)
+    if isinstance(a, int | torch.SymInt) and isinstance(b, int | torch.SymInt):
+        return _torch.certainly(a == b)
+    if isinstance(a, int | float) and isinstance(b, int | float | torch.SymFloat) and (b := number(b)) is not None:
+        return math.copysign(1, a) == math.copysign(1, b) and math.isclose(a, b, rel_tol=0 if exact else 1e-7)
+    return type(a) is type(b) and not isinstance(a, torch.SymFloat | torch.SymBool) and bool(a == b)
+
+
+def _name(kind: Any) -> str:
+    kind = kind[0] if isinstance(kind, tuple) else kind
+    return str(getattr(kind, "name", None) or getattr(kind, "__name__", kind))
+
+
+def _describe(node: Node) -> str:
+    held = tensor(node)
+    if held is None:
+        return "several tensors"
+    return f"{str(held.dtype).removeprefix('torch.')}{list(held.shape)}" + " with a gradient" * held.requires_grad
+
+
+def _difference(own: Any, given: Any, reader: Any) -> str:
+    def what(operand: Any, is_own: bool) -> str:
+        if not _holds_tensors(operand):
+            return repr(value(operand))
+        if written(operand):
+            return f"{function_name(operand) or operand.name} in place"
+        kind = term(operand)[0]
+        if kind is None:
+            return f"its argument {operand.target}" if is_own else operand.name
+        return f"a cast to {str(dtype(operand)).removeprefix('torch.')}" if kind == "cast" else _name(kind)
+
+    place = "the result" if reader is None else f"an operand of {_name(reader)}"
+    return f"as {place}, the model has {what(given, False)} where the pattern has {what(own, True)}"

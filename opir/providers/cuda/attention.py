@@ -1,0 +1,140 @@
+"""The decoding skeleton in CUDA: launch geometry, and the kernels around `csrc/attention.cuh`."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from opir import _torch
+from opir.ir import Op
+from opir.ir.operands import VECTOR
+from opir.providers.cuda import launch, parts
+from opir.providers.cuda.parts import TYPES, Geometry, PartWriter, Stages, StageSource
+from opir.providers.skeletons import pdl
+from opir.providers.skeletons.attention import DecodePlan, DecodeProgram, Heads
+from opir.providers.skeletons.provider import Launch, architecture
+
+_PARTIAL_FLOATS = 12
+_MERGE_THREADS = 128
+
+
+@attrs.frozen
+class Tiling:
+    """A block of `warps` takes `heads` query heads, `keys` at a time. A `cluster` of blocks merges its results."""
+
+    heads: int
+    keys: int
+    warps: int
+    cluster: int
+    final: bool
+    """Whether one cluster sees all of a head's keys."""
+    ahead: int
+    """How many of its chunks a warp reads the mask of at once."""
+    fetched: int
+    """How many of those it brings into L2 before the wait."""
+
+
+def _team(size: int) -> int:
+    """The threads that take one head through the stages."""
+    return 1 << (size // VECTOR - 1).bit_length()
+
+
+def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
+    """And the number of blocks that share a head's keys. Measured on an H100, in whole decode steps."""
+    size, group = plan.program.size, plan.program.group
+    heads = max(n for n in range(1, 9) if group % n == 0 and n * _team(size) <= 128)
+    keys, teams, largest = 32 if size <= 64 else 16, plan.batch * plan.heads // heads, 8 if arch >= 90 else 1
+    chunks = math.ceil(plan.tokens / keys)
+    # Over a short context, a second launch would cost more than it saves.
+    short = chunks <= 16 * largest
+    splits = min(max((128 if short else 256) // teams, 1), math.ceil(chunks / 4), largest if short else chunks)
+    cluster = 1 << (splits.bit_length() - 1) if splits <= largest else min(largest, 4)
+    splits -= splits % cluster
+    few_warps = teams * splits <= 128 and (splits <= 2 or (teams <= 8 and heads >= 4))
+    warps = 8 if few_warps and heads * size <= 512 and chunks >= 4 * splits else 4
+    ahead = min(1 << (math.ceil(chunks / (warps * splits)) - 1).bit_length(), 8)
+    fits_in_l2 = teams * plan.tokens * size <= 1 << 21
+    return Tiling(heads, keys, warps, cluster, splits == cluster, ahead, ahead if fits_in_l2 else 1), splits
+
+
+def launcher(plan: DecodePlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
+    program, arch = plan.program, architecture(device)
+    tiling, splits = choose_tiling(plan, arch)
+    code = parts.stages_of(plan.ops, stages)
+    columns, clusters = plan.batch * plan.heads * program.size, splits // tiling.cluster
+
+    def bind(name: str, blocks: int, threads: int) -> Launch:
+        return launch.bind(
+            lambda aligned: launch.load(source(program, tiling, aligned, code), name, arch, device.index),
+            device.index,
+            blocks=blocks,
+            threads=threads,
+            pdl=pdl.enabled(arch),
+            slots=(*plan.slots, -1),
+            ints=(*plan.ints, splits, columns),
+            floats=plan.floats,
+            narrow=plan.narrow,
+        )
+
+    attend = bind(program.name, plan.batch * plan.heads // tiling.heads * splits, 32 * tiling.warps)
+    if tiling.final:
+        return attend
+    merge = bind(f"{program.name}_merge", math.ceil(columns / _MERGE_THREADS), _MERGE_THREADS)
+    empty, floats = _torch.allocator(device), columns // VECTOR * clusters * _PARTIAL_FLOATS
+
+    def both(tensors: Sequence[Any]) -> None:
+        tensors = (*tensors, empty((floats,), (1,), torch.float32))
+        attend(tensors)
+        merge(tensors)
+
+    return both
+
+
+@functools.cache
+def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages) -> str:
+    """The whole translation unit. After the plan's parameters come the partials, the splits and the output's size."""
+    pointers, ints, floats = program.counts
+    element, team = TYPES[program.keys.dtype], _team(program.size)
+    shape = {
+        "SIZE": program.size,
+        "GROUP": program.group,
+        "HEADS": tiling.heads,
+        "KEYS": tiling.keys,
+        "WARPS": tiling.warps,
+        "CLUSTER": tiling.cluster,
+        "TEAM": team,
+        "VECTOR": VECTOR if aligned else 1,
+        "BY_HEAD": program.mask_by_head,
+        "FINAL": tiling.final,
+        "AHEAD": tiling.ahead,
+        "FETCHED": tiling.fetched,
+    }
+
+    def heads(tensor: Heads | None) -> str:
+        if tensor is None:
+            return "Heads<None, 0>{}"
+        kind, strides = TYPES[tensor.dtype], f"a.n[{tensor.strides}], a.n[{tensor.strides + 1}]"
+        return f"Heads<{kind}, {tensor.token_stride}>{{({kind}*)a.p[{tensor.pointer}], {strides}}}"
+
+    output, partials = f"({element}*)a.p[{program.output}]", f"(Partial*)a.p[{pointers}]"
+    call = [
+        f"Decode<{element}>{{(int)a.n[0], (int)a.n[1], (int)a.n[{ints}], a.f[0], {output}, {partials}}}",
+        *map(heads, (program.keys, program.values, program.mask)),
+        f"({TYPES[program.index[1]]}*)a.p[{program.index[0]}]" if program.index else "(None*)0",
+    ]
+    makers = [PartWriter(part, Geometry(team, 1), aligned, stages).closure(program.size) for part in program.parts]
+    makers += ["Part{[](auto...) { return NOTHING; }}"] * (3 - len(makers))
+    lines = [
+        *parts.preamble(stages, pointers + 1, ints + 2, floats, "mma.cuh", "cluster.cuh", "attention.cuh"),
+        parts.shape(element, shape),
+        parts.entry(program.name, 32 * tiling.warps, tiling.cluster),
+        "decode<Shape>(" + ",\n".join([*call, *makers]) + ");",
+        "}",
+    ]
+    if not tiling.final:
+        merge = f"merge_splits({output}, {partials}, a.n[{ints + 1}], a.n[{ints}] / {tiling.cluster});"
+        lines += [parts.entry(f"{program.name}_merge", _MERGE_THREADS), merge, "}"]
+    return "\n".join([*lines, ""])

@@ -1,0 +1,290 @@
+// The decoding skeleton. A block takes HEADS query heads of one key head, one to a quad. In split-KV fashion, the keys are dealt out in
+// chunks of KEYS to the warps of its `splits` blocks, and each warp keeps a softmax of its own. The CLUSTER blocks
+// of a cluster merge theirs through shared memory; with more splits than that, `merge_splits` does the rest.
+//
+// The shape S has: T, SIZE (of a head), GROUP, HEADS, KEYS, WARPS, CLUSTER, VECTOR, TEAM (the threads that take a
+// head through the stages), BY_HEAD (whether the mask differs between heads), and Tiling's FINAL, AHEAD and FETCHED.
+
+#define INFINITY __uint_as_float(0x7f800000)
+
+template <class T, long long TOKEN> struct Heads {
+  using Element = T;
+  T* at;
+  long long batch, head;
+  INLINE T* row(int token) const { return at + token * TOKEN; }
+  INLINE Heads from(int b, int h, int token = 0) const { return {row(token) + b * batch + h * head, batch, head}; }
+};
+
+// A softmax over some of the keys, for one run of 8 columns of one head.
+struct __align__(16) Partial { float sums[8], running_max, denominator, unused[2]; };
+
+INLINE float exponential(float x) { return power_of_two(x * 1.4426950408889634f); }
+
+// What to subtract from scores whose largest is `running_max`.
+INLINE float reference(float running_max) { return running_max == -INFINITY ? 0.f : running_max; }
+
+// Merges one column of `count` partials, LANES neighbouring lanes at it. It lands in sums[0] of the result.
+template <int LANES> INLINE Partial merge(const Partial* partials, int count, int column) {
+  const auto add = [](float a, float b) { return a + b; };
+  float running_max = -INFINITY, sum = 0.f, denominator = 0.f;
+  _Pragma("unroll 8") for (int i = 0; i < count / LANES; i++) running_max = fmaxf(running_max, partials[i * LANES + threadIdx.x % LANES].running_max);
+  running_max = reduce_lanes<LANES>([](float a, float b) { return fmaxf(a, b); }, running_max);
+  _Pragma("unroll 8") for (int i = 0; i < count / LANES; i++) {
+    const Partial& partial = partials[i * LANES + threadIdx.x % LANES];
+    const float factor = exponential(partial.running_max - reference(running_max));
+    sum = fmaf(factor, partial.sums[column], sum), denominator = fmaf(factor, partial.denominator, denominator);
+  }
+  return {{reduce_lanes<LANES>(add, sum)}, running_max, reduce_lanes<LANES>(add, denominator)};
+}
+
+template <class T> INLINE void store_quotient(T* to, const Partial& whole) {
+  to->bits = narrow_pair<T>(whole.denominator == 0.f ? 0.f : __fdividef(whole.sums[0], whole.denominator), 0.f);
+}
+
+template <class T> INLINE void merge_splits(T* output, const Partial* partials, long long columns, int count) {
+  let_next_kernel_start();
+  const long long column = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+  wait_for_previous_kernel(partials);
+  if (column < columns) store_quotient(output + column, merge<1>(partials + column / 8 * count, count, column % 8));
+}
+
+// What a mask's entry adds to a score. It is read past L1, since one read comes before the wait.
+template <class M> INLINE float bias(const M* entry) {
+  if constexpr (same<M, None>) return 0.f;
+  unsigned bits;
+  if constexpr (same<M, bool>) {
+    asm volatile("ld.global.cg.u8 %0, [%1];" : "=r"(bits) : "l"(entry));
+    return bits ? 0.f : -INFINITY;
+  } else if constexpr (!same<M, None>) {
+    asm volatile("ld.global.cg.u16 %0, [%1];" : "=r"(bits) : "l"(entry));
+    return Values<M, Layout<8, 1, 1, 1>>{{bits}}[0];
+  }
+}
+
+// The mask of a block's heads.
+template <class S, class H> struct Mask {
+  using M = typename H::Element;
+  // Beside an entry above OPEN, one under CLOSED has no weight, and can be skipped as minus infinity is.
+  static constexpr float OPEN = -1e9f, CLOSED = -1e30f;
+  static constexpr int HEADS = S::BY_HEAD ? S::HEADS : 1;
+  H heads;
+  int keys;
+
+  INLINE float operator()(int head, int key) const {
+    return key < keys ? bias(heads.from(0, S::BY_HEAD ? head : 0, key).at) : -INFINITY;
+  }
+
+  INLINE bool any_head_above(float floor, int key) const {
+    bool found = false;
+    UNROLL for (int head = 0; head < HEADS; head++) found |= !((*this)(head, key) <= floor);
+    return found;
+  }
+
+  // The largest entry that counts as masked. The whole block calls it.
+  INLINE float floor() const {
+    if constexpr (same<M, bf16>) {
+      for (int first = threadIdx.x; first - (int)threadIdx.x < keys; first += 8 * blockDim.x) {
+        bool open = false;
+        UNROLL for (int i = 0; i < 8; i++) {
+          bool all = true;
+          UNROLL for (int head = 0; head < HEADS; head++) all &= (*this)(head, first + i * blockDim.x) > OPEN;
+          open |= all;
+        }
+        if (__syncthreads_or(open)) return CLOSED;
+      }
+    }
+    return -INFINITY;
+  }
+};
+
+// One warp's softmax. A lane holds, for its quad's head, 16 neighbouring columns of each slab of 64.
+template <class S> struct Softmax {
+  using T = typename S::T;
+  static constexpr int SPANS = (S::SIZE + 31) / 32, SLABS = (S::SIZE + 63) / 64, OCTETS = S::KEYS / 8;
+  float running_max = -INFINITY, denominator = 0.f, sums[SLABS][16] = {};
+
+  // Takes in the chunk that starts at `keys` and `values`. Bit k of `live` says whether key k is to be read.
+  INLINE void add(const Run* query, auto keys, auto values, unsigned live, const auto& score) {
+    const int place = place_in_quad();
+    Run k[OCTETS][SPANS], v[OCTETS][2][SLABS];
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+      const int key = 8 * octet + quad();
+      UNROLL for (int span = 0; span < SPANS; span++) {
+        const int column = 32 * span + 8 * place;
+        k[octet][span] = stream_run<S::VECTOR>(keys.row(key) + column, live >> key & 1 && column < S::SIZE);
+      }
+    }
+    UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+      const int key = 8 * (i / 2) + 2 * place + i % 2;
+      UNROLL for (int slab = 0; slab < SLABS; slab++) {
+        const int column = 64 * slab + 8 * quad();
+        v[i / 2][i % 2][slab] = stream_run<S::VECTOR>(values.row(key) + column, live >> key & 1 && column < S::SIZE);
+      }
+    }
+    issue_loads();
+
+    float scores[OCTETS][2], highest = running_max;
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+      float dots[4] = {};
+      UNROLL for (int span = 0; span < SPANS; span++) {
+        multiply_runs<T>(dots, 32 * span + 8 * place < S::SIZE ? query[4 * span + place] : Run{}, Run{}, k[octet][span]);
+      }
+      UNROLL for (int i = 0; i < 2; i++) {
+        const int key = 8 * octet + 2 * place + i;
+        scores[octet][i] = live >> key & 1 ? score(dots[i], key) : -INFINITY;
+        highest = fmaxf(highest, scores[octet][i]);
+      }
+    }
+    highest = reduce_lanes<4>([](float a, float b) { return fmaxf(a, b); }, highest);
+    const float base = reference(highest), decay = exponential(running_max - base);
+    unsigned weights[OCTETS];
+    running_max = highest, denominator *= decay;
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+      const float first = exponential(scores[octet][0] - base), second = exponential(scores[octet][1] - base);
+      denominator += first + second, weights[octet] = narrow_pair<T>(first, second);
+    }
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+      UNROLL for (int i = 0; i < 8; i++) {
+        // Each quad gives column i of its run, so a lane gets that column of runs 2 * place and the next.
+        float pair[4] = {sums[slab][i] * decay, sums[slab][8 + i] * decay};
+        UNROLL for (int octet = 0; octet < OCTETS; octet += 2) {
+          const auto two_keys = [&](int o) {
+            return __byte_perm(v[o][0][slab].words[i / 2], v[o][1][slab].words[i / 2], i % 2 ? 0x7632 : 0x5410);
+          };
+          const unsigned column[] = {two_keys(octet), two_keys(octet + 1)}, zeros[2] = {};
+          mma<T>(pair, weights + octet, zeros, column);
+        }
+        sums[slab][i] = pair[0], sums[slab][8 + i] = pair[1];
+      }
+    }
+  }
+};
+
+// Where a block collects the partials of its share of the runs: run r of the heads goes to block r % CLUSTER.
+template <class S> struct Inbox {
+  static constexpr int RUNS = S::HEADS * S::SIZE / 8, OWN = (RUNS + S::CLUSTER - 1) / S::CLUSTER;
+  static constexpr int COUNT = S::CLUSTER * S::WARPS;
+  Partial partials[OWN][COUNT];
+  Mailbox<S::CLUSTER> mailbox;
+
+  INLINE void open(int rank) { mailbox.open((RUNS - rank + S::CLUSTER - 1) / S::CLUSTER * COUNT * sizeof(Partial)); }
+
+  INLINE void send(int run, int rank, const Partial& partial) {
+    mailbox.send(partials[run / S::CLUSTER][rank * S::WARPS + threadIdx.x / 32], run % S::CLUSTER, partial);
+  }
+};
+
+// Merges the softmaxes of the cluster's warps. `output` and `partials` point at the block's first head, and the
+// partials of neighbouring runs lie `clusters` apart.
+template <class S>
+INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto* output, Partial* partials, int clusters) {
+  constexpr int RUNS = Inbox<S>::RUNS, OWN = Inbox<S>::OWN, COUNT = Inbox<S>::COUNT, LANES = COUNT >= 16 ? 4 : 1;
+  const float denominator = reduce_lanes<4>([](float a, float b) { return a + b; }, softmax.denominator);
+  UNROLL for (int i = 0; i < 2 * softmax.SLABS; i++) {
+    const int within = 8 * (i / 2) + 2 * place_in_quad() + i % 2;
+    Partial partial = {{}, softmax.running_max, denominator};
+    UNROLL for (int column = 0; column < 8; column++) partial.sums[column] = softmax.sums[i / 2][8 * (i % 2) + column];
+    if (quad() < S::HEADS && within < S::SIZE / 8) inbox.send(quad() * (S::SIZE / 8) + within, rank, partial);
+  }
+  inbox.mailbox.await();
+  UNROLL for (int first = 0; first < OWN * 8 * LANES; first += S::WARPS * 32) {
+    const int item = (first + threadIdx.x) / LANES, own = item / 8, column = item % 8, run = own * S::CLUSTER + rank;
+    const Partial whole = merge<LANES>(inbox.partials[min(own, OWN - 1)], COUNT, column);
+    if (run >= RUNS || threadIdx.x % LANES) continue;
+    if constexpr (S::FINAL) {
+      store_quotient(output + 8 * run + column, whole);
+    } else {
+      Partial& to = partials[run * clusters];
+      to.sums[column] = whole.sums[0];
+      if (column == 0) to.running_max = whole.running_max, to.denominator = whole.denominator;
+    }
+  }
+}
+
+template <class T> struct Decode { int heads, tokens, splits; float scale; T* output; Partial* partials; };
+
+// The parts make one head of the query and, with an index, one of the key and the value to be cached.
+template <class S, class I>
+INLINE void decode(auto call, auto keys, auto values, auto masks, const I* index, const auto& query,
+                   const auto& key, const auto& value) {
+  constexpr int RUNS = S::SIZE / 8;
+  __shared__ Run queries[S::HEADS][RUNS];
+  __shared__ Inbox<S> inbox;
+  let_next_kernel_start();
+
+  const int splits = S::FINAL ? S::CLUSTER : call.splits, split = blockIdx.x % splits;
+  const int warp = threadIdx.x / 32, team = threadIdx.x / S::TEAM, run = threadIdx.x % S::TEAM;
+  const unsigned first_head = blockIdx.x / splits * S::HEADS;  // counted through the whole batch
+  const int batch = first_head / call.heads, head = first_head % call.heads;
+  keys = keys.from(batch, head / S::GROUP), values = values.from(batch, head / S::GROUP);
+  const Mask<S, decltype(masks)> mask = {masks.from(batch, head), call.tokens};
+
+  // Bit i of a lane's answer: is its key wanted in the warp's i-th chunk from `start`?
+  const int stride = splits * S::WARPS * S::KEYS, first_key = (warp * splits + split) * S::KEYS;
+  const int own_key = threadIdx.x % S::KEYS;
+  const auto look_ahead = [&](int start, float floor) {
+    unsigned bits = 0;
+    UNROLL for (int i = 0; i < S::AHEAD; i++) bits |= mask.any_head_above(floor, start + i * stride + own_key) << i;
+    return bits;
+  };
+
+  const auto placed_query = query.prefetch(first_head + min(team, S::HEADS - 1), false, true);
+  const auto placed_key = key.prefetch(first_head / S::GROUP, false, true);
+  const auto placed_value = value.prefetch(first_head / S::GROUP, false, true);
+  // The mask may not be final yet, but a wrong guess only fetches the wrong rows.
+  const unsigned guess = look_ahead(first_key, mask.CLOSED);
+  UNROLL for (int i = 0; i < S::FETCHED; i++) {
+    UNROLL for (int column = 0; column < S::SIZE && guess >> i & 1; column += 64) {
+      prefetch_line(keys.row(first_key + i * stride + own_key) + column);
+      prefetch_line(values.row(first_key + i * stride + own_key) + column);
+    }
+  }
+  inbox.open(split % S::CLUSTER);
+  wait_for_previous_kernel(keys.at, values.at);
+
+  const auto loaded_query = placed_query.load();
+  const auto loaded_key = placed_key.load();
+  const auto loaded_value = placed_value.load();
+  long long position = 0;
+  if constexpr (!same<I, None>) position = *(const volatile I*)index;
+  const float floor = mask.floor();
+  unsigned wanted = look_ahead(first_key, floor);
+  issue_loads();
+
+  Softmax<S> softmax;
+  const auto as_run = [](const auto& x) { return Run{x.words[0], x.words[1], x.words[2], x.words[3]}; };
+  if (warp * 32 < S::HEADS * S::TEAM) {
+    const Run row = as_run(loaded_query.compute());
+    if (team < S::HEADS && run < RUNS) queries[team][run] = row;
+  }
+  if constexpr (!same<I, None>) {
+    position += position < 0 ? call.tokens : 0;
+    if (position < 0 || position >= call.tokens) {
+      softmax.denominator = INFINITY - INFINITY;
+    } else if (warp == S::WARPS - 1 && (int)position / S::KEYS % splits == split) {
+      // No block reads this row but those that write it.
+      const Run new_key = as_run(loaded_key.compute()), new_value = as_run(loaded_value.compute());
+      UNROLL for (int i = 0; i < 8 && threadIdx.x % 32 < RUNS; i += S::VECTOR) {
+        write<2 * S::VECTOR>(new_key.words, 2 * i, keys.row(position) + 8 * run + i);
+        write<2 * S::VECTOR>(new_value.words, 2 * i, values.row(position) + 8 * run + i);
+      }
+    }
+  }
+  __syncthreads();
+
+  const int own_head = min(quad(), S::HEADS - 1);
+  _Pragma("unroll 1") for (int start = first_key, i = 0; start < call.tokens; start += stride, i++) {
+    if (i == S::AHEAD) wanted = look_ahead(start, floor), i = 0;
+    const unsigned live = __ballot_sync(~0u, wanted >> i & 1);
+    if (!live) continue;
+    softmax.add(queries[own_head], keys.from(0, 0, start), values.from(0, 0, start), live, [&](float dot, int key) {
+      if constexpr (sizeof(*masks.at) == 1 && !S::BY_HEAD) return dot * call.scale;
+      const float added = mask(own_head, start + key);
+      return added == -INFINITY ? added : fmaf(dot, call.scale, added);
+    });
+  }
+
+  const int clusters = splits / S::CLUSTER;
+  Partial* partials = call.partials + (long long)first_head * RUNS * clusters + split / S::CLUSTER;
+  finish(softmax, inbox, split % S::CLUSTER, call.output + (long long)first_head * S::SIZE, partials, clusters);
+}

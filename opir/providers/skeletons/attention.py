@@ -1,0 +1,173 @@
+"""The decoding skeleton: attention for one new token. Which calls it takes, and their plan.
+
+Stages before it make the query, and the key and value that go into a cache.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from opir.dispatch.arguments import Args
+from opir.dispatch.impl import Runner
+from opir.ir import Attention, Op
+from opir.ir.operands import VECTOR, CallStage, Decline, Memory, Rows, in_memory
+from opir.providers.skeletons.flow import FLOATS, HALVES, Accumulator, Flow
+from opir.providers.skeletons.plan import KernelArguments, Part
+from opir.providers.skeletons.provider import RowKernels
+
+MAX_HEAD_SIZE = 256
+
+
+@attrs.frozen
+class _Call:
+    query: Rows
+    keys: Memory
+    values: Memory
+    mask: Memory | None
+    scale: float | None
+    fresh: tuple[Rows, ...] = ()
+    """The key and the value to write into the caches."""
+    index: Memory | None = None
+
+
+def _attention_form(op: Op, _: CallStage, *args: Any) -> Any:
+    given = dict(zip(op.signature.names, args, strict=True))
+    query, fresh = given["query"], (given["key"], given["value"]) if op.updates else ()
+    if any(heads.shape[2] != 1 for heads in (query, *fresh[:1])):
+        raise Decline("decodes one token at a time; PyTorch's kernels serve more")
+    if given.get("is_causal"):
+        raise Decline("does not take is_causal, which leaves one token only the first key")
+    stored = ("key_cache", "value_cache") if op.updates else ("key", "value")
+    keys, values, mask, index = (view and in_memory(view) for view in map(given.get, (*stored, "mask", "index")))
+    call = _Call(query, keys, values, mask, given["scale"], fresh, index)  # type: ignore[arg-type]
+    result = Accumulator(op.name, query.dtype, (*query.shape[:-1], call.values.shape[-1]), (call,))
+    return (result, keys, values) if op.updates else result
+
+
+@attrs.frozen
+class Heads:
+    """A tensor of (batch, heads, tokens, ...): its pointer, and where its first two strides are among the integers."""
+
+    pointer: int
+    dtype: torch.dtype
+    strides: int
+    token_stride: int
+
+
+@attrs.frozen(cache_hash=True)
+class DecodeProgram:
+    """The first integers are the query's heads and the keys' tokens, and the first float is the scale."""
+
+    name: str
+    size: int
+    group: int
+    """Query heads for each key head."""
+    keys: Heads
+    values: Heads
+    mask: Heads | None
+    mask_by_head: bool
+    index: tuple[int, torch.dtype] | None
+    output: int
+    parts: tuple[Part, ...]
+    """They make the query, and any fresh key and value."""
+    counts: tuple[int, int, int]
+    """Of pointers, integers and floats."""
+
+
+class DecodePlan(KernelArguments):
+    skeleton = "attention"
+
+    def __init__(self, flow: Flow) -> None:
+        super().__init__(flow)
+        result = flow.outputs[0]
+        self.call: _Call = result.inputs[0]
+        call = self.call
+        self.batch, self.heads, _, size = call.query.shape
+        self.tokens = call.keys.shape[2]
+        self.ints += [self.heads, self.tokens]
+        self.floats.append(1 / math.sqrt(size) if call.scale is None else float(call.scale))
+        self.mask_strides = _broadcast(call.mask) if call.mask else (0, 0, 0)
+        mask = call.mask and self._heads(call.mask, self.mask_strides)
+        index = call.index and (self.pointer(call.index), call.index.dtype)
+        self.narrow = len(self.slots)
+        """How many pointers, at the front, are read an element at a time."""
+        keys, values = (self._heads(view, view.strides[:3]) for view in (call.keys, call.values))
+        output = self.pointer(Memory(len(flow.op.signature.names), result.name, result.dtype, (), ()))
+        parts = tuple(self.part(flow.steps_for(rows), rows) for rows in (call.query, *call.fresh))
+        counts = len(self.slots), len(self.ints), len(self.floats)
+        group, by_head = self.heads // call.keys.shape[1], bool(self.mask_strides[1])
+        self.ops = list(dict.fromkeys(step.op for step in flow.steps))
+        self.program = DecodeProgram(self.name, size, group, keys, values, mask, by_head, index, output, parts, counts)
+
+    def _heads(self, view: Memory, strides: Sequence[int]) -> Heads:
+        first, _ = map(self.integer, strides[:2])
+        return Heads(self.pointer(view), view.dtype, first, strides[2])
+
+
+def _broadcast(mask: Memory) -> tuple[int, ...]:
+    """Its strides along the batch, the heads and the keys."""
+    strides = [0, 0, *(step if size != 1 else 0 for size, step in zip(mask.shape, mask.strides, strict=True))]
+    return strides[-4], strides[-3], strides[-1]
+
+
+class DecodeKernels(RowKernels):
+    dtypes: tuple[torch.dtype, ...] = HALVES
+
+    def form_of(self, op: Op) -> Callable[..., Any]:
+        *before, last = self.op._members
+        # Only some warps run a stage here, so it must not wait for the others.
+        if last.rowwise or not all(member.rowwise and not self.provider.has_barrier(member) for member in before):
+            raise Decline("takes only rowwise stages that hold no barrier, and only before attention")
+        return functools.partial(_attention_form, op) if isinstance(op.role, Attention) else super().form_of(op)
+
+    def check(self, flow: Flow) -> None:
+        call: _Call = flow.outputs[0].inputs[0]
+        size, made = call.query.shape[-1], (call.query, *call.fresh)
+        if call.query.dtype not in self.dtypes:
+            raise Decline(f"does not take {call.query.dtype}")
+        if size != call.values.shape[-1] or not 0 < size <= MAX_HEAD_SIZE or size % VECTOR:
+            raise Decline(f"needs one head size for keys and values, a multiple of {VECTOR} up to {MAX_HEAD_SIZE}")
+        for view in (call.keys, call.values, *made):
+            if isinstance(view, Memory) and view.strides[-1] != 1:
+                raise Decline(f"needs a contiguous last dimension in {view.name}")
+        for view in (call.keys, call.values):
+            if any(step % VECTOR and n != 1 for n, step in zip(view.shape[:3], view.strides, strict=False)):
+                raise Decline(f"needs the rows of {view.name} a multiple of {VECTOR} apart")
+        if call.keys.shape[2] == 0:
+            raise Decline("needs at least one key")
+        flow.check_ungrouped(*made)
+        if any(not isinstance(out, Accumulator | Memory) for out in flow.outputs):
+            raise Decline("cannot return a result of the stages before it")
+        self.check_width(flow.steps)
+
+    def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> DecodePlan:
+        return DecodePlan(self.flow(args))
+
+    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
+        caches = [out.slot for out in self.flow(args).outputs[1:]]
+        if not caches:
+            return None if targets else super().prepare(args, None)
+        if targets:
+            return super().prepare(args, targets)
+
+        def with_new_caches(args: Args) -> Args:
+            new = {slot: args[slot].clone(memory_format=torch.contiguous_format) for slot in caches}
+            return tuple(new.get(slot, arg) for slot, arg in enumerate(args))
+
+        run: Any = super().prepare(with_new_caches(args), [None, *caches])
+        return lambda args: run(with_new_caches(args))
+
+
+class BareDecodeKernels(DecodeKernels):
+    """For a provider that runs no stages before attention."""
+
+    dtypes = FLOATS
+
+    def check(self, flow: Flow) -> None:
+        if flow.steps:
+            raise Decline("runs attention in a launch of its own")
+        super().check(flow)

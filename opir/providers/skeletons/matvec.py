@@ -1,0 +1,179 @@
+"""The matrix-vector skeleton: which calls it takes, and their plan.
+
+Stages before a product make its rows; the skeleton multiplies; stages after it work on the columns of the
+sums. Products that read the same rows share the launch.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from opir.dispatch.arguments import Args
+from opir.dispatch.impl import Runner
+from opir.ir import Op, Product
+from opir.ir.formats import Format
+from opir.ir.operands import CallStage, Decline, Memory, Rows, Value, by_kind, in_memory
+from opir.ir.ops.linear import has_fp8
+from opir.providers.skeletons.flow import HALVES, Accumulator, Flow, Step
+from opir.providers.skeletons.plan import KernelArguments, Part, connected
+from opir.providers.skeletons.provider import RowKernels, architecture
+
+MAX_ROWS = 16
+MAX_STAGED_ROWS = 4
+MAX_STAGED_SIZE = 8192
+"""Every block runs the stages before the product, so for more elements a kernel of their own is quicker."""
+
+
+def _product_form(op: Op, role: Product, stage: CallStage, *args: Any) -> Value:
+    """The skeleton multiplies. The stage takes the sums, and then the op's arguments but for the two factors."""
+    given = dict(zip(op.signature.names, args, strict=True))
+    x, weight = given[role.x], in_memory(given[role.weight])
+    if len(weight.shape) != 2 or not x.shape:
+        raise Decline(f"needs {weight.name} to be a matrix, and {x.name} to be rows")
+    if role.format.k_outer:
+        weight = attrs.evolve(weight, shape=weight.shape[::-1], strides=weight.strides[::-1])
+    taken = (x,)
+    if role.x_scale and isinstance(given[role.x_scale], Value):
+        taken, given[role.x_scale] = (x, given[role.x_scale]), None  # type: ignore[assignment]
+    others = [parameter for parameter in op.signature.parameters if parameter.name not in (role.x, role.weight)]
+    operands, dtype = by_kind(others, role, given, attrs.evolve(x, shape=(*x.shape[:-1], weight.shape[0])))
+
+    def columns(start: int, count: int) -> Value:
+        rows = attrs.evolve(weight, shape=(count, weight.shape[1]), offset=weight.offset + start * weight.strides[0])
+        sums = Accumulator(op.name, torch.float32, (*x.shape[:-1], count), (rows, *taken))
+        own = [v.columns(start, count) if isinstance(v, Rows) and not getattr(v, "repeat", 0) else v for v in operands]
+        return stage(sums, *own, results=[(dtype, 1)])[0]
+
+    return attrs.evolve(columns(0, weight.shape[0]), narrower=columns)
+
+
+def _formats(flow: Flow) -> list[Format]:
+    return [step.op.role.format for step in flow.steps if isinstance(step.op.role, Product)]
+
+
+@attrs.frozen
+class Matrix:
+    """Row `r` of a stored weight lies at `pointer + offset + r * stride`, the last two among the plan's integers."""
+
+    pointer: int
+    offset: int
+    stride: int
+
+
+@attrs.frozen
+class Epilogue:
+    width: int
+    matrices: tuple[Matrix, ...]
+    part: Part
+
+
+@attrs.frozen(cache_hash=True)
+class MatvecProgram:
+    name: str
+    dtype: torch.dtype
+    format: Format
+    k: int
+    """The width of the rows, which the products sum over."""
+    rows: int
+    vector: int
+    """How many elements of rows that lie in memory may move at once."""
+    prologue: Part
+    epilogues: tuple[Epilogue, ...]
+    counts: tuple[int, int, int]
+    """Of pointers, integers and floats."""
+
+
+class MatvecPlan(KernelArguments):
+    skeleton = "matvec"
+
+    def __init__(self, flow: Flow) -> None:
+        super().__init__(flow)
+        taken, before, groups = _divided(flow)
+        x, format = taken[0], _formats(flow)[0]
+
+        def epilogue(steps: list[Step]) -> Epilogue:
+            weights = [sums.inputs[0] for step in steps for sums in step.accumulators]
+            matrices = [
+                Matrix(self.pointer(w), self.integer(w.offset), self.integer(w.strides[format.k_outer]))
+                for w in weights
+            ]
+            return Epilogue(steps[0].shape[-1], tuple(matrices), self.part(steps))
+
+        prologue, epilogues = self.part(before, *taken), tuple(map(epilogue, groups))
+        counts = len(self.slots), len(self.ints), len(self.floats)
+        self.ops = list(dict.fromkeys(step.op for step in flow.steps))
+        steps = (
+            [step for n, step in zip(x.shape[:-1], x.strides, strict=False) if n > 1] if isinstance(x, Memory) else []
+        )
+        rows, vector = math.prod(x.shape[:-1]), math.gcd(16 // x.dtype.itemsize, *steps)
+        self.program = MatvecProgram(self.name, x.dtype, format, x.shape[-1], rows, vector, prologue, epilogues, counts)
+
+
+def _divided(flow: Flow) -> tuple[tuple[Rows, ...], list[Step], list[list[Step]]]:
+    """What the products take, the steps that make that, and the groups of steps after the products."""
+    taken = next(sums for step in flow.steps for sums in step.accumulators).inputs[1:]
+    before = flow.steps_for(*taken)
+    after = [step for step in flow.steps_for(*flow.outputs) if all(step is not other for other in before)]
+    late = {step.results[0].step for step in after}
+    if any(list(map(id, sums.inputs[1:])) != list(map(id, taken)) for step in flow.steps for sums in step.accumulators):
+        raise Decline("needs every product to read the same rows")
+    if any(isinstance(operand, Value) and operand.step not in late for step in after for operand in step.operands):
+        raise Decline("cannot pass a value from before the products to a stage after them")
+    return taken, before, connected(after)
+
+
+class MatvecKernels(RowKernels):
+    def form_of(self, op: Op) -> Callable[..., Any]:
+        return functools.partial(_product_form, op, op.role) if isinstance(op.role, Product) else super().form_of(op)
+
+    def check(self, flow: Flow) -> None:
+        (x, *scale), before, groups = _divided(flow)
+        k, products = x.shape[-1], [[sums for step in steps for sums in step.accumulators] for steps in groups]
+        weights = [sums.inputs[0] for group in products for sums in group]
+        run, (format, *other_formats) = 16 // x.dtype.itemsize, _formats(flow)
+        if x.dtype not in (HALVES if format.dtype is None else (format.dtype,)):
+            raise Decline(f"takes {format.dtype or 'float16 and bfloat16'}, and {x.name} is {x.dtype}")
+        if any(step.results[0].dtype == torch.float64 for step in flow.steps):
+            raise Decline("gives float16, bfloat16 and float32, and not float64")
+        if any(other != format for other in other_formats) or any(
+            (w.dtype, w.shape[1]) != (x.dtype, k) for w in weights
+        ):
+            raise Decline("needs weights of one format, with the dtype and the width of the rows")
+        if x.dtype.itemsize == 1 and flow.device.type == "cuda" and not has_fp8(flow.device):
+            raise Decline("needs sm_89 or later for fp8")
+        if format.k_outer and flow.device.type == "cuda" and architecture(flow.device) < 90:
+            raise Decline("needs sm_90 or later for a weight with K outermost")
+        inner, outer = (0, 1) if format.k_outer else (1, 0)
+        uneven = (
+            w.strides[inner] != 1 or w.strides[outer] % run or w.shape[inner] % run or w.offset % run for w in weights
+        )
+        if k == 0 or k % run or any(uneven):
+            raise Decline(f"needs weights whose rows are contiguous, and a multiple of {run} long and apart")
+        if any(not isinstance(x, Value) or (own.step, own.group) != (x.step, k) for own in scale):  # type: ignore[union-attr]
+            raise Decline("needs a scale in memory, or one for each row from the stage that makes the rows")
+        if isinstance(x, Memory) and x.strides[-1] != 1:
+            raise Decline(f"needs a contiguous last dimension in {x.name}")
+        if any(w.shape[0] == 0 or w.shape[0] >= 1 << 27 for w in weights):
+            raise Decline("needs weights with at least one row, and fewer than 2^27")
+        if any(step.span != 1 and not step.accumulators for steps in groups for step in steps):
+            raise Decline("takes only elementwise stages after a product")
+        if len(set(map(len, products))) > 1 or not 1 <= len(products[0]) <= 2:
+            raise Decline("needs one product behind each output, or two behind each")
+        self.check_width(before)
+        flow.check_ungrouped(x)
+        rows = math.prod(x.shape[:-1])
+        if rows > MAX_ROWS:
+            raise Decline(f"takes up to {MAX_ROWS} rows; cuBLAS is faster for more")
+        if before and (rows > MAX_STAGED_ROWS or rows * k > MAX_STAGED_SIZE):
+            raise Decline(f"runs stages before a product on up to {MAX_STAGED_ROWS} rows and {MAX_STAGED_SIZE} values")
+
+    def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> MatvecPlan:
+        return MatvecPlan(self.flow(args))
+
+    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
+        # Not in place: every block reads the whole of the rows.
+        return None if targets else super().prepare(args, None)
