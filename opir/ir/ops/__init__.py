@@ -4,6 +4,7 @@ from opir.ir import registry as _registry
 from opir.ir.ops import backward as _backward  # noqa: F401
 from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
 from opir.ir.ops.attention import attention
+from opir.ir.ops.layer_norm import layer_norm
 from opir.ir.ops.linear import linear, residual_add, scaled_linear
 from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
@@ -15,6 +16,7 @@ __all__ = [
     "dynamic_quant",
     "fused_add_rms_norm",
     "gelu_and_mul",
+    "layer_norm",
     "linear",
     "residual_add",
     "rms_norm",

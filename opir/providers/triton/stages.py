@@ -49,6 +49,28 @@ def fused_add_rms_norm(
 
 
 @triton.jit
+def layer_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    epsilon: tl.tensor,
+    multiply_in_fp32: tl.constexpr,
+    width: tl.constexpr,
+) -> tl.tensor:
+    centred = widen(x) - quotient(row_sum(widen(x), width), tl.full((), width, tl.float32))
+    normed = centred * tl.rsqrt(row_sum(centred * centred, width) * (1.0 / width) + epsilon)
+    if not multiply_in_fp32:
+        normed = round_like(x, normed)
+    if weight is not None:
+        normed *= widen(weight)
+        if not multiply_in_fp32 and weight.dtype == x.dtype:
+            normed = round_like(x, normed)
+    if bias is not None:
+        normed += widen(bias)
+    return normed
+
+
+@triton.jit
 def residual_add(x: tl.tensor, residual: tl.tensor, width: tl.constexpr) -> tl.tensor:
     return widen(x) + widen(residual)
 

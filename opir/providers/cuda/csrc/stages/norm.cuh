@@ -16,6 +16,23 @@ INLINE auto fused_add_rms_norm(auto x, auto residual, auto... rest) {
   return results(rms_norm(total, rest...), total);
 }
 
+INLINE auto layer_norm(auto x, auto weight, auto bias, float epsilon, auto multiply_in_fp32) {
+  // A true division, so that a row of equal values is centred to zeros. The two sums are different instances of
+  // only_row_dot, so each has shared memory of its own.
+  const auto centred = widen(x) - only_row_dot(x, 1.f) / x.WIDTH;
+  const auto exact = centred * rsqrtf(fmaf(only_row_dot(centred, centred), 1.f / x.WIDTH, epsilon));
+  const auto scaled = [&](auto normed) {
+    if constexpr (is_none<decltype(weight)>) return normed;
+    else return normed * weight;
+  };
+  const auto shifted = [&](auto normed) {
+    if constexpr (is_none<decltype(bias)>) return scaled(normed);
+    else return scaled(normed) + bias;
+  };
+  if constexpr (multiply_in_fp32.value) return shifted(exact);
+  else return shifted(round_like(x, exact));
+}
+
 INLINE auto rms_norm_backward(auto x, auto grad, auto weight, float epsilon, auto residual_grad, auto weight_offset,
                               auto multiply_in_fp32) {
   const float scale = rsqrtf(fmaf(only_row_dot(x, x), 1.f / x.WIDTH, epsilon));
