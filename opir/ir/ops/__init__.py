@@ -2,7 +2,7 @@
 
 from opir.ir import registry as _registry
 from opir.ir.ops import backward as _backward  # noqa: F401
-from opir.ir.ops.activation import gelu_and_mul, silu_and_mul
+from opir.ir.ops.activation import gelu, gelu_and_mul, relu, silu, silu_and_mul, squared_relu
 from opir.ir.ops.attention import attention
 from opir.ir.ops.layer_norm import layer_norm
 from opir.ir.ops.linear import linear, residual_add, scaled_linear
@@ -15,15 +15,19 @@ __all__ = [
     "attention",
     "dynamic_quant",
     "fused_add_rms_norm",
+    "gelu",
     "gelu_and_mul",
     "layer_norm",
     "linear",
+    "relu",
     "residual_add",
     "rms_norm",
     "rotary_embedding",
     "scaled_fp8_quant",
     "scaled_linear",
+    "silu",
     "silu_and_mul",
+    "squared_relu",
     "static_quant",
 ]
 _registry.seal()

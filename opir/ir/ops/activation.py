@@ -1,13 +1,15 @@
-"""Gated activations."""
+"""Activations, with a gate and without."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from opir.errors import ArgumentError
-from opir.ir.op import register_op
+from opir.ir.op import Op, register_op
 from opir.ir.operands import CallStage, Rows, Value, halves_of
 from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty
 from opir.ir.roles import Rowwise
@@ -39,14 +41,58 @@ def gelu_and_mul(gate: Tensor, up: Tensor | None = None, approximate: str = "non
     return F.gelu(gate, approximate=approximate) * up
 
 
-def _tanh_gelu(x: Tensor) -> Tensor:
-    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+_UNGATED = Rowwise("x", span=1)
 
 
-silu_and_mul.register_pattern(lambda gate, up: F.silu(gate) * up)
-silu_and_mul.register_pattern(lambda gate, up: gate * gate.sigmoid() * up)
-gelu_and_mul.register_pattern(lambda gate, up, approximate: F.gelu(gate, approximate=approximate) * up)
-gelu_and_mul.register_pattern(lambda gate, up: _tanh_gelu(gate) * up, fixed={"approximate": "tanh"})
+@register_op(role=_UNGATED)
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """GELU: exact, or with `approximate="tanh"`. It is computed in fp32 and rounded once."""
+    return F.gelu(x, approximate=approximate)
+
+
+@register_op(role=_UNGATED)
+def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return F.silu(x)
+
+
+@register_op(role=_UNGATED)
+def relu(x: Tensor) -> Tensor:
+    """`max(x, 0)`. NaN stays NaN."""
+    return x.relu()
+
+
+@register_op(role=_UNGATED)
+def squared_relu(x: Tensor) -> Tensor:
+    """The square of `max(x, 0)`."""
+    return x.relu().square()
+
+
+def _is_spelled(op: Op, gated: Op, spelling: Callable[[Tensor], Tensor], **fixed: str) -> None:
+    """An activation alone is lifted only after a product. Elsewhere Inductor fuses it with its neighbours."""
+    op.register_pattern(spelling, fixed=fixed, where="after_product")
+    gated.register_pattern(lambda gate, up: spelling(gate) * up, fixed=fixed)
+
+
+_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_is_spelled(silu, silu_and_mul, lambda x: F.silu(x))
+_is_spelled(silu, silu_and_mul, lambda x: x * x.sigmoid())
+for _approximate, _spelling in (
+    ("none", lambda x: F.gelu(x)),
+    ("none", lambda x: 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))),
+    ("none", lambda x: 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5)))),
+    ("none", lambda x: x * (0.5 * (1 + torch.erf(x / math.sqrt(2))))),
+    ("tanh", lambda x: F.gelu(x, approximate="tanh")),
+    ("tanh", lambda x: 0.5 * x * (1 + torch.tanh(_SLOPE * (x + _CUBIC * x**3)))),
+    ("tanh", lambda x: x * (0.5 * (1 + torch.tanh(_SLOPE * (x + _CUBIC * x**3))))),
+    ("tanh", lambda x: 0.5 * x * (1 + torch.tanh(_SLOPE * (x + _CUBIC * x * x * x)))),
+    ("tanh", lambda x: 0.5 * x * (1 + torch.tanh(_SLOPE * x * (1 + _CUBIC * x * x)))),
+):
+    _is_spelled(gelu, gelu_and_mul, _spelling, approximate=_approximate)
+for _op in (relu, squared_relu):
+    _op.register_pattern(_op.native, where="after_product")
+
+gelu.register_form(lambda stage, x, approximate: stage(x, approximate == "tanh")[0])
 
 
 @gelu_and_mul.register_form
@@ -79,8 +125,27 @@ def _(gate: Tensor, up: Tensor | None) -> None:
 @gelu_and_mul.register_check
 def _(gate: Tensor, up: Tensor | None, approximate: str) -> None:
     _check_gated("gelu_and_mul", gate, up)
+    _check_approximate("gelu_and_mul", approximate)
+
+
+def _check_approximate(op: str, approximate: str) -> None:
     if approximate not in ("none", "tanh"):
-        raise ArgumentError(f"gelu_and_mul: approximate is {approximate!r}. Pass 'none' or 'tanh'.")
+        raise ArgumentError(f"{op}: approximate is {approximate!r}. Pass 'none' or 'tanh'.")
+
+
+def _check_ungated(op: str, x: Tensor, approximate: str = "none") -> None:
+    check_rows(op, "x", x)
+    _check_approximate(op, approximate)
+
+
+def _ungated_inputs(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Tensor, ...]:
+    return (torch.randn(tokens, width, dtype=dtype, device=device),)
+
+
+for _op in (gelu, silu, relu, squared_relu):
+    _op.register_fake(lambda x, *_: empty(x))
+    _op.register_check(functools.partial(_check_ungated, _op.name))
+    _op.register_input_generator(_ungated_inputs)
 
 
 @silu_and_mul.register_input_generator

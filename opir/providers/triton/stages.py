@@ -76,20 +76,39 @@ def residual_add(x: tl.tensor, residual: tl.tensor, width: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def relu(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    return tl.where(widen(x) < 0.0, 0.0, widen(x))
+
+
+@triton.jit
+def squared_relu(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    return relu(x, width) * relu(x, width)
+
+
+@triton.jit
+def silu(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    return widen(x) * sigmoid(widen(x))
+
+
+@triton.jit
+def gelu(x: tl.tensor, tanh: tl.constexpr, width: tl.constexpr) -> tl.tensor:
+    wide = widen(x)
+    if tanh:
+        # (1 + tanh(u)) / 2 is sigmoid(2 u).
+        result = wide * sigmoid(wide * (wide * wide * 0.07135481627260025 + 1.5957691216057308))
+    else:
+        result = wide * 0.5 * (1.0 + tl.erf(wide * 0.7071067811865476))
+    return result
+
+
+@triton.jit
 def silu_and_mul(gate: tl.tensor, up: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    wide = widen(gate)
-    return round_like(gate, wide * sigmoid(wide)) * widen(up)
+    return round_like(gate, silu(gate, width)) * widen(up)
 
 
 @triton.jit
 def gelu_and_mul(gate: tl.tensor, up: tl.tensor, tanh: tl.constexpr, width: tl.constexpr) -> tl.tensor:
-    wide = widen(gate)
-    if tanh:
-        # (1 + tanh(u)) / 2 is sigmoid(2 u).
-        gelu = wide * sigmoid(wide * (wide * wide * 0.07135481627260025 + 1.5957691216057308))
-    else:
-        gelu = wide * 0.5 * (1.0 + tl.erf(wide * 0.7071067811865476))
-    return round_like(gate, gelu) * widen(up)
+    return round_like(gate, gelu(gate, tanh, width)) * widen(up)
 
 
 @triton.jit

@@ -1,8 +1,9 @@
-// Stages of the gated activations.
+// Stages of the activations.
 
-INLINE auto silu_and_mul(auto gate, auto up) {
-  return round_like(gate, map([](float g) { return g * sigmoid(g); }, gate)) * up;
-}
+INLINE auto relu(auto x) { return map([](float value) { return maximum(value, 0.f); }, x); }
+INLINE auto squared_relu(auto x) { return relu(x) * relu(x); }
+INLINE auto silu(auto x) { return map([](float value) { return value * sigmoid(value); }, x); }
+INLINE auto silu_and_mul(auto gate, auto up) { return round_like(gate, silu(gate)) * up; }
 
 // The normal distribution function to within 1e-7, in half the instructions of erff. The polynomial is a
 // minimax fit to the base-2 logarithm of the tail on [0, 6.5], and falls to minus infinity beyond.
@@ -15,13 +16,15 @@ INLINE float normal_cdf(float x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
-INLINE auto gelu_and_mul(auto gate, auto up, bool tanh) {
-  auto gelu = [=](float g) {
-    // (1 + tanh(u)) / 2 is sigmoid(2 u).
-    return g * (tanh ? sigmoid(g * fmaf(g * g, 0.07135481627260025f, 1.5957691216057308f)) : normal_cdf(g));
+INLINE auto gelu(auto x, bool tanh) {
+  // (1 + tanh(u)) / 2 is sigmoid(2 u).
+  const auto share = [=](float g) {
+    return tanh ? sigmoid(g * fmaf(g * g, 0.07135481627260025f, 1.5957691216057308f)) : normal_cdf(g);
   };
-  return round_like(gate, map(gelu, gate)) * up;
+  return map([=](float g) { return g * share(g); }, x);
 }
+
+INLINE auto gelu_and_mul(auto gate, auto up, bool tanh) { return round_like(gate, gelu(gate, tanh)) * up; }
 
 // For the activation gate * share, where `slope` is the derivative of the share.
 INLINE auto gated_backward(auto gate, auto up, auto grad, auto share, auto slope) {
