@@ -5,7 +5,7 @@ from opir.ir.ops import backward as _backward  # noqa: F401
 from opir.ir.ops.activation import gelu, gelu_and_mul, relu, silu, silu_and_mul, squared_relu
 from opir.ir.ops.attention import attention
 from opir.ir.ops.layer_norm import layer_norm
-from opir.ir.ops.linear import linear, residual_add, scaled_linear
+from opir.ir.ops.linear import linear, matmul, residual_add, scaled_linear
 from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
 from opir.ir.ops.rotary import apply_rotary, rotary_embedding
@@ -19,6 +19,7 @@ __all__ = [
     "gelu_and_mul",
     "layer_norm",
     "linear",
+    "matmul",
     "relu",
     "residual_add",
     "rms_norm",

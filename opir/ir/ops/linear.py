@@ -1,5 +1,6 @@
 """Linear layers, in 16 bits and in fp8, and the residual add that can follow one."""
 
+import functools
 import math
 from typing import Any
 
@@ -30,7 +31,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+@register_op(role=Product(format=formats.K_OUTER, kinds={"bias": Kind.PER_COLUMN}))
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight + bias`: `linear` for a weight of shape (inputs, outputs)."""
+    return F.linear(x, formats.K_OUTER.dequantise(weight), bias)
+
+
 linear.register_pattern(lambda x, weight: x @ weight.mT if weight.dim() == 2 else None)
+linear.register_pattern(lambda x, weight, bias: torch.addmm(bias, x, weight.mT))
+matmul.register_pattern(lambda x, weight: x @ weight if weight.dim() == 2 else None)
+matmul.register_pattern(lambda x, weight, bias: torch.addmm(bias, x, weight))
 _SCALES = {"x_scale": Kind.PER_ROW, "weight_scale": Kind.PER_COLUMN, "bias": Kind.PER_COLUMN}
 
 
@@ -88,28 +98,32 @@ def residual_add(x: Tensor, residual: Tensor) -> Tensor:
 
 residual_add.register_pattern(residual_add.native, where="in_launch")
 linear.register_fake(lambda x, weight, _: empty(x, width=weight.shape[0]))
+matmul.register_fake(lambda x, weight, _: empty(x, width=weight.shape[1]))
 scaled_linear.register_fake(lambda x, _, weight, *rest: empty(x, rest[-1], weight.shape[0]))
 residual_add.register_fake(lambda x, _: empty(x))
 
 
-def _check_shapes(op: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if x.dim() == 0 or weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+def _check_shapes(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, k_outer: bool = False) -> None:
+    if x.dim() == 0 or weight.dim() != 2 or weight.shape[not k_outer] != x.shape[-1]:
         raise ArgumentError(
             f"{op}: weight has shape {tuple(weight.shape)}, and x {tuple(x.shape)}. "
-            "Pass x as (..., inputs) and weight as (outputs, inputs)."
+            f"Pass x as (..., inputs) and weight as ({'inputs, outputs' if k_outer else 'outputs, inputs'})."
         )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ArgumentError(f"{op}: bias has shape {tuple(bias.shape)}. Pass one of shape ({len(weight)},), or None.")
+    if bias is not None and bias.shape != (outputs := (weight.shape[k_outer],)):
+        raise ArgumentError(f"{op}: bias has shape {tuple(bias.shape)}. Pass one of shape {outputs}, or None.")
 
 
-@linear.register_check
-def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    check_one_device("linear", x=x, weight=weight, bias=bias)
-    check_rows("linear", "x", x)
+def _check_dense(op: str, k_outer: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_one_device(op, x=x, weight=weight, bias=bias)
+    check_rows(op, "x", x)
     for name, other in (("weight", weight), ("bias", bias)):
         if other is not None and other.dtype != x.dtype:
-            raise ArgumentError(f"linear: x is {x.dtype}, but {name} is {other.dtype}. Cast them to one dtype.")
-    _check_shapes("linear", x, weight, bias)
+            raise ArgumentError(f"{op}: x is {x.dtype}, but {name} is {other.dtype}. Cast them to one dtype.")
+    _check_shapes(op, x, weight, bias, k_outer)
+
+
+linear.register_check(functools.partial(_check_dense, "linear", False))
+matmul.register_check(functools.partial(_check_dense, "matmul", True))
 
 
 @scaled_linear.register_check
@@ -146,6 +160,12 @@ def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple
     return x.to(dtype), (weight / max(width, 1) ** 0.5).to(dtype), bias.to(dtype)
 
 
+@matmul.register_input_generator
+def _(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    x, weight, bias = linear.generate_inputs(*args, **kwargs)
+    return x, weight.mT.contiguous(), bias
+
+
 @scaled_linear.register_input_generator
 def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
     x, weight, bias = linear.generate_inputs(tokens, max(width, 1), dtype, device)
@@ -157,4 +177,4 @@ def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple
     return torch.randn(2, tokens, width, dtype=dtype, device=device).unbind()
 
 
-allow_for_cancellation(linear, scaled_linear)
+allow_for_cancellation(linear, matmul, scaled_linear)

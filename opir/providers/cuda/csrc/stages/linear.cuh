@@ -1,9 +1,11 @@
-// Stages after a matrix product. The skeleton gives `linear` its sums, in float.
+// Stages after a matrix product. The skeleton gives each product its sums, in float.
 
 INLINE auto linear(auto sums, auto bias) {
   if constexpr (is_none<decltype(bias)>) return sums;
   else return sums + bias;
 }
+
+INLINE auto matmul(auto sums, auto bias) { return linear(sums, bias); }
 
 // A scale that the stages before the product made is already in the sums.
 INLINE auto scaled_linear(auto sums, auto x_scale, auto weight_scale, auto bias) {
