@@ -110,9 +110,13 @@ class Product(Role):
 
     x: str = "x"
     weight: str = "weight"
-    format: Format = attrs.field(default=DENSE, validator=attrs.validators.instance_of(Format))
+    format: Format = DENSE
     x_scale: str | None = attrs.field(default=None, kw_only=True)
     """The parameter that multiplies each row's sums. Where a stage in the launch makes it, the skeleton applies it."""
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.format, Format):
+            raise RegistrationError(f"format is {self.format!r}. Pass one of ir.formats, such as ir.formats.DENSE.")
 
     @property
     def rows(self) -> tuple[str, ...]:

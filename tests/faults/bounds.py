@@ -126,6 +126,20 @@ def rms_norm(x, weight, epsilon, variance_size, offset, in_fp32):
     return ((normed if in_fp32 else normed.to(x.dtype)) * _factor(weight, offset, in_fp32)).to(x.dtype)
 
 
+def layer_norm(x, weight, bias, epsilon, in_fp32):
+    centred = (x - _mean(x).roughly()).roughly()
+    # Whether squares that overflow give zeros or NaN depends on how the variance is summed.
+    overflows = Bounds.of(torch.where(4 * (x.size**2).sum(-1, keepdim=True) < 3.4e38, 0.0, torch.nan))
+    inverse = _inverse_rms(centred, epsilon)
+    # PyTorch scales the row and its mean apart, and subtracts afterwards.
+    normed = (centred * inverse + overflows).give_or_take(FUNCTION * x.size * inverse.size).roughly()
+    if not in_fp32:
+        normed = normed.to(x.dtype)
+    if weight is not None:
+        normed = (normed * weight).to(F32 if in_fp32 else torch.promote_types(x.dtype, weight.dtype))
+    return (normed if bias is None else (normed + bias).roughly()).to(x.dtype)
+
+
 def residual_add(x, residual):
     return (x + residual).to(x.dtype)
 
@@ -165,10 +179,26 @@ def _share(gate, kind):
     return share, share * (-share + 1) * (near * near * (3 * 0.044715) + 1) * factor
 
 
+def gelu(x, kind):
+    return (x * _share(x, kind)[0]).roughly().to(x.dtype)
+
+
+def silu(x):
+    return gelu(x, "silu")
+
+
+def relu(x):
+    return x.each(torch.relu)
+
+
+def squared_relu(x):
+    return (relu(x) * relu(x)).to(x.dtype)
+
+
 def gelu_and_mul(gate, up, kind):
     if up is None:
         gate, up = gate[..., : gate.shape[-1] // 2], gate[..., gate.shape[-1] // 2 :]
-    return ((gate * _share(gate, kind)[0]).roughly().to(gate.dtype) * up).to(gate.dtype)
+    return (gelu(gate, kind) * up).to(gate.dtype)
 
 
 def silu_and_mul(gate, up):
@@ -253,6 +283,10 @@ def _with_bias(sums, bias, dtype, library):
 
 def linear(x, weight, bias, library):
     return _with_bias(_product(x, weight.each(torch.t), library), bias, x.dtype, library)
+
+
+def matmul(x, weight, bias, library):
+    return linear(x, weight.each(torch.t), bias, library)
 
 
 def scaled_linear(x, x_scale, weight, weight_scale, bias, dtype, library):

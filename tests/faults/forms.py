@@ -18,6 +18,10 @@ _ROWS = {
     "add": (ops.residual_add, {}),
     "silu": (ops.silu_and_mul, {}),
     "gelu_halves": (ops.gelu_and_mul, {"up": None}),
+    "layer_norm": (ops.layer_norm, {}),
+    "add_layer_norm": (ir.compose(ops.residual_add, ops.layer_norm), {"multiply_in_fp32": False, "bias": None}),
+    "lone_gelu": (ops.gelu, {"approximate": "tanh"}),
+    "relus": (ir.compose(ir.compose(ops.silu, ops.relu), ops.squared_relu), {}),
     "static": (ops.static_quant, {}),
     "token": (ops.dynamic_quant, _INT8),
     "groups": (ops.dynamic_quant, {"group_size": 16}),
@@ -42,7 +46,7 @@ _ROWS = {
 }
 ROW_FORMS = list(_ROWS)
 PRODUCT_FORMS = [
-    *(f"linear:{name}" for name in launches.DIRECT + launches.STAGED),
+    *(f"linear:{name}" for name in launches.DIRECT + launches.STAGED + launches.K_OUTER),
     *(f"fp8:{name}" for name in launches.FP8_DIRECT + launches.FP8_STAGED),
 ]
 ATTENTION_FORMS = [f"attention:{name}" for name in launches.ATTENTIONS]

@@ -65,6 +65,15 @@ MORE_CASES = {
         ir.compose(ops.gelu_and_mul, ops.dynamic_quant),
         lambda rows, column: ((rows(),), {"up": rows(), "scale_ub": column()[:1].abs()}),
     ),
+    "layer_norm": (ops.layer_norm, lambda rows, column: ((rows() + 3, column(), column(), 1e-5), {})),
+    "rounded_layer_norm": (
+        ops.layer_norm,
+        lambda rows, column: ((rows(), column(), None, 1e-5), {"multiply_in_fp32": False}),
+    ),
+    "activations": (
+        ir.compose(ir.compose(ops.gelu, ops.silu), ir.compose(ops.relu, ops.squared_relu)),
+        lambda rows, column: ((rows(),), {}),
+    ),
     "neox": _rotary(64, True),
     "odd_neox": _rotary(60, True),
     "gptj": _rotary(32, False),

@@ -10,7 +10,7 @@ from opir.ir.ops.attention import cached_attention
 from tests.helpers import outputs
 
 
-def joined(members, links=(), shared=()):
+def joined(members, links=(), shared=(), kept=()):
     sources = {slot: Port(*port) for slot, port in links} | dict(shared)
 
     def member(number, op):
@@ -18,7 +18,7 @@ def joined(members, links=(), shared=()):
             op, tuple((name, sources[number, name]) for name in op.signature.names if (number, name) in sources)
         )
 
-    return op_of(Group(tuple(map(member, range(len(members)), members))))
+    return op_of(Group(tuple(map(member, range(len(members)), members)), frozenset(Port(*port) for port in kept)))
 
 
 def _fan(norm, count, *after):
@@ -33,6 +33,10 @@ GATED = joined(
 )
 NORM_QKV = _fan(ops.fused_add_rms_norm, 3)
 NORM_GATED = _fan(ops.fused_add_rms_norm, 2, ops.silu_and_mul)
+_CHAIN = [((n + 1, "x"), (n, 0)) for n in range(3)]
+ADD_NORM_GELU = joined([ops.residual_add, ops.layer_norm, ops.linear, ops.gelu], _CHAIN, kept=[(0, 0)])
+ADD_NORM_MATMUL = joined([ops.residual_add, ops.layer_norm, ops.matmul, ops.relu], _CHAIN, kept=[(0, 0)])
+MATMULS = joined([ops.matmul] * 2, shared=[((1, "x"), (0, "x"))])
 
 
 def linear_call(name, rows, depth, width, dtype, device):
@@ -45,7 +49,12 @@ def linear_call(name, rows, depth, width, dtype, device):
         return [new(count, depth, scale=depth**-0.5) for count in widths]
 
     x, norm = new(*rows, depth), (new(*rows, depth), 1 + new(depth, scale=0.1), 1e-5)
-    narrow = max(width // 4, 1)
+    narrow, whole = max(width // 4, 1), -(-width // 8) * 8
+    layer_norm = (*norm[:2], new(depth, scale=0.1), 1e-5)
+
+    def k_outer(*widths):
+        return [weight.t().contiguous() for weight in weights(*widths)]
+
     calls = {
         "plain": lambda: (ops.linear, (x, *weights(width)), {}),
         "bias": lambda: (ops.linear, (x, *weights(width), new(width)), {}),
@@ -60,6 +69,11 @@ def linear_call(name, rows, depth, width, dtype, device):
         "norm": lambda: (ir.compose(ops.rms_norm, ops.linear), (x, *norm[1:], *weights(width)), {}),
         "norm_qkv": lambda: (NORM_QKV, (x, *norm, *weights(width, narrow, narrow)), {}),
         "norm_gated": lambda: (NORM_GATED, (x, *norm, *weights(width, width)), {}),
+        "layer_norm_gelu": lambda: (ADD_NORM_GELU, (x, *layer_norm, *weights(width)), {"linear_bias": new(width)}),
+        "matmul": lambda: (ops.matmul, (x, *k_outer(whole), new(whole)), {}),
+        "matmuls": lambda: (MATMULS, (x, *k_outer(whole, 8 * narrow)), {"matmul_1_bias": new(8 * narrow)}),
+        "matmul_halves": lambda: (ir.compose(ops.matmul, ops.silu_and_mul), (x, *k_outer(2 * whole)), {}),
+        "layer_norm_matmul": lambda: (ADD_NORM_MATMUL, (x, *layer_norm, *k_outer(whole)), {"matmul_bias": new(whole)}),
     }
     return calls[name]()
 
@@ -96,7 +110,8 @@ def fp8_call(name, rows, depth, width, device):
 FP8_DIRECT = ["per_token", "per_tensor", "halves"]
 FP8_STAGED = ["static", "quant", "norm_qkv", "norm_gated"]
 DIRECT = ["plain", "bias", "residual", "halves", "qkv", "gated"]
-STAGED = ["norm", "norm_qkv", "norm_gated"]
+STAGED = ["norm", "norm_qkv", "norm_gated", "layer_norm_gelu"]
+K_OUTER = ["matmul", "matmuls", "matmul_halves", "layer_norm_matmul"]
 
 _ROTARY_CACHED = ir.compose(ops.apply_rotary, cached_attention, into=("query", "key"))
 _NORMED_CACHED = ir.compose(ir.compose(ops.rms_norm, ops.apply_rotary), cached_attention, into=("query", "key"))

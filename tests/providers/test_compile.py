@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opir import OpirError, ir
-from opir.providers.cuda import compiler, decode, launch, matvec, rows
+from opir.providers.cuda import attention, compiler, launch, matvec, rows
 from tests.helpers import assert_identical, run_python
 from tests.providers.build_kernels import cuda_source, plans, skeleton_source
 from tests.providers.cases import CASES, MORE_CASES, build
@@ -13,6 +13,7 @@ from tests.providers.launches import (
     DIRECT,
     FP8_DIRECT,
     FP8_STAGED,
+    K_OUTER,
     STAGED,
     assert_as_exact_as_native,
     attention_call,
@@ -55,7 +56,8 @@ def decode_step_calls(device):
 @pytest.mark.parametrize("arch", [80, 90])
 def test_the_kernels_of_a_decode_step_build_and_wait_before_they_write(arch):
     fp8 = [fp8_call(name, (2,), 592, 46, "cpu") for name in FP8_DIRECT + FP8_STAGED if arch == 90]
-    for number, (op, args, options) in enumerate([*decode_step_calls("cpu"), *fp8]):
+    k_outer = [linear_call(name, (2,), 1600, 200, torch.bfloat16, "cpu") for name in K_OUTER if arch == 90]
+    for number, (op, args, options) in enumerate([*decode_step_calls("cpu"), *fp8, *k_outer]):
         plan = op.impls["cuda"].kernels.plan(op.signature.bind(*args, **options))
         ptx = compiler.compile_source(skeleton_source(plan, arch, aligned=number % 3 > 0), arch, ptx=True).decode()
         assert "ld.global.nc" not in ptx
@@ -64,7 +66,7 @@ def test_the_kernels_of_a_decode_step_build_and_wait_before_they_write(arch):
 
 @pytest.mark.gpu
 def test_the_sm_80_kernels_of_a_decode_step_are_right(monkeypatch):
-    for skeleton in (matvec, decode):
+    for skeleton in (matvec, attention):
         monkeypatch.setattr(skeleton, "architecture", lambda device: 80)
     monkeypatch.setattr(compiler, "build", lambda source, arch: compiler.compile_source(source, arch, ptx=True))
     for op, args, options in decode_step_calls("cuda"):

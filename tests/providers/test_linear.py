@@ -11,6 +11,7 @@ from tests.providers.launches import (
     DIRECT,
     FP8_DIRECT,
     FP8_STAGED,
+    K_OUTER,
     STAGED,
     assert_as_exact_as_native,
     fp8_call,
@@ -31,7 +32,7 @@ def on_cuda(op, *args, **options):
 
 
 @gpu
-@pytest.mark.parametrize("name", DIRECT + STAGED)
+@pytest.mark.parametrize("name", DIRECT + STAGED + K_OUTER)
 @pytest.mark.parametrize(
     ("rows", "depth", "width", "dtype"),
     [
@@ -47,7 +48,7 @@ def test_few_rows(name, rows, depth, width, dtype):
 
 
 @gpu
-@pytest.mark.parametrize("name", DIRECT)
+@pytest.mark.parametrize("name", DIRECT + K_OUTER[:-1])
 @pytest.mark.parametrize(("rows", "depth"), [(8, 14336), (9, 1000), (16, 4096)])
 def test_up_to_sixteen_rows(name, rows, depth):
     op, args, options = linear_call(name, (rows, 1), depth, 200, torch.bfloat16, "cuda")
@@ -64,6 +65,23 @@ def test_a_joined_launch_rounds_as_its_members_do(name):
     with ir.set_priority(["cuda"], strict=True):
         apart = op.evaluate(op.signature.bind(*args), lambda member, given: member.signature.call(member, given))
     assert_identical(on_cuda(op, *args), apart)
+
+
+@gpu
+@pytest.mark.parametrize(("depth", "width"), [(1600, 4800), (6400, 1600), (72, 20000), (2056, 8)])
+def test_every_element_of_a_weight_with_k_outermost_counts_once(depth, width):
+    # Small integers, whose sums are exact in any order.
+    x, weight = (torch.randint(-1, 2, shape, device="cuda").half() for shape in ((3, depth), (depth + 8, width + 16)))
+    for view in (weight[:depth, :width], weight[8:, 8:-8], weight[:depth, 1 : width + 1]):
+        assert_identical(on_cuda(ops.matmul, x, view), (x.float() @ view.float()).half())
+
+
+@gpu
+@pytest.mark.parametrize("weight", [lambda: randn(64, 12), lambda: randn(8, 64).t()])
+def test_native_serves_a_weight_whose_rows_are_not_whole_runs(weight):
+    x, weight = randn(1, 64), weight()
+    assert "contiguous, and a multiple of 8" in ops.matmul.impls["cuda"].accepts((x, weight, None)).reason
+    assert_identical(ops.matmul(x, weight), x @ weight)
 
 
 @gpu
