@@ -183,6 +183,21 @@ def trace(function: Callable[..., Any], tensors: Sequence[Tensor]) -> fx.GraphMo
         return make_fx(function)(*tensors)
 
 
+def empty_beside(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`. For a fake of fixed shape that no tracer is watching, it skips the fake mode, which is slow."""
+    if not _is_lone_fake(like) or any(type(size) is not int for size in shape):
+        return like.new_empty(shape, dtype=dtype)
+    with unobserved():
+        memory = torch.empty(shape, dtype=dtype or like.dtype, device="meta")
+    return type(like)(like.fake_mode, memory, like.device)  # type: ignore[attr-defined]
+
+
+def _is_lone_fake(tensor: Tensor) -> bool:
+    modes = torch._C._TorchDispatchModeKey
+    traced = any(torch._C._get_dispatch_mode(key) for key in (modes.PROXY, modes.FUNCTIONAL))
+    return type(tensor).__name__ == "FakeTensor" and not traced
+
+
 def fake_like(fake: Any) -> Tensor:
     """A new fake with this one's shape, strides and dtype. It is many times faster than asking the fake mode."""
     from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager

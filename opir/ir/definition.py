@@ -99,7 +99,7 @@ class Definition(Dispatcher):
         self.check(args)
         with _torch.no_autocast():
             outputs = self.signature.unpack(self._fake(args) if self._fake else self.signature.call(self.native, args))
-        return self.signature.pack([None if out is None else out.new_empty(out.shape) for out in outputs])
+        return self.signature.pack([None if out is None else _torch.empty_beside(out, out.shape) for out in outputs])
 
     @property
     def has_own_fake(self) -> bool:

@@ -159,12 +159,12 @@ class Op(Definition):
         return register if function is None else register(function)
 
     def _pattern(self, function: Callable[..., Any], where: Where, fixed: Mapping[str, Any]) -> Pattern:
-        pattern = Pattern(self.signature, function, where, dict(fixed))
+        pattern = Pattern(self.signature, function, where, dict(fixed), is_users=registry.is_sealed())
         if self.updates or (where != "anywhere" and self.rowwise is None):
             kind = "updates state" if self.updates else f"is not rowwise, which where={where!r} needs"
             raise RegistrationError(f"Cannot look for {pattern}: the op {kind}. Call it in the model instead.")
         # The built-in patterns are traced at the first compile, which keeps `import opir` quick.
-        for outline in pattern.outlines if registry.is_sealed() else ():
+        for outline in pattern.outlines if pattern.is_users else ():
             if any(registry.op_of(node.target) is self for node in outline.trace.root.graph.nodes):
                 raise RegistrationError(f"Cannot look for {pattern}: it calls the op itself. Call its `native`.")
         return pattern

@@ -59,6 +59,7 @@ class Pattern:
     where: Where
     fixed: Mapping[str, Any]
     """Values of parameters that the function does not take, where those are not the op's defaults."""
+    is_users: bool
 
     def __attrs_post_init__(self) -> None:
         if self.where not in typing.get_args(Where):
@@ -72,12 +73,16 @@ class Pattern:
     def __str__(self) -> str:
         return f"the pattern {getattr(self.function, '__name__', self.function)!r} of {self.signature.name}"
 
-    @functools.cached_property
+    @property
     def names(self) -> tuple[str, ...]:
         """The parameters that it takes."""
+        return tuple(self._parameters)
+
+    @functools.cached_property
+    def _parameters(self) -> Mapping[str, Parameter]:
         if not callable(self.function):
             raise RegistrationError(f"A pattern of {self.signature.name} is a function, and not {self.function!r}.")
-        return tuple(inspect.signature(self.function).parameters)
+        return inspect.signature(self.function).parameters
 
     @property
     def implied(self) -> dict[str, Any]:
@@ -87,8 +92,7 @@ class Pattern:
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         """Its result for the op's arguments, by name. None says that it is not meant for them."""
-        parameters = inspect.signature(self.function).parameters.values()
-        by_position = [arguments[p.name] for p in parameters if p.kind == Parameter.POSITIONAL_ONLY]
+        by_position = [arguments[p.name] for p in self._parameters.values() if p.kind == Parameter.POSITIONAL_ONLY]
         return self.function(*by_position, **{name: arguments[name] for name in self.names[len(by_position) :]})
 
     def trace(self, arguments: Mapping[str, Any], evaluate: Evaluate) -> Trace | None:
@@ -227,13 +231,14 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, Tensor):
             raise ValueError("it uses a tensor that is not made from its arguments")
-        return super().create_arg(a)
+        return a.node if isinstance(a, fx.Proxy) else a
 
-    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> fx.Node:
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> _Traced:
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self.create_arg)
         name = getattr(target, "__name__", target)
         in_place = name.endswith("_") and not name.endswith("__") and target not in (operator.and_, operator.or_)
         if in_place or kwargs.get("inplace") or kwargs.get("out") is not None:
             raise ValueError(f"it calls {name} in place")
-        node = self.graph.create_node(kind, target, args, kwargs)
+        node = self.graph.create_node(kind, target, args, kwargs, name="step")
         node.meta["val"] = self._evaluate(target, args, kwargs)
-        return node
+        return self.proxy(node)

@@ -63,9 +63,8 @@ def canonical(node: Any) -> tuple[Any, ...]:
     """
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return (None,)
-    if call := Call.of(node):
+    if (name := function_name(node)) is None and (call := Call.of(node)):
         return (call.op, *call.args)
-    name = function_name(node)
     if (name is None and is_unknown(node)) or not isinstance(value(node), torch.Tensor | tuple | list):
         return (None,)
     kind = _kind(name)
@@ -98,8 +97,9 @@ def _kind(name: str | None) -> str | None:
     return _SYNONYMS.get(name.strip("_"), name.strip("_"))
 
 
-def is_conversion(name: str | None) -> bool:
-    return _kind(name) == "cast"
+def written_as(node: Any) -> str | None:
+    """The kind that the node's name gives. It is much quicker than `canonical`, which may find a simpler one."""
+    return _kind(function_name(node)) if isinstance(node, Node) else None
 
 
 def _operands(node: Node, kind: str) -> list[Any] | None:
@@ -181,7 +181,7 @@ def holds(wide: torch.dtype | None, narrow: torch.dtype | None) -> bool:
 
 def widened(node: Any) -> Node | None:
     """What `node` is a cast of, if the cast loses nothing."""
-    kind, *operands = canonical(node)
+    kind, *operands = canonical(node) if written_as(node) == "cast" else (None,)
     return operands[0] if kind == "cast" and holds(dtype(node), dtype(operands[0])) else None
 
 

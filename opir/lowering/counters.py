@@ -10,6 +10,7 @@ from torch.fx import Node
 from opir import _torch
 from opir.ir import library
 from opir.lowering.canonical import canonical
+from opir.lowering.edit import Editor
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
@@ -40,7 +41,7 @@ class CounterPass(Pass):
             report.record(Note("advance_counters", f"{len(steps)} in one launch", source_line(steps[0])))
             for step in steps:
                 graph.erase_node(step)
-            rewrite(graph, [_indexing_with(set(counters), effects)], report)
+            rewrite(Editor(graph), [_indexing_with(set(counters), effects)], report)
 
 
 def _last_steps(graph: fx.Graph, effects: Effects) -> list[Node]:

@@ -183,6 +183,8 @@ class _Emitter(fx.proxy.GraphAppendingTracer):
         self.meta = {key: like.meta[key] for key in _KEPT_META if key in like.meta}
 
     def create_arg(self, a: Any) -> Any:
+        if type(a) is fx.Proxy:  # the base class tries many other types first
+            return a.node
         if not isinstance(a, torch.SymInt):
             return super().create_arg(a)
         if (size := self.editor.sizes.operand(a)) is None:

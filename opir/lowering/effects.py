@@ -130,6 +130,8 @@ def switches_mode(node: Node) -> bool:
     """Does the node exist only for its effect on what follows: grad mode, autocast, the stream?"""
     if not node.op.startswith("call_") or isinstance(value(node), torch.Tensor) or "log_api_usage" in str(node.target):
         return False
+    if any(isinstance(value(source), torch.Tensor) for source in node.all_input_nodes):
+        return False
     values = _torch.tree_leaves([value(other) for other in (node, *node.all_input_nodes)])
     return not any(isinstance(v, (torch.Tensor, *_SYMBOLS)) for v in values)
 

@@ -47,7 +47,16 @@ def _items(container: Any) -> Sequence[Any]:
 
 
 def _holds_tensors(operand: Any) -> bool:
-    return isinstance(operand, Node) and any(True for _ in tensors_in([value(operand)]))
+    held = value(operand) if isinstance(operand, Node) else None
+    return isinstance(held, torch.Tensor) or any(True for _ in tensors_in([held]))
+
+
+def _tensor_operands(operands: Sequence[Any]) -> Iterator[Node]:
+    for operand in operands:
+        if isinstance(operand, _CONTAINERS):
+            yield from _tensor_operands(_items(operand))
+        elif _holds_tensors(operand):
+            yield operand
 
 
 # The first step
@@ -73,11 +82,12 @@ class Step:
     operands: tuple[Any, ...]
     views: list[Any]
     """The sizes in the reshapes of its result, where a parameter may hide."""
+    inner: list["Step"]
+    """The steps among its operands."""
 
     @property
     def steps(self) -> set["Step"]:
-        inner = (leaf for leaf in _torch.tree_leaves(self.operands) if isinstance(leaf, Step))
-        return {self}.union(*(step.steps for step in inner))
+        return {self}.union(*(step.steps for step in self.inner))
 
 
 def steps_of(outline: Outline) -> Any:
@@ -94,10 +104,12 @@ def steps_of(outline: Outline) -> Any:
             *views, core = through_casts(operand)
             sizes = [convert(size) for view in views for size in _torch.tree_leaves(view.args[1:])]
             if core.op == "placeholder":
-                made[operand] = Step(None, (_Input(core.target, len(views)),), sizes)
+                made[operand] = Step(None, (_Input(core.target, len(views)),), sizes, [])
             else:
                 kind, *operands = term(core)
-                made[operand] = Step(kind, tuple(map(convert, operands)), sizes)
+                made[operand] = Step(
+                    kind, tuple(map(convert, operands)), sizes, list(map(convert, _tensor_operands(operands)))
+                )
         return made[operand]
 
     return convert(outline.trace.root)
@@ -125,18 +137,47 @@ def _as_if_functional(node: Node) -> tuple[Any, ...]:
     return name.removeprefix("true"), *(arg for arg in node.args if not isinstance(arg, bool))
 
 
+Sketch = tuple[Any, ...]
+"""A node's kind and the sketches of its tensor operands, a few levels deep. Layers that repeat have equal ones."""
+
+
+def may_fit(step: Step, sketch: Sketch, spare: int) -> bool:
+    """A quick test, which every node passes that the step can be aligned with."""
+    if step.kind is None or not sketch:
+        return True
+    kind, *operands = sketch
+    if len(step.inner) != len(operands) or (spare := spare - (kind != step.kind)) < 0:
+        return False
+    orders = (operands, operands[::-1]) if kind in COMMUTATIVE else (operands,)
+    return any(all(map(may_fit, step.inner, order, itertools.repeat(spare))) for order in orders)
+
+
 class Aligner:
-    """It remembers the terms of nodes, so it serves only until the graph changes."""
+    """Lines outlines up with a graph."""
 
     def __init__(self) -> None:
-        self._terms: dict[Node, tuple[list[Node], tuple[Any, ...]]] = {}
+        self._terms: dict[Node, tuple[Any, Any, tuple[Any, ...], list[Node]]] = {}
+
+    def _term(self, node: Node) -> tuple[tuple[Any, ...], list[Node]]:
+        """With its tensor operands. A rewrite gives the nodes that it changes new `args`."""
+        known = self._terms.get(node)
+        if known is None or known[0] is not node.args or known[1] is not node.kwargs:
+            found = _as_if_functional(node) if written(node) else term(node)
+            known = self._terms[node] = node.args, node.kwargs, found, list(_tensor_operands(found[1:]))
+        return known[2:]
 
     def read(self, node: Node) -> tuple[list[Node], tuple[Any, ...]]:
         """`through_casts(node)`, and the term of the last of those."""
-        if node not in self._terms:
-            chain = through_casts(node)
-            self._terms[node] = chain, _as_if_functional(chain[-1]) if written(chain[-1]) else term(chain[-1])
-        return self._terms[node]
+        chain = [node]
+        while (found := self._term(chain[-1])[0])[0] in ("cast", "reshape"):
+            chain.append(found[1])
+        return chain, found
+
+    def sketch(self, node: Node, depth: int = 3) -> Sketch:
+        if depth == 0:
+            return ()
+        found, operands = self._term(self.read(node)[0][-1])
+        return found[0], *(self.sketch(operand, depth - 1) for operand in operands)
 
     def arguments(self, root: Step, node: Node, spare: int) -> Iterator[dict[str, Any]]:
         """Each set of arguments with which the outline may be `node`."""

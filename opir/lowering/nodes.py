@@ -24,7 +24,9 @@ _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device, torch.layout, t
 
 def value(node: Any) -> Any:
     """The fake value of a node, in a Dynamo graph or an ATen one. Anything else is its own value."""
-    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
+    if not isinstance(node, Node):
+        return node
+    return node.meta["example_value"] if "example_value" in node.meta else node.meta.get("val")
 
 
 def value_key(node: Node) -> str:
@@ -76,7 +78,8 @@ def described(args: Any) -> Any:
             return kind, key((arg.start, arg.stop, arg.step))
         if isinstance(arg, Tensor) and _torch.is_plain_fake(arg):
             memory = memories.setdefault(_torch.storage_id(arg), len(memories))
-            layout = key((arg.shape, arg.stride(), arg.storage_offset(), _torch.known_values(arg)))
+            sizes = (*arg.shape, *arg.stride(), arg.storage_offset())
+            layout = tuple([n if type(n) is int else key(n)[1] for n in sizes]), key(_torch.known_values(arg))
             return Tensor, memory, layout, arg.dtype, arg.device, arg.requires_grad, arg.is_conj(), arg.is_neg()
         return _Identity(id(arg), arg)
 

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.lowering.canonical import canonical
+from opir.lowering.edit import Editor
 from opir.lowering.effects import Effects, function_name, is_input, storages
 from opir.lowering.nodes import evaluate, needs_gradient, number, value, value_key
 from opir.lowering.report import Report
@@ -74,4 +75,4 @@ class NoOpEliminationPass(RewritePass):
         for graph in graphs:
             read_sizes_from_inputs(graph)
             _see_through_dropout(graph)
-            rewrite(graph, (_idle_views(), *self.rules), report)
+            rewrite(Editor(graph), (_idle_views(), *self.rules), report)

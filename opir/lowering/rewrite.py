@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from opir.errors import OpirError
 from opir.ir import Reject
-from opir.lowering.edit import Applied, Editor, Replace, Vet
+from opir.lowering.edit import Applied, Editor, Replace
 from opir.lowering.effects import RESHAPED
 from opir.lowering.nodes import source_line
 from opir.lowering.report import Note, Report
@@ -53,20 +53,26 @@ class RewritePass(Pass):
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
-            rewrite(graph, self.rules, report)
+            rewrite(Editor(graph), self.rules, report)
 
 
-def rewrite(
-    graph: fx.Graph, rules: Sequence[Rule], report: Report, vet: Vet | None = None, backwards: bool = False
-) -> None:
-    """Sweep the graph until no rule changes it. `vet` may refuse each op call that a rule makes."""
-    editor, most_nodes = Editor(graph, vet), math.inf
+def rewrite(editor: Editor, rules: Sequence[Rule], report: Report, backwards: bool = False, firm: bool = False) -> None:
+    """Sweep the graph until no rule changes it. Rounds of rules that follow one another may share an editor.
+
+    With `firm`, a node that no rule had an answer for is not offered again.
+    """
+    passed: set[Node] = set()
+    graph, most_nodes = editor.graph, math.inf
     active: list[set[str]] = []
     while len(active) < _MAX_SWEEPS and len(graph.nodes) <= most_nodes:
-        before = len(report.rewrites)
-        missed = _sweep(editor, rules, report, most_nodes, backwards)
+        if report.at_limit:
+            return
+        before, nodes = len(report.rewrites), [node for node in graph.nodes if node not in passed]
+        missed = _sweep(
+            editor, nodes[::-1] if backwards else nodes, rules, report, most_nodes, passed if firm else set()
+        )
         if len(report.rewrites) == before:
-            report.near_misses += missed
+            report.near_misses += missed[::-1] if backwards else missed
             return
         active.append({note.rule for note in report.rewrites[before:]})
         # A rule that doubles its work in each sweep would run out of memory long before the last.
@@ -79,18 +85,20 @@ def rewrite(
     )
 
 
-def _sweep(editor: Editor, rules: Sequence[Rule], report: Report, most_nodes: float, backwards: bool) -> list[Note]:
+def _sweep(
+    editor: Editor, nodes: list[Node], rules: Sequence[Rule], report: Report, most_nodes: float, passed: set[Node]
+) -> list[Note]:
     """Offer each node to the rules once. Returns the near misses, which a later sweep may yet turn into rewrites."""
     erased, missed = set[Node](), []
-    for node in list(editor.graph.nodes)[:: -1 if backwards else 1]:
-        if report.at_limit or len(editor.graph.nodes) > most_nodes:
-            return []
+    for node in nodes:
         if node in erased:
             continue
+        passed.add(node)
         for rule in rules:
             try:
                 if (verdict := rule(node)) is None:
                     continue
+                passed.discard(node)
                 applied, reasons = _first_safe(verdict, editor, node)
             except (OpirError, IndexError, RuntimeError):
                 # The shapes that the rule saw need not fit together.
@@ -106,8 +114,10 @@ def _sweep(editor: Editor, rules: Sequence[Rule], report: Report, most_nodes: fl
             report.near_misses += notes
             report.record(Note(rule.__name__, applied.summary, source_line(node)))
             erased.update(applied.erased)
+            if report.at_limit or len(editor.graph.nodes) > most_nodes:
+                return []
             break
-    return missed[:: -1 if backwards else 1]
+    return missed
 
 
 def _first_safe(verdict: Any, editor: Editor, node: Node) -> tuple[Applied | None, list[str]]:

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.distributed import sharding
-from opir.lowering.canonical import canonical, is_conversion
+from opir.lowering.canonical import written_as
 from opir.lowering.effects import function_name, written
 from opir.lowering.nodes import same_shape, tensor, value
 
@@ -41,8 +41,7 @@ def _cuts_gradient(view: torch.Tensor) -> bool:
 def is_reshape(node: Any) -> bool:
     """Does it hold its source's elements, in the same order?"""
     name = function_name(node) if isinstance(node, Node) else None
-    is_cast = is_conversion(name) and canonical(node)[0] == "cast"
-    if not (is_cast or name in RESHAPES or name in _PARTS) or (source := _source(node)) is None:
+    if not (name in RESHAPES or name in _PARTS or written_as(node) == "cast") or (source := _source(node)) is None:
         return False
     if name == "getitem" and is_slicing(node) and _torch.certainly(value(node).numel() == value(source).numel()):
         return True
@@ -59,7 +58,7 @@ def is_slicing(node: Any) -> bool:
 
 def permutation(node: Any) -> list[int] | None:
     """The source's dimensions in the order that the node has them, if it is a transposition."""
-    return transposed(node) if _source(node) is not None else None
+    return order if (order := transposed(node)) and _source(node) is not None else None
 
 
 def transposed(node: Any) -> list[int] | None:

@@ -17,7 +17,7 @@ def widen(x: Tensor) -> Tensor:
 
 def empty(like: Tensor, dtype: torch.dtype | None = None, width: int | None = None) -> Tensor:
     """For fakes. Running native on symbolic sizes would take a third of Dynamo's time."""
-    return like.new_empty((*like.shape[:-1], like.shape[-1] if width is None else width), dtype=dtype)
+    return _torch.empty_beside(like, (*like.shape[:-1], like.shape[-1] if width is None else width), dtype)
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Fusion: ops become groups, as their roles allow. Each pass here is the one driver with some of the rules."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from torch import fx
 from torch.fx import Node
 
 from opir.ir import Op, Reject
+from opir.lowering.edit import Editor
 from opir.lowering.fusion.attention import AttentionRules
 from opir.lowering.fusion.products import ProductRules
 from opir.lowering.fusion.rows import CheapOps, join_epilogue, share_quantisation
@@ -25,9 +27,8 @@ class _Driver(RewritePass):
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         with (self._source or PrioritySource()).selecting() as selector:
-            for rules in self._rounds(selector):
-                for graph in graphs:
-                    rewrite(graph, rules, report)
+            for editor, rules in itertools.product(map(Editor, graphs), self._rounds(selector)):
+                rewrite(editor, rules, report, firm=rules is not self.rules)
 
 
 class FusionPass(_Driver):

@@ -1,6 +1,6 @@
 """The rules that join rowwise ops to one another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from torch.fx import Node
 
@@ -8,7 +8,7 @@ from opir.distributed import sharding
 from opir.ir import Op, Reject
 from opir.lowering.fusion.join import join, read_elsewhere, refusal, rowwise_producer, view_path
 from opir.lowering.lift.patterns import Patterns
-from opir.lowering.nodes import Call, described, needs_gradient, readers_around, tensor
+from opir.lowering.nodes import Call, described, needs_gradient, readers_around, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
 
@@ -66,16 +66,17 @@ class CheapOps:
         calls = [lift.call for lift in self._patterns.lifts(node, []) if len(lift.results) == 1]
         return min(calls, key=lambda call: call[call.op.role.rows[0]] is not rows, default=None)  # type: ignore[union-attr]
 
-    def join_before_reduction(self, node: Node) -> Iterator[Replace]:
+    def join_before_reduction(self, node: Node) -> Replace | None:
         """One in front of a norm runs in the norm's launch, which also returns its result if others read that."""
         call = Call.of(node)
-        if call is None or not call.op.rowwise or needs_gradient(node) or sharding.involved(call.values()):
-            return
+        if call is None or not call.op.rowwise or needs_gradient(node) or sharding.involved([value(node)]):
+            return None
         first = call.op._members[0].rowwise
         if first.span is not None or first.epilogue or len(first.inputs) > 1:
-            return
+            return None
         source = view_path(call[call.op.rowwise.inputs[0]])[0]
         if tensor(source) is not None and (before := self.at(source)):
             joined = join([before, call])
             if not isinstance(joined, Reject) and not refusal(joined, self._selector):
-                yield joined.replace()
+                return joined.replace()
+        return None

@@ -1,26 +1,33 @@
 """Lifting: finding ops in plain PyTorch, by structure."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import fx
 from torch.fx import Node
 
 from opir.dispatch import plugins
 from opir.ir import Op, Reject
+from opir.lowering.edit import Editor
 from opir.lowering.lift.attention import attention_rules, drop_repeated_heads
 from opir.lowering.lift.norm import lift_builtin_norm, lift_written_norm
 from opir.lowering.lift.patterns import Patterns
 from opir.lowering.lift.rotary import lift_rotary
 from opir.lowering.lift.tables import share_tables
+from opir.lowering.match import Aligner
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass, rewrite
 from opir.lowering.selection import PrioritySource
 from opir.lowering.views import read_sizes_from_inputs
 
 
-def lift_pattern(node: Node) -> Iterator[Replace | Reject]:
+def lift_pattern(node: Node) -> Iterator[Replace | Reject] | None:
     """Lifts any op that has a pattern. `LiftPass` runs it backwards, so that it meets the largest pattern first."""
     return Patterns(lambda pattern, _: pattern.where != "in_launch").lift_pattern(node)
+
+
+def _has_op(kinds: set[Any]) -> bool:
+    return any(isinstance(kind, Op) for kind in kinds)
 
 
 class LiftPass(RewritePass):
@@ -40,13 +47,13 @@ class LiftPass(RewritePass):
         with (self._source or PrioritySource()).selecting(with_patterns=True) as selector:
             wanted = {"anywhere", "after_product"} if lift_pattern in self.rules else set()
             # A pattern that calls an op may need the rules to have lifted that one.
-            plain, on_ops = (
-                Patterns(lambda p, kinds, n=n: p.where in wanted and any(isinstance(k, Op) for k in kinds) == n)  # type: ignore[misc]
-                for n in (False, True)
-            )
+            aligner = Aligner()
+            plain = Patterns(lambda pattern, kinds: pattern.where in wanted and not _has_op(kinds), aligner)
+            on_ops = Patterns(lambda pattern, kinds: pattern.where in wanted and _has_op(kinds), aligner)
             for graph in graphs:
                 read_sizes_from_inputs(graph)
-                rewrite(graph, (plain.lift_pattern,), report, selector.require_provider, backwards=True)
-                rewrite(graph, rules, report, selector.require_provider)
-                rewrite(graph, (on_ops.lift_pattern,), report, selector.require_provider, backwards=True)
+                editor = Editor(graph, selector.require_provider)
+                rewrite(editor, (plain.lift_pattern,), report, backwards=True, firm=True)
+                rewrite(editor, rules, report)
+                rewrite(editor, (on_ops.lift_pattern,), report, backwards=True, firm=True)
                 share_tables(graph, report)

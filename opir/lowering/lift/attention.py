@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 from opir import _torch
 from opir.ir import Reject, ops
 from opir.ir.ops.attention import fused_kernels_take, takes_grouped_heads
-from opir.lowering.canonical import HALVES, canonical, dtype
+from opir.lowering.canonical import HALVES, canonical, dtype, written_as
 from opir.lowering.effects import Effects, function_name
 from opir.lowering.lift import masks
 from opir.lowering.lift.patterns import obstacle
@@ -34,7 +34,7 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
     picked = picked or any("sdpa_kernel" in name or "_set_sdp_" in name for name in names)
 
     def lift_attention(node: Node) -> Replace | Reject | None:
-        kind, *operands = canonical(node)
+        kind, *operands = canonical(node) if written_as(node) == "attention" else (None,)
         if kind != "attention":
             return None
         return Reject("sdpa_kernel picks the kernel") if picked else _lifted(node, *operands[:-1])
@@ -44,7 +44,7 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
 
     def drop_causal_mask(node: Node) -> Replace | Reject | None:
         """It needs no op, so it also serves where a gradient is needed."""
-        kind, *operands = canonical(node)
+        kind, *operands = canonical(node) if written_as(node) == "attention" else (None,)
         if kind != "attention" or picked:
             return None
         q, k, v, mask, dropout, causal, scale, grouped = operands

@@ -8,13 +8,15 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import Reject, ops
-from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, only_reader, other_operand
+from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, only_reader, other_operand, written_as
 from opir.lowering.nodes import number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 
 
 def lift_written_norm(node: Node) -> Replace | Reject | None:
     """`x * rsqrt(mean(x ** 2) + eps)`, with the casts and the weight around it."""
+    if written_as(node) not in ("mul", "div"):
+        return None
     match = Match(node)
     found = _scaled_by_inverse_root(node, match)
     if found is None:
@@ -118,7 +120,7 @@ def _weight(match: Match, weight: Node, in_fp32: bool, x_dtype: torch.dtype | No
 
 def lift_builtin_norm(node: Node) -> Replace | Reject | None:
     """`F.rms_norm` and `nn.RMSNorm`, which round once."""
-    kind, *operands = canonical(node)
+    kind, *operands = canonical(node) if written_as(node) == "rms_norm" else (None,)
     if kind != "rms_norm":
         return None
     x, shape, weight, epsilon = operands

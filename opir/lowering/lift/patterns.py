@@ -15,12 +15,9 @@ from opir.errors import OpirError
 from opir.ir import Op, Product, Reject, library, registry
 from opir.ir.patterns import Outline, Pattern, Trace
 from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
-from opir.lowering.match import Aligner, Comparison, Step, steps_of, term, through_casts
+from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, steps_of, term, through_casts
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
-
-_SMALLEST_NEAR_MISS = 3
-"""In a pattern of this many calls, one call of another kind is worth a line in the report."""
 
 
 @attrs.frozen
@@ -31,19 +28,24 @@ class _Shape:
     pattern: Pattern
     outline: Outline
     root: Step
+    kinds: set[Any]
     size: int
     ends_in_cast: bool
+
+    @property
+    def spare(self) -> int:
+        """Users are told where a model differs from their pattern by one function, if it is not a tiny pattern."""
+        return self.pattern.is_users and self.size >= 3
 
 
 @functools.cache
 def _shapes(op: Op, pattern: Pattern) -> list[_Shape]:
-    roots = [(outline, steps_of(outline)) for outline in pattern.outlines]
-    sizes = [sum(step.kind is not None for step in root.steps) for _, root in roots]
-    return [
-        _Shape(op, pattern, outline, root, size, len(through_casts(outline.trace.root)) > 1)
-        for (outline, root), size in zip(roots, sizes, strict=True)
-        if size
-    ]
+    shapes = []
+    for outline in pattern.outlines:
+        root, ends_in_cast = steps_of(outline), len(through_casts(outline.trace.root)) > 1
+        kinds = [step.kind for step in root.steps if step.kind is not None]
+        shapes.append(_Shape(op, pattern, outline, root, set(kinds), len(kinds), ends_in_cast))
+    return [shape for shape in shapes if shape.size]
 
 
 @attrs.frozen
@@ -66,18 +68,23 @@ class Lift:
 class Patterns:
     """The patterns that `wanted` picks, by the kind of their last call."""
 
-    def __init__(self, wanted: Callable[[Pattern, set[Any]], bool]) -> None:
+    def __init__(self, wanted: Callable[[Pattern, set[Any]], bool], aligner: Aligner | None = None) -> None:
         """`wanted` takes a pattern and the kinds of its calls."""
         self._by_kind: dict[Any, list[_Shape]] = collections.defaultdict(list)
+        self._by_sketch: dict[Sketch, list[_Shape]] = {}
+        self._aligner = aligner or Aligner()
         self._traces: dict[Any, Trace | None] = {}
         # The largest first, and among equals the one that was declared last.
         shapes = [s for op in reversed(registry.all_ops()) for pattern in op.patterns for s in _shapes(op, pattern)]
         for shape in sorted(shapes, key=lambda shape: -shape.size):
-            if wanted(shape.pattern, {step.kind for step in shape.root.steps}):
+            if wanted(shape.pattern, shape.kinds):
                 self._by_kind[shape.root.kind].append(shape)
 
-    def lift_pattern(self, node: Node) -> Iterator[Replace | Reject]:
+    def lift_pattern(self, node: Node) -> Iterator[Replace | Reject] | None:
         """Every way to lift `node`, largest first. Where there is none, the nearest miss."""
+        return self._answers(node) if self._candidates(node) else None
+
+    def _answers(self, node: Node) -> Iterator[Replace | Reject]:
         misses: list[tuple[int, str]] = []
         for lift in self.lifts(node, misses):
             misses.clear()
@@ -85,19 +92,23 @@ class Patterns:
         if misses:
             yield Reject(max(misses, key=lambda miss: miss[0])[1])
 
+    def _candidates(self, node: Node) -> list[_Shape]:
+        if not node.op.startswith("call_") or tensor(node) is None:
+            return []
+        chain, (kind, *_) = self._aligner.read(node)
+        if kind not in self._by_kind:
+            return []
+        if (sketch := self._aligner.sketch(node)) not in self._by_sketch:
+            self._by_sketch[sketch] = [each for each in self._by_kind[kind] if may_fit(each.root, sketch, each.spare)]
+        return [shape for shape in self._by_sketch[sketch] if len(chain) == 1 or shape.ends_in_cast]
+
     def lifts(self, node: Node, misses: list[tuple[int, str]]) -> Iterator[Lift]:
         """Each near miss is added to `misses`, with the number of nodes that did match."""
-        if tensor(node) is None or not node.op.startswith("call_"):
-            return
-        aligner = Aligner()
-        chain, (kind, *_) = aligner.read(node)
-        for shape in self._by_kind.get(kind, ()):
-            if len(chain) > 1 and not shape.ends_in_cast:
-                continue
+        for shape in self._candidates(node):
             # The cast that follows has had its turn, and its report.
             reader = only_reader(node) if shape.ends_in_cast else None
             quiet = reader is not None and term(reader)[0] == "cast"
-            found = aligner.arguments(shape.root, node, spare=shape.size >= _SMALLEST_NEAR_MISS)
+            found = self._aligner.arguments(shape.root, node, shape.spare)
             for arguments in sorted(found, key=lambda given: not _has_rows_like(shape.op, given, node)):
                 verdict, matched = self._verdict(shape, arguments, node)
                 if isinstance(verdict, Lift):

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from opir.ir import Reject, ops
-from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, holds, only_reader
+from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, holds, only_reader, written_as
 from opir.lowering.lift.columns import Columns, columns, width
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.rewrite import Replace
@@ -34,7 +34,7 @@ class _Rotation:
 def lift_rotary(node: Node) -> Replace | Reject | None:
     """`x * cos + rotate_half(x) * sin`, or its halves computed apart; with the casts and other columns around it."""
     match = Match(node)
-    found = _whole(node, match) if canonical(node)[0] in ("add", "sub") else _by_halves(node, match)
+    found = _whole(node, match) if written_as(node) in ("add", "sub") else _by_halves(node, match)
     if not isinstance(found, _Rotation):
         return found
     arithmetic = {dtype(taken) for taken in match.nodes if canonical(taken)[0] in ("add", "sub", "mul")}
@@ -127,7 +127,7 @@ def _joined(node: Any, match: Match) -> tuple[list[Node], bool]:
     """The tensors whose columns `node` joins, and whether they follow one another. If not, two alternate."""
     stacked = is_reshape(node)
     joint = node.args[0] if stacked else node
-    kind, *operands = canonical(joint)
+    kind, *operands = canonical(joint) if written_as(joint) in ("stack", "cat") else (None,)
     if kind != ("stack" if stacked else "cat") or not isinstance(operands[0], list | tuple):
         return [], False
     (parts, dim), shape = operands, value(joint).shape
