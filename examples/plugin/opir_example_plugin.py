@@ -1,5 +1,6 @@
-"""The provider `example` of `silu_and_mul`. After `pip install .`, run `opir check --provider example`."""
+"""A provider and a pattern for `silu_and_mul`. After `pip install .`, run `opir check --provider example`."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,3 +15,8 @@ def takes(gate: Tensor, up: Tensor | None) -> bool | ir.Reject:
 @ops.silu_and_mul.register_impl("example", supports_args=takes, overwrites="gate")
 def silu_and_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
     return F.silu(gate, inplace=True).mul_(up)
+
+
+@ops.silu_and_mul.register_pattern
+def with_exp(gate: Tensor, up: Tensor) -> Tensor:
+    return gate / (1 + torch.exp(-gate)) * up

@@ -38,6 +38,30 @@ def add_guard(holds: Callable[[], bool], description: str) -> None:
         install_guard(GlobalStateSource().make_guard(opir_guard))
 
 
+@contextlib.contextmanager
+def following_modes() -> Iterator[Callable[[Any], bool]]:
+    """Gives a function to call on a graph's nodes in turn. If one switches grad mode or autocast, it does so too."""
+    from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+
+    entered = []
+
+    def follow(node: Any) -> bool:
+        if node.target is torch._C._set_grad_enabled:
+            node.target(*node.args)
+        elif node.target is _enter_autocast:
+            entered.append(_enter_autocast(*node.args))
+        elif node.target is _exit_autocast and entered:
+            _exit_autocast(entered.pop())
+        return node.target in (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
+
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        try:
+            yield follow
+        finally:
+            for autocast in reversed(entered):
+                _exit_autocast(autocast)
+
+
 def calls_user_code(module: str) -> bool:
     """Do this module's functions stand in a graph for a user's, such as a hook or an autograd function?"""
     return module.startswith(("torch._dynamo", "torch.autograd.function"))

@@ -1,4 +1,4 @@
-"""Providers that are registered when first named: installed plugins, and the adapters that ship with opir."""
+"""What is registered when it is first needed: installed plugins, and the adapters that ship with opir."""
 
 import contextlib
 import functools
@@ -22,6 +22,8 @@ GROUP = "opir.providers"
 # Not `table.LOCK`: another thread may be importing the same plugin, and need that one to finish.
 _LOCK = threading.RLock()
 _LOADING: list[str] = []
+_UNDO: list[list[Callable[[], None]]] = []
+"""For each plugin that is loading, innermost last: how to take back what it has registered."""
 _TRIED: set["EntryPoint"] = set()
 _UNFINISHED: dict[str, str] = {}
 _ADAPTERS: dict[str, Callable[[], None]] = {}
@@ -38,6 +40,21 @@ def make_room(name: str) -> None:
     if name in _ADAPTED:
         _ADAPTED.remove(name)
         _remove(lambda impl: impl.provider == name)
+
+
+def undo_on_failure(undo: Callable[[], None]) -> None:
+    """If a plugin is registering something now and later raises, call `undo`.
+
+    What another package registers as the plugin imports it is not the plugin's: that import will not run again.
+    """
+    importing = None
+    for frame, _ in traceback.walk_stack(inspect.currentframe()) if _UNDO else ():
+        if frame.f_code.co_name == "<module>":
+            importing = importing or _package(frame.f_globals.get("__name__", ""))
+        elif frame.f_code is _load.__code__:
+            if importing in (None, _LOADING[-1]):
+                _UNDO[-1].append(undo)
+            return
 
 
 def find_op(name: str) -> Any:
@@ -127,6 +144,7 @@ def _entry_points() -> list["EntryPoint"]:
 def _load(entry: "EntryPoint") -> None:
     before = {impl for op in table.entries() for impl in list(op.impls.values())}
     _UNFINISHED[entry.name] = "its plugin is still loading"
+    _UNDO.append([])
     try:
         target = entry.load()
         if inspect.isroutine(target):
@@ -138,9 +156,14 @@ def _load(entry: "EntryPoint") -> None:
         log.debug("The plugin's traceback:", exc_info=True)
         # What it registered before it failed may rely on what it never reached.
         package = _package(entry.value)
-        _remove(lambda impl: impl not in before and _is_from(impl, package))
+        with table.LOCK:
+            for undo in reversed(_UNDO[-1]):
+                undo()
+            _remove(lambda impl: impl not in before and _is_from(impl, package))
     else:
         _UNFINISHED.pop(entry.name, None)
+    finally:
+        _UNDO.pop()
 
 
 def _package(name: str) -> str:

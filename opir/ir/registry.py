@@ -43,8 +43,13 @@ def add_torch_ops(op: Definition, torch_ops: Iterable[Any]) -> None:
 
 
 def add_pattern(op: Definition, pattern: Pattern) -> None:
+    def remove() -> None:
+        op.patterns = [other for other in op.patterns if other is not pattern]
+        note_rewrite(pattern)
+
     op.patterns.append(pattern)
     note_rewrite(pattern)
+    plugins.undo_on_failure(remove)
 
 
 def note_rewrite(source: Any) -> None:

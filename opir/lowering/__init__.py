@@ -1,6 +1,7 @@
 """Graph to graph: lift plain PyTorch to ops, fuse them, pick their providers, and record why."""
 
 from opir.lowering.counters import CounterPass
+from opir.lowering.extra import register_pass
 from opir.lowering.fusion import ActivationQuantFusionPass, FusionPass, LaunchFusionPass
 from opir.lowering.lift import LiftPass
 from opir.lowering.lower import LoweringPass
@@ -25,4 +26,5 @@ __all__ = [
     "ScatterSplitReplacementPass",
     "SplitCoalescingPass",
     "WriteForwardingPass",
+    "register_pass",
 ]

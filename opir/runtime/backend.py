@@ -11,6 +11,7 @@ from torch import fx
 from opir import _torch
 from opir.dispatch.arguments import tensors_in
 from opir.dispatch.priority_file import device_name
+from opir.ir import registry
 from opir.lowering import (
     CounterPass,
     FusionPass,
@@ -23,6 +24,7 @@ from opir.lowering import (
     WriteForwardingPass,
 )
 from opir.lowering.effects import keeping
+from opir.lowering.extra import ExtraPasses, registered_passes
 from opir.lowering.report import Note
 from opir.lowering.selection import PrioritySource
 from opir.runtime import patched, splitting
@@ -87,6 +89,9 @@ class Backend:
         if "lift" in passes and (replaced := patched.replaced_in_ops()):
             del passes["lift"]
             report.fallbacks.append(Note("lift", f"Nothing is lifted while {', '.join(replaced)} is replaced.", ""))
+        if "lift" not in passes:  # which has this guard among its own
+            revision = registry.rewrites_revision()
+            _torch.add_guard(lambda: registry.rewrites_revision() == revision, "opir: a pattern or a pass was added")
         for phase, graph_pass in passes.items():
             with report.timing(phase), keeping(graph, lambda node: splitting.is_cut(node, self._splitting_ops)):
                 graph_pass(graph, report)
@@ -117,10 +122,12 @@ class Backend:
 
     def _passes(self) -> dict[str, Pass]:
         flags = self.config.pass_config
+        extra = (*registered_passes(), *flags.extra_passes)
         passes = {
             "writes": (WriteForwardingPass(), flags.enable_noop),
             "noop": (NoOpEliminationPass(), flags.enable_noop),
             "lift": (LiftPass(_source=self._priorities), flags.enable_lifting),
+            "extra": (ExtraPasses(extra), bool(extra)),
             "fuse": (FusionPass(), flags.enable_fusion),
             "counters": (CounterPass(), flags.enable_fusion),
             "launches": (LaunchFusionPass(_source=self._priorities), flags.enable_fusion),

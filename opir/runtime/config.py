@@ -12,6 +12,8 @@ from opir.dispatch import priority
 from opir.dispatch.priority_file import PriorityFile
 from opir.dispatch.state import UNSET, Priorities, stack
 from opir.errors import ArgumentError
+from opir.lowering.extra import checked_passes
+from opir.lowering.rewrite import Pass
 
 
 class CompilationMode(enum.Enum):
@@ -59,6 +61,15 @@ class PassConfig:
     """Removing views that change nothing, and the splits and scatters that in-place writes leave."""
     max_rewrites: int | None = attrs.field(default=None, converter=_checked_limit)
     """Stop rewriting each graph after so many, over all passes. None leaves it to `OPIR_MAX_REWRITES`."""
+    extra_passes: tuple[Pass, ...] = attrs.field(default=(), converter=checked_passes, hash=False)
+    """Your own passes. They run in this order, after lifting and before fusion."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A model that an earlier release pickled lacks the newer fields, which get their defaults."""
+        self.__init__(**state)  # type: ignore[misc]
 
 
 def rewrite_limit(config: PassConfig) -> int | None:

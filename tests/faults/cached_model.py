@@ -99,6 +99,29 @@ def compile_variants(variants, cache=None, dies_at=None):
     return [run(change, cache) for change in variants]
 
 
+class Retarget(opir.lowering.Pass):
+    def run(self, graphs, report):
+        for node in graphs[0].find_nodes(op="call_method", target="cos"):
+            node.target = settings["pass"]
+
+
+def extend_and_compile(cache, pattern=None, body=1, edit=None):
+    """The numbers show what ran: each pattern is wrong on purpose, and so is the pass."""
+
+    @opir.ir.register_op
+    def marked(x: Tensor) -> Tensor:
+        return x * 0 + body
+
+    if pattern:
+        marked.register_pattern(lambda x: getattr(x, pattern)().sinh())
+    if edit:
+        settings["pass"] = edit
+        opir.lowering.register_pass(Retarget())
+    config = opir.CompilationConfig(cache_dir=cache)
+    result = opir.compile(lambda x: x.sin().sinh() + 10 * x.tan().sinh() + 100 * x.cos(), config)(torch.zeros(1))
+    return result.item(), counters["aot_autograd"]["autograd_cache_hit"] > 0
+
+
 def build_cubin(dies_at=None):
     from opir.providers.cuda import compiler
 

@@ -99,6 +99,17 @@ def test_stale_cache_of_a_backward(jobs, tmp_path):
     assert hits(jobs.compile(tmp_path, trained, trained | {"inner_factor": 3}, kind="default")[0]) == [True, False]
 
 
+def test_stale_cache_of_a_pattern_or_a_pass(jobs, tmp_path):
+    def outcome(**change):
+        jobs.start("extend_and_compile", {}, cache=tmp_path, **change)
+        return jobs.finish()[0]
+
+    changes = [{}, {"pattern": "sin"}, {"pattern": "tan"}, {"pattern": "tan", "body": 2}]
+    changes += [{"edit": "tanh"}, {"edit": "sigmoid"}]
+    assert [outcome(**change) for change in changes] == [[n, False] for n in (100, 101, 110, 120, 0, 50)]
+    assert outcome(pattern="tan") == [110, True]
+
+
 def test_shared_cache(filled):
     (first, first_log), (second, second_log) = filled[1]
     assert [result["records"] for result in first] == [result["records"] for result in second]

@@ -4,6 +4,7 @@ import pytest
 
 from opir.dispatch import plugins
 from opir.ir import registry
+from opir.lowering import extra
 from tests.helpers import unique
 
 
@@ -28,6 +29,11 @@ def install(tmp_path, monkeypatch):
 
     yield install
     plugins._entry_points.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def forget_new_passes(monkeypatch):
+    monkeypatch.setattr(extra, "_REGISTERED", [])
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -7,12 +7,16 @@ import sys
 
 import pytest
 import torch
+from torch import Tensor
 
 import opir
 from opir import OpirError, ir
-from opir.ir import registry
+from opir.ir import ops, registry
+from opir.lowering.extra import registered_passes
+from opir.providers import cuda
+from opir.tools.explain import explain_under
 from tests.helpers import ROOT, run_python, scale_op, unique
-from tests.ir.fixtures import install  # noqa: F401
+from tests.ir.fixtures import forget_new_ops, forget_new_passes, install  # noqa: F401
 
 X = torch.ones(2)
 
@@ -36,7 +40,9 @@ def test_the_example_installs_and_serves_with_no_import(tmp_path):
         assert list(ops.silu_and_mul.impls) == ["native", "cuda", "triton"]
         print(ops.silu_and_mul.dispatch(torch.ones(2, 8), torch.ones(2, 8)).provider)
         assert list(ops.rms_norm.impls) == ["native", "cuda", "triton", "vllm"]
-        runpy.run_path("examples/plugin/test_plugin.py")["test_the_provider_is_right"]()
+        tests = runpy.run_path("examples/plugin/test_plugin.py")
+        tests["test_the_provider_and_the_pattern_are_right"]()
+        tests["test_the_pattern_is_found_in_a_model"]()
     """
     path = os.pathsep.join([str(ROOT), str(tmp_path / "site")])
     assert run_python(code, PYTHONPATH=path, OPIR_PRIORITY="vllm,example") == "example\n"
@@ -90,3 +96,67 @@ def test_a_broken_plugin_warns_once_and_leaves_the_rest_working(install, caplog,
         op(X)
     with pytest.raises(OpirError, match="no_such_library"):
         opir.check(provider=broken)
+
+
+EXTENDS = """
+import torch
+from opir import ir, lowering, providers
+
+@ir.register_op(name=__name__ + "_op", lift=True)
+def own(x: torch.Tensor) -> torch.Tensor:
+    return x.sinh().asinh()
+
+class Counts(lowering.Pass):
+    def run(self, graphs, report):
+        pass
+
+def register():
+    ir.ops.silu.register_pattern(lambda x: x / (1 + (-x).exp()))
+    providers.cuda.register_stage(op, f"auto {op.name}(auto x) {{ return x; }}")
+    lowering.register_pass(Counts())
+"""
+
+
+@pytest.fixture
+def rowwise(monkeypatch):
+    """A new op that can have a stage. The patterns that a test gives `silu` go with the test."""
+    monkeypatch.setattr(ops.silu, "patterns", list(ops.silu.patterns))
+
+    @ir.register_op(name=unique("same"), role=ir.Rowwise("x", span=1))
+    def same(x: Tensor) -> Tensor:
+        return x.clone()
+
+    return same
+
+
+def spelled_out():
+    return X.sinh().asinh(), X / (1 + (-X).exp())
+
+
+@pytest.mark.parametrize("lifting", [True, False])
+def test_the_first_compile_gets_all_that_a_plugin_brings(install, rowwise, lifting):
+    name = install(rowwise, EXTENDS, ":register")
+    report = explain_under(opir.CompilationConfig(pass_config=opir.PassConfig(enable_lifting=lifting)), spelled_out)
+    assert set(report.selected_impls) == ({f"{name}_op", "silu"} if lifting else set())
+    assert "Counts" in report.seconds and "cuda" in rowwise.impls
+    registry.remove(registry.find(f"{name}_op"))
+
+
+@pytest.mark.parametrize("target", ["", ":fail"])
+def test_a_plugin_that_raises_leaves_no_pattern_stage_or_pass(install, rowwise, caplog, target):
+    fused = ir.compose(rowwise, ops.dynamic_quant)
+    fail = "def fail():\n    register()\n    assert 'cuda' in op.impls\n    raise OSError('part-way')\n"
+    install(rowwise, EXTENDS + fail + ("" if target else "fail()"), target)
+    report = opir.explain(spelled_out)
+    assert "part-way" in caplog.text
+    assert not report.selections and not registered_passes()
+    assert list(rowwise.impls) == list(fused.impls) == ["native"] and rowwise not in cuda.PROVIDER.stages
+
+
+def test_a_package_that_a_broken_plugin_imported_keeps_its_own(install, rowwise, tmp_path, caplog):
+    (tmp_path / f"{(library := unique('library'))}.py").write_text(
+        "from opir import lowering\nlowering.register_pass(lowering.NoOpEliminationPass())\n"
+    )
+    install(rowwise, f"{EXTENDS}\nregister()\nimport {library}\nraise OSError('part-way')")
+    assert [type(found).__name__ for found in registered_passes()] == ["NoOpEliminationPass"]
+    assert "part-way" in caplog.text

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opir import _torch
-from opir.dispatch import table
+from opir.dispatch import plugins, table
 from opir.dispatch.arguments import Args, tensors_in, with_tensors
 from opir.dispatch.impl import KernelFailure, Runner, Verdict
 from opir.errors import KernelError, RegistrationError
@@ -66,6 +66,13 @@ class RowProvider(abc.ABC):
             for other in registry.all_ops():
                 if isinstance(other, FusedOp):
                     other.adopt_kernels()
+        plugins.undo_on_failure(lambda: self._drop_stage(op))
+
+    def _drop_stage(self, op: Op) -> None:
+        self.stages.pop(op, None)
+        for other in registry.all_ops():
+            if op in other._members:
+                other.impls.pop(self.name, None)
 
     def has_barrier(self, op: Op) -> bool:
         """Might the op's stage wait for threads outside the team that holds its row?"""

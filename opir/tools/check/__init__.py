@@ -1,4 +1,4 @@
-"""`opir.check`: does a provider compute what its op says?"""
+"""`opir.check`: do providers and patterns compute what their op says?"""
 
 from opir.tools.check.result import Cell, CheckResult, Failure, Status
 from opir.tools.check.run import check

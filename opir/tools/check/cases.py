@@ -15,7 +15,7 @@ from opir.ir.group import Port
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SIZES = ((1, 64), (0, 64), (33, 64), (3, 45), (2, 8200))
-_OPTIONS: tuple[dict[str, Any], ...] = (
+OPTIONS: tuple[dict[str, Any], ...] = (
     {"weight_offset": 1.0, "multiply_in_fp32": True},
     {"variance_size": 16},
     {"approximate": "tanh"},
@@ -54,6 +54,10 @@ _FORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "permuted": lambda x: x.unflatten(0, (2, -1)).transpose(0, 1),
     "zeros": lambda x: torch.cat([torch.zeros_like(x[:1]), x[1:]]),
     "large": lambda x: x * 256,  # its squares overflow float16
+    "wide": lambda x: x * 8,
+    "small": lambda x: x / 256,
+    "rank1": lambda x: x[0],
+    "rank4": lambda x: x.unflatten(0, (2, 3, -1)),
 }
 
 
@@ -75,13 +79,13 @@ class Case:
         form = [":".join([self.form, *self.targets])] if self.form else []
         return ",".join([*parts, *form]).replace("torch.", "")
 
-    def build(self, op: Op, device: torch.device, draw: int = 0) -> Args:
+    def build(self, op: Op, device: torch.device, draw: int = 0, generate: Callable[..., Args] | None = None) -> Args:
         """Raises if the op has no such call. Each `draw` has other values."""
         seed = zlib.crc32(self.name.encode()) + draw
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        args = _generate(op, self.tokens, self.width, self.dtype, str(device))
+        args = (generate or _generate)(op, self.tokens, self.width, self.dtype, str(device))
         if self.form:
             args = with_tensors(args, map(dense, tensors_in(args)))
         named = dict(zip(op.signature.names, args, strict=True)) | dict(self.options)
@@ -119,7 +123,7 @@ def option_sets(op: Op, args: Args) -> list[tuple[tuple[str, Any], ...]]:
             found.append({parameter.name: value + 1})
         elif parameter.annotation == Tensor | None and value is not None:
             found.append({parameter.name: None})
-    found += [options for options in _OPTIONS if set(options) <= set(op.signature.names)]
+    found += [options for options in OPTIONS if set(options) <= set(op.signature.names)]
     return [tuple(options.items()) for options in found]
 
 

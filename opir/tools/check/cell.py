@@ -30,11 +30,11 @@ def check_cell(op: Op, provider: str, device: torch.device, only: str | None, br
     try:
         available = impl.availability
     except Exception as error:
-        failure = Failure(op.name, provider, "error", _described(error), device.type)
+        failure = Failure(op.name, provider, "error", described(error), device.type)
         return Cell(op.name, provider, Status.FAILED, failures=(failure,))
     if isinstance(available, Reject):
         return Cell(op.name, provider, Status.UNAVAILABLE, reason=f"{provider} is unavailable: {available.reason}.")
-    with _undisturbed(device):
+    with undisturbed(device):
         return _Checker(op, provider, device).run(only, brief)
 
 
@@ -49,7 +49,7 @@ def device_works(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def _undisturbed(device: torch.device) -> Iterator[None]:
+def undisturbed(device: torch.device) -> Iterator[None]:
     """Keep the caller's modes from the check, and the check's seeds from the caller."""
     on_gpu = device.type == "cuda"
     generators = [torch.default_generator, *([torch.cuda.default_generators[device.index]] if on_gpu else [])]
@@ -63,7 +63,7 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
             generator.set_state(state)
 
 
-def _described(error: BaseException) -> str:
+def described(error: BaseException) -> str:
     """The error, and the last line on its way that is neither opir's nor PyTorch's."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_CODE)]
     where = [f"at {frame.filename}:{frame.lineno}" for frame in frames[-1:]]
@@ -146,7 +146,7 @@ class _Checker:
             args = case.build(self.op, self.device)
             reference.native(self.op, with_tensors(args, map(cases.dense, tensors_in(args))))
         except Exception as error:
-            self.why_no_call = self.why_no_call or _described(error)
+            self.why_no_call = self.why_no_call or described(error)
             return None
         return args
 
@@ -166,7 +166,7 @@ class _Checker:
             except probes.Fault as fault:
                 kind, message = fault.args
             except Exception as error:
-                kind, message = "error" if probe is probes.forward else probe.__name__, _described(error)
+                kind, message = "error" if probe is probes.forward else probe.__name__, described(error)
             else:
                 continue
             return Failure(self.op.name, self.provider, kind, message, self.device.type, case.name)

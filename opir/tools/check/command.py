@@ -14,7 +14,7 @@ from opir.tools.check.run import check_pairs, pairs
 
 
 def add_command(commands: Any) -> None:
-    command = commands.add_parser("check", help="test providers against native")
+    command = commands.add_parser("check", help="test providers and patterns against native")
     command.add_argument("op", metavar="OP", nargs="?", help="an op's name (default: all)")
     command.add_argument("--provider", help="a provider's name (default: all)")
     command.add_argument("--device", help="cuda or cpu (default: cuda if there is a GPU)")
@@ -25,7 +25,7 @@ def add_command(commands: Any) -> None:
         metavar="MODULE",
         action="append",
         default=[],
-        help="a module or .py file that registers ops or providers",
+        help="a module or .py file that registers ops, providers or patterns",
     )
     command.add_argument("--verbose", "-v", action="store_true", help="list each skipped case with its reason")
     command.set_defaults(run=_run)
@@ -57,7 +57,7 @@ def _run(options: argparse.Namespace) -> None:
     wanted = pairs(options.op, options.provider)
     shown = progress.track(wanted, "Checking", console=errors, transient=True, disable=not errors.is_terminal)
     result = check_pairs(shown, options.device, options.case, brief=options.op is None)
-    for cell in result.cells if options.verbose else ():
+    for cell in result.cells + result.patterns if options.verbose else ():
         for case, reason in cell.skipped:
             print(f"{cell.op}, {cell.provider} skipped {case}: {reason}")
     print(result.text(line))

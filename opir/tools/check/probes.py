@@ -12,7 +12,7 @@ from opir import _torch
 from opir.dispatch.arguments import Args, tensors_in, with_tensors
 from opir.dispatch.impl import NATIVE
 from opir.errors import ArgumentError
-from opir.ir import Op, Tolerance, library
+from opir.ir import Op, library
 from opir.runtime.cudagraphs.pool import Pool
 from opir.tools.check import reference
 from opir.tools.check.cases import Case, dense, memory_of
@@ -46,7 +46,7 @@ class Trial:
             raise Fault(kind, f"{when} {found}".strip())
 
 
-def _layout(tensor: Tensor | None, strides: bool) -> str:
+def layout_of(tensor: Tensor | None, strides: bool) -> str:
     if tensor is None:
         return "None"
     text = f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
@@ -59,17 +59,17 @@ def forward(trial: Trial) -> None:
     op, args = trial.op, trial.args()
     right = trial.references(args)
     named = [(name, t) for name, value in zip(op.signature.names, args, strict=True) for t in tensors_in([value])]
-    before = [(_layout(tensor, True), memory_of(tensor).clone()) for _, tensor in named]
+    before = [(layout_of(tensor, True), memory_of(tensor).clone()) for _, tensor in named]
     outputs = trial.run(args)
     for (name, tensor), (layout, memory) in zip(named, before, strict=True):
-        if _layout(tensor, True) != layout or not torch.equal(memory_of(tensor), memory):
+        if layout_of(tensor, True) != layout or not torch.equal(memory_of(tensor), memory):
             raise Fault("inputs", f"It changed {name}, or memory around it. Name what it destroys in `overwrites`.")
     with _torch.fake_mode_of(()):
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for _, t in named]
         promised = op.signature.unpack(op.fake(with_tensors(args, iter(fakes))))
     for source, expected, strides in (("native's", right[0], False), ("the fake's", promised, True)):
         for number, pair in enumerate(zip(outputs, expected, strict=True)):
-            got, wanted = (_layout(tensor, strides) for tensor in pair)
+            got, wanted = (layout_of(tensor, strides) for tensor in pair)
             if got != wanted:
                 raise Fault("outputs", f"Output {number} is {got}, but {source} is {wanted}.")
     trial.compare(outputs, right, "values")
@@ -127,10 +127,7 @@ def gradients(trial: Trial) -> None:
             raise Fault("gradients", f"The backward changed {name}.")
         if wanted[0] is None or not tensor.numel():
             continue
-        # A gradient is a sum of terms that cancel, so its error is counted against a typical element too.
-        tolerance = op.tolerance(tensor.dtype)
-        typical = wanted[-1].double().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt().item()
-        allowed = Tolerance(tolerance.atol + tolerance.rtol * typical, tolerance.rtol)
+        allowed = reference.with_cancellation(op.tolerance(tensor.dtype), wanted[-1])
         if wrong := reference.mismatch(torch.zeros_like(tensor) if got is None else got, wanted, allowed):
             raise Fault("gradients", f"The gradient of {name}: {wrong}")
 

@@ -2,7 +2,7 @@
 
 Float64 alone is not the answer: it lacks the roundings that an op's definition has in its middle, which a sum that
 cancels or a quantisation can magnify without bound. So an element is right if it lies within the op's tolerance of
-native in float64, or of native in the call's own dtypes. No tolerance is widened.
+native in float64, or of native in the call's own dtypes. A provider's results get no more room than that.
 """
 
 import logging
@@ -66,6 +66,12 @@ def wrong_values(op: Op, outputs: Outputs, right: Sequence[Outputs]) -> str | No
         if output is not None and (found := mismatch(output, wanted, op.tolerance(output.dtype))):
             return f"Output {number}: {found}"
     return None
+
+
+def with_cancellation(tolerance: Tolerance, wanted: Tensor) -> Tolerance:
+    """Where terms cancel, as in a gradient, an error is counted against a typical element too."""
+    typical = wanted.double().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt().item()
+    return Tolerance(tolerance.atol + tolerance.rtol * typical, tolerance.rtol)
 
 
 def mismatch(actual: Tensor, wanted: Sequence[Tensor], tolerance: Tolerance) -> str | None:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import attrs
 
+from opir.dispatch.impl import NATIVE
+
 _SHOWN = 3
 """Failures described for each cell. One fault tends to fail many cases, so the rest get their line alone."""
 
@@ -23,7 +25,7 @@ class Failure:
     op: str
     provider: str
     kind: str
-    """One of: values, outputs, inputs, error, repeat, inplace, gradients, opcheck, capture, declined."""
+    """One of: values, outputs, inputs, error, repeat, inplace, gradients, opcheck, capture, declined, pattern."""
     message: str
     device: str
     case: str | None = None
@@ -36,7 +38,7 @@ class Failure:
 
 @attrs.frozen
 class Cell:
-    """One provider of one op."""
+    """One provider of one op, or the patterns of one op."""
 
     op: str
     provider: str
@@ -60,14 +62,24 @@ class CheckResult:
     """True if something passed and nothing failed."""
 
     cells: tuple[Cell, ...]
+    patterns: tuple[Cell, ...] = ()
+    """One more cell for each op that has patterns."""
+
+    @property
+    def _all_cells(self) -> tuple[Cell, ...]:
+        return self.cells + self.patterns
 
     @property
     def failures(self) -> list[Failure]:
-        return [failure for cell in self.cells for failure in cell.failures]
+        return [failure for cell in self._all_cells for failure in cell.failures]
 
     @property
     def ok(self) -> bool:
-        return not self.failures and any(cell.status is Status.PASSED for cell in self.cells)
+        # Patterns say nothing of a provider, so they cannot make up for one that was asked for and never ran.
+        others = [cell.status for cell in self.cells if cell.provider != NATIVE]
+        patterns_count = not others or (len(others) < len(self.cells) and Status.NO_INPUTS not in others)
+        counted = self._all_cells if patterns_count else self.cells
+        return not self.failures and any(cell.status is Status.PASSED for cell in counted)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -86,7 +98,7 @@ class CheckResult:
     def text(self, reproduction: Callable[[Failure], str] = lambda failure: failure.reproduction) -> str:
         """The matrix, why some cells did not run, and each failure with the line that reproduces it."""
         parts = [self._matrix(), "\n".join(self._reasons())]
-        for cell in self.cells:
+        for cell in self._all_cells:
             for failure in cell.failures[:_SHOWN]:
                 body = textwrap.indent(f"{failure.message}\n{reproduction(failure)}", "  ")
                 parts.append(f"{cell.op}, {cell.provider}: {failure.kind}\n{body}")
@@ -96,7 +108,7 @@ class CheckResult:
         return "\n\n".join(filter(None, [*parts, self._verdict()]))
 
     def _matrix(self) -> str:
-        texts = {(cell.op, cell.provider): str(cell) for cell in self.cells}
+        texts = {(cell.op, cell.provider): str(cell) for cell in self._all_cells}
         providers = list(dict.fromkeys(provider for _, provider in texts))
         rows = [["op", *providers]]
         for op in dict.fromkeys(op for op, _ in texts):
@@ -108,6 +120,7 @@ class CheckResult:
         return list(dict.fromkeys(cell.reason for cell in self.cells if cell.reason and not cell.failures))
 
     def _verdict(self) -> str:
-        passed, skipped = sum(len(cell.passed) for cell in self.cells), sum(len(cell.skipped) for cell in self.cells)
+        cells = self._all_cells
+        passed, skipped = sum(len(cell.passed) for cell in cells), sum(len(cell.skipped) for cell in cells)
         word = "OK" if self.ok else "FAILED" if self.failures else "NOTHING CHECKED"
         return f"{word}: {passed} passed, {len(self.failures)} failed, {skipped} skipped."

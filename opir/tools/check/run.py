@@ -9,6 +9,7 @@ from opir.dispatch import plugins, priority
 from opir.errors import ArgumentError, OpirError
 from opir.ir import Op, compose, ops, registry
 from opir.tools.check.cell import check_cell, device_works
+from opir.tools.check.patterns import PREFIX, check_patterns
 from opir.tools.check.result import Cell, CheckResult, Status
 from opir.tools.providers import find_op, is_derived
 
@@ -29,7 +30,7 @@ def check(
     device: torch.device | str | None = None,
     case: str | None = None,
 ) -> CheckResult:
-    """Test providers against native: one or all of them, for one op or all.
+    """Test providers against native: one or all of them, for one op or all. Those ops' patterns are tested too.
 
     The result is true if something passed and nothing failed. `device` is by default the GPU if there is one, and the
     CPU for a provider that takes nothing there. `case` picks one case, by the name that a failure gives.
@@ -55,21 +56,31 @@ def pairs(op: Op | str | None, provider: str | None) -> list[tuple[Op, str]]:
 
 
 def check_pairs(
-    wanted: Iterable[tuple[Op, str]], device: torch.device | str | None, case: str | None, brief: bool
+    wanted: Iterable[tuple[Op, str]],
+    device: torch.device | str | None,
+    case: str | None,
+    brief: bool,
+    with_patterns: bool = True,
 ) -> CheckResult:
-    first, cells = _device(device), []
+    first, cells, patterns = _device(device), [], {}
+    if of_a_pattern := str(case).startswith(PREFIX):
+        plugins.load_installed()  # the line that reproduces it names no plugin
     _torch.import_compiler()  # a fake mode would import Dynamo first
     for op, provider in wanted:
         if not device_works(first):
             reason = "A kernel faulted on the GPU, so nothing more can run in this process."
             cells.append(Cell(op.name, provider, Status.UNAVAILABLE, reason=reason))
             continue
+        if with_patterns and op not in patterns and (case is None or of_a_pattern):
+            patterns[op] = check_patterns(op, first, case)
+        if of_a_pattern and patterns.get(op):
+            continue
         cell = check_cell(op, provider, first, case, brief)
         if cell.status is Status.DECLINED and device is None and first.type != "cpu":
             on_cpu = check_cell(op, provider, torch.device("cpu"), case, brief)
             cell = cell if on_cpu.status is Status.DECLINED else on_cpu
         cells.append(cell)
-    return CheckResult(tuple(cells))
+    return CheckResult(tuple(cells), tuple(filter(None, patterns.values())))
 
 
 def _every_op() -> list[Op]:

@@ -13,7 +13,7 @@ from opir.dispatch.impl import NATIVE, Verdict
 from opir.dispatch.state import STATE, Layer, layered
 from opir.ir import Impl, Op, Reject, library, registry
 from opir.runtime.backend import Backend
-from opir.tools.check import check
+from opir.tools.check.run import check_pairs
 from opir.tools.explain import compile_apart
 from opir.tools.tune import clocks
 from opir.tools.tune.result import Lists, Timing
@@ -66,7 +66,7 @@ class Timer:
 
 
 def _checked(op: Op, provider: str, device: torch.device) -> Verdict:
-    result = check(op, provider, device=device)
+    result = check_pairs([(op, provider)], device, None, brief=False, with_patterns=False)
     if result.failures:
         return Reject(f"fails opir.check ({result.failures[0].kind}); see {result.failures[0].reproduction}")
     return result.ok or Reject(f"opir.check could test nothing. {result.cells[0].reason}".strip())
