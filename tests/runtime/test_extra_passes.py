@@ -19,7 +19,7 @@ from tests.hf.models import fast, prompts, stock, tiny
 from tests.ir.fixtures import forget_new_ops, forget_new_passes  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("native")
-X = torch.linspace(-2, 2, 16).view(2, 8)
+X = torch.arange(-8, 8).view(2, 8) / 4
 
 
 @pytest.fixture
@@ -97,9 +97,9 @@ def test_nodes_added_by_hand_get_values_and_are_fused_lowered_and_compiled():
         total = graph.call_function(operator.add, (x, graph.call_function(torch.full, ((8,), 0.5))))
         return graph.call_function(ops.relu, (graph.call_method("half", (total,)),))
 
-    result, report = run(lambda x: ops.dynamic_quant(x.atan().view(4, 4)), with_passes(ByHand(make)), X)
-    assert_identical(result, ops.dynamic_quant((X + 0.5).half().relu().view(4, 4)))
-    assert [selection.shapes for selection in report.selections] == [("float16[4, 4]",)]
+    result, report = run(lambda x: ops.dynamic_quant(x.atan().view(1, 2, 8)), with_passes(ByHand(make)), X)
+    assert_identical(result, ops.dynamic_quant((X + 0.5).half().relu().view(1, 2, 8)))
+    assert [selection.shapes for selection in report.selections] == [("float16[2, 8]",)]
 
 
 def test_values_follow_the_graphs_autocast_and_grad_mode(no_inductor):
