@@ -21,6 +21,7 @@ Where = Literal["anywhere", "after_product", "in_launch"]
 Evaluate = Callable[[Any, Any, Any], Any]
 """Gives the value of a node from its target, arguments and keywords."""
 
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 _RANKS = (2, 3, 4, 1)
 _MOST_OUTLINES = 256
 _ANY_TENSOR = object()
@@ -239,6 +240,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         in_place = name.endswith("_") and not name.endswith("__") and target not in (operator.and_, operator.or_)
         if in_place or kwargs.get("inplace") or kwargs.get("out") is not None:
             raise ValueError(f"it calls {name} in place")
+        if target in _ARITHMETIC and any(arg is None for arg in args):
+            raise ValueError(f"it gives None to {name}")
         node = self.graph.create_node(kind, target, args, kwargs, name="step")
         node.meta["val"] = self._evaluate(target, args, kwargs)
         return self.proxy(node)

@@ -152,7 +152,7 @@ def test_a_decode_step_is_right_wherever_its_launches_stop():
 
     expected, rewrites = run(None)
     rules = [note.rule for note in rewrites]
-    for rule in ("lift_rotary", "join_cache_writes", "join_linears"):
+    for rule in ("lift_rotary", "join_cache_writes", "join_products"):
         actual, made = run(rules.index(rule) + 1)
         assert made[-1].rule == rule
         torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.03)

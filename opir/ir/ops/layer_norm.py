@@ -42,8 +42,8 @@ def _(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> 
 
 @layer_norm.register_pattern
 def _(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
-    wide = (None if given is None else given.float() for given in (weight, bias))
-    return F.layer_norm(x.float(), x.shape[-1:], *wide, epsilon).to(x.dtype)
+    weight, bias = (None if given is None else given.float() for given in (weight, bias))
+    return F.layer_norm(x.float(), x.shape[-1:], weight, bias, epsilon).to(x.dtype)
 
 
 def _by_squares(wide: Tensor) -> tuple[Tensor, Tensor]:

@@ -163,19 +163,19 @@ template <class S> struct Partials {
   Tile tiles[COUNT][S::MATRICES][OWN_TILES<S>][S::ROWS];
   Mailbox<S::CLUSTER> mailbox;
 
-  // `sum(set, i)` is what the tensor cores left in this lane: i is 2 * (half of the rows) + (quad of a pair).
+  // `sum(set, i)` is number i of what the tensor cores left in this lane; see `multiply`.
   INLINE void send(int warp, const auto& sum) {
     UNROLL for (int set = 0; set < S::TILES * S::MATRICES; set += S::K_OUTER ? 4 : 1) {
       UNROLL for (int half = 0; half < ROW_HALVES; half++) {
-        const int row = 8 * half + quad();
+        const int odd = set % 8 / 4, row = 8 * half + (S::K_OUTER ? 2 * place_in_quad() + odd : quad());
         if (row >= S::ROWS) continue;
         if constexpr (S::K_OUTER) {
-          const int odd = set % 8 / 4, tile = 2 * place_in_quad() + odd;
           Tile own;
-          UNROLL for (int i = 0; i < 8; i++) own.sums[i] = sum(set / 8 * 8 + i, 2 * half + odd);
-          mailbox.send(tiles[warp][set / 8][tile % OWN_TILES<S>][row], tile / OWN_TILES<S>, own);
+          UNROLL for (int i = 0; i < 8; i++) own.sums[i] = sum(set / 8 * 8 + i / 2 * 2 + half, i % 2 * 2 + odd);
+          mailbox.send(tiles[warp][set / 8][quad() % OWN_TILES<S>][row], quad() / OWN_TILES<S>, own);
         } else {
-          ((float2*)tiles[warp][set / S::TILES][set % S::TILES][row].sums)[place_in_quad()] = {sum(set, 2 * half), sum(set, 2 * half + 1)};
+          float2* to = (float2*)tiles[warp][set / S::TILES][set % S::TILES][row].sums;
+          to[place_in_quad()] = {sum(set, 2 * half), sum(set, 2 * half + 1)};
         }
       }
     }
@@ -195,6 +195,21 @@ template <class S> struct Partials {
     return 1;
   }
 };
+
+// The tensor cores take 16 rows of one factor and 8 of the other. The 16 are those of x, so that a block needs only one
+// tile. With K outermost there are 8 tiles anyway, and two sets as the 16 halve the sums that a thread holds: `set`
+// then stands for the pair of sets that it is in, and for a half of the rows.
+template <class S, class F>
+INLINE void multiply(float (&sums)[4], const Run& x, const Run& low_x, const Weights<S>& weights, int set, int i) {
+  UNROLL for (int part = 0; part < F::PARTS; part++) {
+    const auto weight = [&](int own) { return F::decode(weights.run(own, i), part); };
+    if constexpr (!S::K_OUTER) {
+      multiply_runs<typename F::Factor>(sums, F::decode(x, part), S::ROWS > 8 ? F::decode(low_x, part) : Run{}, weight(set));
+    } else if (set % 2 == 0 || S::ROWS > 8) {
+      multiply_runs<typename F::Factor>(sums, weight(set & ~1), weight(set | 1), F::decode(set % 2 ? low_x : x, part));
+    }
+  }
+}
 
 // `prologue` is a part if the rows are staged, and else gives a row's address. With `early`, no kernel that may still be
 // running writes the weights, so they are loaded before the wait: that keeps memory busy from one kernel to the next.
@@ -249,10 +264,7 @@ template <class S, class F> INLINE void matrix_vector(bool early, const auto& pr
     if constexpr (!S::STAGED) issue_loads();
     UNROLL for (int i = 0; i < S::LOADS; i++) {
       UNROLL for (int set = 0; set < SETS; set++) {
-        UNROLL for (int part = 0; part < F::PARTS; part++) {
-          const Run low = ROW_HALVES == 2 ? F::decode(x[1][i], part) : Run{};
-          multiply_runs<typename F::Factor>(sums[set][i % CHAINS], F::decode(x[0][i], part), low, F::decode(weights.run(set, i), part));
-        }
+        multiply<S, F>(sums[set][i % CHAINS], x[0][i], x[1][i], weights, set, i);
       }
     }
     if (step == STEPS) break;
