@@ -134,6 +134,14 @@ def case_norms(mesh):
         check(mesh, ops.fused_add_rms_norm, [(randn(5, 8), at), (randn(5, 8), other), (randn(8), R), 1e-6], placed)
 
 
+def case_layer_norm_and_activations(mesh):
+    for at, placed in [(S0, S0), (S1, R)]:
+        check(mesh, ops.layer_norm, [(randn(8, 8), at), (randn(8), S0), (randn(8), R), 1e-5], placed)
+        for op in (ops.gelu, ops.silu, ops.relu, ops.squared_relu):
+            check(mesh, op, [(randn(3, 7), at)], at)
+    check(mesh, ops.matmul, [(randn(3, 8), R), (randn(8, 6), S1), (randn(6), S0)], S1)
+
+
 def case_gated_activations(mesh):
     check(mesh, ops.silu_and_mul, [(randn(3, 7), S1), (randn(3, 7), S1)], S1)
     check(mesh, ops.gelu_and_mul, [(randn(3, 8), P), (randn(3, 8), S1)], S1)

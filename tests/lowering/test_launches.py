@@ -424,3 +424,43 @@ def test_an_op_whose_input_is_later_reshaped_in_place_selects_at_each_call(op):
     report = joined(model, randn(2, 64), *weights(8)).report
     assert [selection.provider for selection in report.selections] == ["runtime", "cuda"]
     assert "reshaped in place" in report.fallbacks[0].detail
+
+
+SMALL = {"vocab_size": 100, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
+WIDE = {"intermediate_size": 128, "num_key_value_heads": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "launch"),
+    [
+        ("gpt2", {}, "residual_add layer_norm matmul gelu"),
+        ("gpt_neox", {"intermediate_size": 128}, "layer_norm linear gelu"),
+        ("falcon", {}, "residual_add layer_norm linear linear gelu"),
+        ("opt", {"ffn_dim": 128, "word_embed_proj_dim": 64}, "residual_add layer_norm linear relu"),
+        ("starcoder2", WIDE, "residual_add layer_norm linear gelu"),
+        ("cohere2", WIDE, "linear linear silu_and_mul"),
+    ],
+)
+def test_models_with_layer_norm_have_every_norm_and_product_on_a_kernel(family, options, launch):
+    config = transformers.AutoConfig.for_model(family, **SMALL, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(DEVICE).eval()
+    step = opir.hf.DecodeStep(model, torch.randint(100, (1, 6), device=DEVICE), room=2)
+    expected, backend = step(model.forward), Explainer()
+    step.rewind()
+    assert relative_error(step(torch.compile(model.forward, backend=backend, fullgraph=True)), expected) < 2**-6
+    (report,) = backend.reports
+    found = launches(report)
+    members = collections.Counter(name for names, count in found.items() for name in names.split() * count)
+    kinds = collections.Counter(type(module).__name__ for module in model.modules())
+    assert members["layer_norm"] == sum(count for name, count in kinds.items() if name.endswith("LayerNorm"))
+    assert members["linear"] + members["matmul"] == kinds["Linear"] + kinds["FalconLinear"] + kinds["Conv1D"]
+    assert launch in found
+
+
+def test_an_add_joins_the_norm_after_it_and_its_sum_is_still_returned():
+    def model(x, residual, weight, matrix):
+        total = (x + residual).view(-1, 64)
+        return total + (F.layer_norm(total, (64,), weight) @ matrix).view(2, 64), total
+
+    report = joined(model, randn(2, 1, 64), randn(2, 1, 64), randn(64), *weights(64)).report
+    assert launches(report) == {"residual_add layer_norm matmul": 1}
