@@ -7,13 +7,11 @@ compile at the same time. Then they are timed one after another, with the rest i
 """
 
 import argparse
-import collections
 import copy
 import functools
 import json
 import os
 import re
-import statistics
 import sys
 import tempfile
 import time
@@ -26,6 +24,7 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the cores go to the process
 import attrs
 import torch
 from plain_fp8 import in_plain_pytorch
+from timing import caches_in, kernel_profile, median_ms
 
 import opir
 from opir import hf
@@ -68,18 +67,6 @@ def forward_of(model, contender):
         return bench.contender(model, contender)
     options = {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
     return torch.compile(model.forward, options=options, fullgraph=True, dynamic=False)
-
-
-def median_ms(call, count, rounds):
-    times = []
-    for _ in range(rounds):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e3 / count)
-    return statistics.median(times)
 
 
 def training_step(model, contender, tokens):
@@ -135,25 +122,11 @@ def workload(case, model, contender):
     return first_step, lambda: bench.step_ms(step, forward, rounds=3)
 
 
-def kernel_profile(call):
-    """Launches overlap, so each is charged the time from the end of the one before it to its own end."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    kernels = sorted((e.time_range.end, e.time_range.start, e.name) for e in profile.events() if e.device_time)
-    spent, previous = collections.defaultdict(list), 0
-    for end, start, name in kernels:
-        spent[name[:90]].append(end - max(start, previous))
-        previous = end
-    return {name: [len(times), round(sum(times), 1)] for name, times in spent.items()}
-
-
 @torch.no_grad()
 def work(case, contender, model, exact, pipe, profile):
     with tempfile.TemporaryDirectory() as caches:
         warnings.filterwarnings("ignore", "TensorFloat32|.*Profiler clears")
-        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "OPIR_CACHE_DIR"):
-            os.environ[name] = f"{caches}/{name}"
+        os.environ.update(caches_in(caches))
         try:
             call, timed = workload(case, model, contender)
             torch.cuda.empty_cache()

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import transformers
+from timing import caches_in
 
 import opir
 from opir.hf.single_step import DecodeStep
@@ -60,11 +61,8 @@ def measure(layers: int) -> dict[str, float]:
 
 def in_a_fresh_process(layers: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        caches = {
-            name: f"{folder}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "OPIR_CACHE_DIR")
-        }
         # Inductor keeps its precompiled C++ headers in the temporary folder.
-        environment = os.environ | caches | {"TMPDIR": folder}
+        environment = os.environ | caches_in(folder) | {"TMPDIR": folder}
         printed = subprocess.check_output([sys.executable, __file__, "--run", str(layers)], env=environment, text=True)
     return json.loads(printed.splitlines()[-1])
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import host_us
+from timing import caches_in, host_us
 
 import opir
 from opir import CompilationConfig, CompilationMode, CUDAGraphMode
@@ -135,12 +135,8 @@ def main() -> None:
     print(torch.cuda.get_device_name(), torch.__version__, flush=True)
     with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
         for name, folder in {"baseline": theirs, "cold": ours, "warm": ours}.items():
-            caches = {
-                variable: f"{folder}/{variable}"
-                for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "OPIR_CACHE_DIR")
-            }
             print(name, flush=True)
-            subprocess.run([sys.executable, __file__, "--run", name], env=os.environ | caches, check=True)
+            subprocess.run([sys.executable, __file__, "--run", name], env=os.environ | caches_in(folder), check=True)
 
 
 if __name__ == "__main__":

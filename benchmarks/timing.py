@@ -1,10 +1,51 @@
 """How the benchmarks measure."""
 
+import collections
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
 import torch
+
+
+def caches_in(folder: str) -> dict[str, str]:
+    """The environment variables that put every compile cache in `folder`."""
+    return {name: f"{folder}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "OPIR_CACHE_DIR")}
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def median_ms(call: Callable[[], object], count: int, rounds: int) -> float:
+    """The time of one call by the clock, so with the host's share: the median of rounds of `count` calls."""
+    times = []
+    for _ in range(rounds):
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        synchronize()
+        times.append((time.perf_counter() - start) * 1e3 / count)
+    return statistics.median(times)
+
+
+def kernel_profile(call: Callable[[], object]) -> dict[str, tuple[int, float]]:
+    """Each kernel's launches and microseconds in one call.
+
+    Launches overlap, so each is charged the time from the end of the one before it to its own end.
+    """
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CUDA if torch.cuda.is_initialized() else kinds.CPU]) as profile:
+        call()
+        synchronize()
+    kernels = sorted((e.time_range.end, e.time_range.start, e.name) for e in profile.events() if e.device_time)
+    spent, previous = collections.defaultdict(list), 0
+    for end, start, name in kernels:
+        spent[name[:90]].append(end - max(start, previous))
+        previous = end
+    return {name: (len(times), round(sum(times), 1)) for name, times in spent.items()}
 
 
 def device_us(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:

@@ -1,0 +1,182 @@
+"""A token of `generate`: opir beside stock transformers with its compiled static cache.
+
+    python benchmarks/generate.py results.json [--shapes llama-1b gpt2-xl] [--skip-stock] [--dry-run]
+
+The models are in bf16, with random weights. A token's time is the difference between replies of 130 and 2 tokens, after
+a prompt of 512. Each shape has a process and cold caches of its own. They compile at the same time. Then they are
+timed one after another, with the rest idle.
+"""
+
+import argparse
+import collections
+import functools
+import json
+import os
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "2"  # the cores go to the processes
+
+import torch
+import transformers
+from timing import caches_in, kernel_profile, median_ms
+
+import opir
+
+PROMPT, LONG, SHORT, PROFILED = 512, 130, 2, 10
+BYTES_PER_MS = 3.02e9
+"""What a copy moves on an H100. The floor is the time in which a token's weights are read once at that rate."""
+TOP_KERNELS = 6
+
+
+def shape(family, hidden, mlp, layers, heads, vocabulary, **more):
+    """The arguments of `AutoConfig.for_model`. `heads` is (queries, keys, size). None leaves the family's default."""
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    sizes |= zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)
+    return {"model_type": family, **{name: size for name, size in sizes.items() if size is not None}, **more}
+
+
+SHAPES = {
+    "llama-1b": shape(
+        "llama", 2048, 8192, 16, (32, 8, 64), 128256, max_position_embeddings=8192, tie_word_embeddings=True
+    ),
+    "llama-8b": shape("llama", 4096, 14336, 32, (32, 8, 128), 128256, max_position_embeddings=8192),
+    "gemma3-1b": shape("gemma3_text", 1152, 6912, 26, (4, 1, 256), 262144, sliding_window=512),
+    "pythia-1.4b": shape("gpt_neox", 2048, 8192, 24, (16, None, None), 50304),
+    "gpt2-xl": shape("gpt2", 1600, None, 48, (25, None, None), 50257),
+}
+
+
+def build(name, dry_run):
+    settings = SHAPES[name] | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}  # no reply ends early
+    if dry_run:
+        small = {"hidden_size": 8 * settings["num_attention_heads"], "head_dim": 8, "intermediate_size": 64}
+        settings |= {key: size for key, size in small.items() if key in settings}
+        settings |= {"num_hidden_layers": 1, "vocab_size": 64}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**settings)
+    with torch.device("cpu" if dry_run else "cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def floor_ms(model):
+    """A token reads one row of an embedding table, unless the head shares that table."""
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    tables.discard(model.get_output_embeddings().weight)
+    return sum(held.nbytes for held in (*model.parameters(), *model.buffers()) if held not in tables) / BYTES_PER_MS
+
+
+def contenders(name, options):
+    """The floor, and for each contender a function that makes a reply of so many tokens."""
+    model = build(name, options.dry_run)
+    mode = opir.CompilationMode.NONE if options.dry_run else opir.CompilationMode.COMPILE
+    generates = {"opir": opir.hf.accelerate(model, opir.CompilationConfig(mode)).generate}
+    if not options.skip_stock:
+        generates["stock"] = functools.partial(type(model).generate, model, cache_implementation="static")
+    prompt = torch.randint(3, model.config.vocab_size, (1, PROMPT), device=model.device)
+
+    def reply(generate, tokens):
+        generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False)
+
+    return floor_ms(model), {who: functools.partial(reply, generate) for who, generate in generates.items()}
+
+
+def first_reply(reply):
+    seconds = median_ms(lambda: reply(LONG), 1, 1) / 1e3
+    reply(SHORT + 1)  # a short reply may compile something more
+    return {"first_reply_s": seconds}
+
+
+def token_time(reply):
+    long = min(median_ms(lambda: reply(LONG), 1, 1) for _ in range(3))
+    short = median_ms(lambda: reply(SHORT), 1, 3)
+    return {"token_ms": (long - short) / (LONG - SHORT), "short_reply_ms": short}
+
+
+def token_kernels(reply):
+    """A token's launches, and its microseconds in the kernels that take longest."""
+    launches, spent = 0, collections.Counter()
+    for tokens, sign in ((PROFILED, 1), (SHORT, -1)):
+        for kernel, (count, microseconds) in kernel_profile(functools.partial(reply, tokens)).items():
+            launches += sign * count / (PROFILED - SHORT)
+            spent[kernel] += sign * microseconds / (PROFILED - SHORT)
+    return {"launches": launches, "top_us": {kernel: round(us, 1) for kernel, us in spent.most_common(TOP_KERNELS)}}
+
+
+def work(name, options, pipe):
+    warnings.filterwarnings("ignore", "TensorFloat32|.*Profiler clears")
+    warnings.filterwarnings("error", "opir leaves this call")
+    with tempfile.TemporaryDirectory() as caches:
+        os.environ.update(caches_in(caches))
+        floor, replies = contenders(name, options)
+        results = {who: {} for who in replies}
+
+        def take(measure, who):
+            """One contender's failure leaves the other's figures standing."""
+            if "failure" not in results[who]:
+                try:
+                    results[who] |= measure(replies[who])
+                except Exception:
+                    results[who]["failure"] = traceback.format_exc()
+
+        for who in replies:
+            take(first_reply, who)
+        pipe.send("compiled")
+        pipe.recv()
+        for who in replies:
+            take(token_time, who)
+        take(token_kernels, "opir")  # last, since the profiler slows the launches that follow it
+        pipe.send({"floor_ms": floor, **results})
+
+
+def answer(pipe, process, seconds=None):
+    """What a shape's process says next, or why it says nothing."""
+    if not pipe.poll(seconds):
+        process.kill()
+        return {"failure": "It was still compiling when --patience ran out."}
+    try:
+        return pipe.recv()
+    except EOFError:
+        process.join()
+        return {"failure": f"Its process ended with status {process.exitcode}."}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES, help="default: all")
+    parser.add_argument("--skip-stock", action="store_true", help="time opir alone")
+    parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU: tiny models, not compiled")
+    parser.add_argument("--patience", type=float, default=900, help="seconds to wait for the compiles")
+    options = parser.parse_args()
+    if not options.dry_run and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU. Pass --dry-run to try the script on the CPU.")
+    results, running = {"device": "CPU, dry run" if options.dry_run else torch.cuda.get_device_name()}, {}
+    options.results.write_text(json.dumps(results))  # a bad path fails before the compiles
+    start, context = time.monotonic(), torch.multiprocessing.get_context("spawn")
+    for name in dict.fromkeys(options.shapes):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=work, args=(name, options, theirs), daemon=True)
+        process.start()
+        theirs.close()
+        running[name] = ours, process
+    for name, (pipe, process) in running.items():
+        results[name] = answer(pipe, process, max(start + options.patience - time.monotonic(), 0))
+    print(f"Compiled in {time.monotonic() - start:.0f} seconds.", flush=True)
+    for name, (pipe, process) in running.items():
+        if results[name] == "compiled":
+            pipe.send("time")
+            results[name] = answer(pipe, process)
+        process.join()  # freeing its memory would disturb the next
+        print(name, json.dumps(results[name], indent=1), flush=True)
+        options.results.write_text(json.dumps(results, indent=1))
+    parts = [part for name in running for part in (results[name], *results[name].values()) if isinstance(part, dict)]
+    sys.exit(any("failure" in part for part in parts))
+
+
+if __name__ == "__main__":
+    main()
