@@ -17,7 +17,7 @@ import transformers
 from timing import caches_in
 
 import opir
-from opir.hf.single_step import DecodeStep
+from opir.hf import DecodeStep
 from opir.providers import cuda
 from opir.providers.skeletons.provider import RowKernels
 

@@ -1,7 +1,24 @@
-"""Hugging Face models. This is the only package that knows transformers, which it imports at the first call."""
+"""Hugging Face models. This is the only package that imports transformers, which it does at the first call."""
+
+import importlib
+from typing import Any
 
 from opir.hf.generate import accelerate, reports, restore
-from opir.hf.models import SHAPES, load, load_decoder
-from opir.hf.single_step import DecodeStep, fp32_logits
 
 __all__ = ["SHAPES", "DecodeStep", "accelerate", "fp32_logits", "load", "load_decoder", "reports", "restore"]
+
+# The benchmark fixtures are tools, which import this package, so they load on first use.
+_FIXTURES = {
+    **dict.fromkeys(("SHAPES", "load", "load_decoder"), "opir.tools.models"),
+    **dict.fromkeys(("DecodeStep", "fp32_logits"), "opir.tools.single_step"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _FIXTURES:
+        raise AttributeError(f"module 'opir.hf' has no attribute {name!r}")
+    return getattr(importlib.import_module(_FIXTURES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

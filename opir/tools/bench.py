@@ -11,14 +11,14 @@ import attrs
 import torch
 from torch import Tensor
 
-from opir import _torch, hf, ir
+from opir import _torch, ir
 from opir.errors import ArgumentError, OpirError, UnknownNameError, choices
 from opir.hf.library import first_line
-from opir.hf.single_step import check_has_step
 from opir.layers import Fp8Linear
 from opir.layers.quantize import check_device, quantize_fp8
 from opir.runtime.backend import Backend
 from opir.tools.demo import relative_error
+from opir.tools.single_step import DecodeStep, check_has_step, fp32_logits
 
 CONTENDERS = ("eager", "compile", "opir")
 _WARM_UP_STEPS = 4
@@ -64,7 +64,7 @@ def contender(model: Any, name: str) -> Callable[..., Any]:
 
 
 @torch.no_grad()
-def step_ms(step: hf.DecodeStep, forward: Callable[..., Any], steps: int = 30, rounds: int = 5) -> float:
+def step_ms(step: DecodeStep, forward: Callable[..., Any], steps: int = 30, rounds: int = 5) -> float:
     """By the clock, so with the host's share: the median over rounds that each start from the same cache."""
 
     def run(count: int) -> float:
@@ -79,7 +79,7 @@ def step_ms(step: hf.DecodeStep, forward: Callable[..., Any], steps: int = 30, r
 
 
 @torch.no_grad()
-def measure(name: str, forward: Callable[..., Any], step: hf.DecodeStep, exact: Tensor, steps: int = 30) -> Measurement:
+def measure(name: str, forward: Callable[..., Any], step: DecodeStep, exact: Tensor, steps: int = 30) -> Measurement:
     """`forward` must not have run yet. This resets Dynamo, so that earlier contenders hold no memory."""
     on_gpu = step.device.type == "cuda"
     torch.compiler.reset()
@@ -119,10 +119,10 @@ def bench(
     tokens = random_tokens(model, batch, context)
 
     def measured(label: str) -> list[Measurement]:
-        step = hf.DecodeStep(model, tokens, room=max(512, steps))
+        step = DecodeStep(model, tokens, room=max(512, steps))
         return [measure(name + label, contender(model, name), step, exact, steps) for name in names]
 
-    exact = hf.fp32_logits(model, tokens)
+    exact = fp32_logits(model, tokens)
     results = measured("")
     if fp8:
         torch.compiler.reset()

@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 import torch
 
-from opir import hf
 from opir.dispatch import priority_file
 from opir.errors import OpirError
 from opir.layers.quantize import quantize_fp8
@@ -19,7 +18,9 @@ from opir.tools import bench, terminal, views
 from opir.tools.check import command as check_command
 from opir.tools.demo import demo
 from opir.tools.explain import explain_under
+from opir.tools.models import SHAPES, load, load_decoder
 from opir.tools.providers import offers
+from opir.tools.single_step import DecodeStep
 from opir.tools.tune import tune_call
 from opir.tools.tune.ranking import only
 
@@ -35,17 +36,17 @@ def _load(loader: Callable[[str, torch.dtype, str], Any], options: argparse.Name
 
 
 def _decode_step(options: argparse.Namespace) -> Callable[[], Any]:
-    model = _load(hf.load_decoder, options)
+    model = _load(load_decoder, options)
     if options.fp8:
         quantize_fp8(model)
-    inputs = hf.DecodeStep(model, bench.random_tokens(model, options.batch, options.context)).inputs
+    inputs = DecodeStep(model, bench.random_tokens(model, options.batch, options.context)).inputs
     return lambda: model(**inputs).logits
 
 
 def _prompt(options: argparse.Namespace) -> Callable[[], Any]:
     if (options.batch, options.context) != (_BATCH, _CONTEXT):
         log.warning("--batch and --context are ignored for a prompt. Pass --decode to explain such a decode step.")
-    model, inputs = _load(hf.load, options)
+    model, inputs = _load(load, options)
     if options.fp8:
         quantize_fp8(model)
     return lambda: model(**inputs)
@@ -88,7 +89,7 @@ def _tune(options: argparse.Namespace) -> None:
 
 
 def _bench(options: argparse.Namespace) -> None:
-    model = _load(hf.load_decoder, options)
+    model = _load(load_decoder, options)
     results = bench.bench(model, options.batch, options.context, options.steps, options.only, options.fp8)
     device = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     setting = {name: getattr(options, name) for name in ("model", "dtype", "batch", "context")} | {"device": device}
@@ -120,7 +121,7 @@ def _add_step_options(command: argparse.ArgumentParser, fp8: str = "convert the 
 
 
 def _add_model_options(command: argparse.ArgumentParser) -> None:
-    sources = f"a model's name on huggingface.co, its folder, or a shape with random weights: {', '.join(hf.SHAPES)}"
+    sources = f"a model's name on huggingface.co, its folder, or a shape with random weights: {', '.join(SHAPES)}"
     command.add_argument("model", metavar="MODEL", help=sources)
     command.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     command.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")

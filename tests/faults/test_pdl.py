@@ -10,8 +10,7 @@ import transformers
 
 import opir
 from opir import OpirError, _torch, ir
-from opir.hf import models
-from opir.hf.single_step import DecodeStep
+from opir.hf import SHAPES, DecodeStep
 from opir.ir import ops, read_only
 from opir.providers.cuda import launch
 from opir.providers.skeletons import pdl
@@ -24,7 +23,7 @@ REPLAYS, CONTEXT, ROOM = 10_000, 300, 250
 def replay(batch, fp8):
     """Each step is fed the last one's token, so that one wrong bit changes all that follows."""
     torch.manual_seed(0)
-    shape = models.SHAPES["llama-1b"] | {"num_hidden_layers": 2, "vocab_size": 4096, "tie_word_embeddings": False}
+    shape = SHAPES["llama-1b"] | {"num_hidden_layers": 2, "vocab_size": 4096, "tie_word_embeddings": False}
     with torch.device(DEVICE):
         config = transformers.AutoConfig.for_model(**shape)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
