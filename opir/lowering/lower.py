@@ -18,6 +18,7 @@ from opir.ir.group import Part
 from opir.lowering.edit import Editor, Replace
 from opir.lowering.effects import is_barrier, is_input, reshaped_in_place, storages
 from opir.lowering.nodes import Call, source_line, tensor, value
+from opir.lowering.plain import note_plain_work
 from opir.lowering.report import RUNTIME, Note, Report, Selection
 from opir.lowering.rewrite import Pass
 from opir.lowering.selection import PrioritySource, Selector
@@ -41,6 +42,7 @@ class LoweringPass(Pass):
         return self.report.selected_impls
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
+        note_plain_work(graphs, report)
         editors = {graph: Editor(graph) for graph in graphs}
         reshaped = {memory: node for graph in graphs for memory, node in reshaped_in_place(graph).items()}
 

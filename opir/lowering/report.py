@@ -37,6 +37,16 @@ class Note:
     source: str
 
 
+@attrs.frozen
+class PlainCall:
+    """A product, attention, convolution or norm that stays plain PyTorch, with the reason."""
+
+    call: str
+    weight_bytes: int
+    source: str
+    reason: str
+
+
 @attrs.define
 class Report:
     selections: list[Selection] = attrs.Factory(list)
@@ -48,6 +58,16 @@ class Report:
     seconds: dict[str, float] = attrs.field(factory=dict, eq=False)
     """The time spent in each phase of the compile."""
     max_rewrites: int | None = None
+    plain: list[PlainCall] = attrs.Factory(list)
+    weight_bytes: int = 0
+    """The size of the weights that the graph reads, embedding lookups aside."""
+    covered_bytes: int = 0
+    """How much of that opir's ops read."""
+
+    @property
+    def coverage(self) -> float:
+        """The share of the weight bytes that opir's ops read. With no weights it is 1, or 0 if any work is `plain`."""
+        return self.covered_bytes / self.weight_bytes if self.weight_bytes else float(not self.plain)
 
     @property
     def at_limit(self) -> bool:
@@ -113,12 +133,16 @@ class Report:
             whole.rewrites += report.rewrites
             whole.near_misses += report.near_misses
             whole.fallbacks += report.fallbacks
+            whole.plain += report.plain
+            whole.weight_bytes += report.weight_bytes
+            whole.covered_bytes += report.covered_bytes
             whole.max_rewrites = report.max_rewrites
             whole.seconds |= {phase: whole.seconds.get(phase, 0) + spent for phase, spent in report.seconds.items()}
         return whole
 
     def to_json(self) -> str:
-        return json.dumps({**attrs.asdict(self), "selected_impls": self.selected_impls}, indent=2)
+        derived = {"selected_impls": self.selected_impls, "coverage": self.coverage}
+        return json.dumps(attrs.asdict(self) | derived, indent=2)
 
     def __str__(self) -> str:
         nodes = [
@@ -144,8 +168,32 @@ class Report:
                 for n, count in collections.Counter(notes).items()
             ]
             tables.append(_table((heading, "count", "source", "detail"), rows))
+        tables.append(_table(("plain", "count", "weights", "source", "reason"), plain_rows(self.plain)))
+        tables.append(coverage_line(self))
         times = ", ".join(f"{phase} {spent:.2f}" for phase, spent in self.seconds.items())
         return "\n\n".join(filter(None, [self.tag and f"Model: {self.tag}", *tables, times and f"Seconds: {times}"]))
+
+
+def plain_rows(plain: Iterable[PlainCall]) -> list[tuple[str, ...]]:
+    """The call, count, weights, source and reason of each kind of entry. The one with the most weights comes first."""
+    sizes = collections.defaultdict(list)
+    for entry in plain:
+        sizes[entry.call, short_source(entry.source), entry.reason].append(entry.weight_bytes)
+    ranked = sorted(sizes.items(), key=lambda item: -sum(item[1]))
+    return [(call, str(len(each)), _bytes(sum(each)), source, reason) for (call, source, reason), each in ranked]
+
+
+def coverage_line(report: Report) -> str:
+    if not report.weight_bytes:
+        return "Coverage: the graph reads no weights."
+    # Rounded down, so that 100% means all.
+    percent = 1000 * report.covered_bytes // report.weight_bytes / 10
+    return f"Coverage: opir's ops read {percent:g}% of {_bytes(report.weight_bytes)} of weights."
+
+
+def _bytes(count: int) -> str:
+    units = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+    return next((f"{count / size:.1f} {unit}" for unit, size in units if count >= size), f"{count} B")
 
 
 def short_source(source: str) -> str:

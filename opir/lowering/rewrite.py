@@ -17,6 +17,8 @@ from opir.lowering.report import Note, Report
 
 MISSED = "opir_near_miss"
 """Where in its `meta` a node keeps the reason why a rule left it alone."""
+LIFTING_FINISHED = "opir_lifting_finished"
+"""Where in its `meta` a graph's output says that lifting ran: True, or False if the limit on rewrites stopped it."""
 _MAX_SWEEPS = 50
 _MAX_GROWTH, _SPARE_NODES = 4, 1000
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-from opir.lowering.report import RUNTIME, Note, Report, Selection, short_source
+from opir.lowering.report import RUNTIME, Note, Report, Selection, coverage_line, plain_rows, short_source
 from opir.tools.providers import Offer
 from opir.tools.terminal import readable, shapes, table
 from opir.tools.tune import Tuning
@@ -15,6 +15,8 @@ def print_report(console: Console, report: Report) -> None:
     """What did not go as it might have comes first. Layers that repeat are one row."""
     if report.tag:
         console.print(f"Model: {report.tag}\n")
+    plain = [(count, call, *rest) for call, count, *rest in plain_rows(report.plain)]
+    table(console, "Left in plain PyTorch", ("count", "call", "weights", "source", "why"), plain, "yellow")
     table(console, "Near misses", ("count", "rule", "source", "why"), _notes(report.near_misses), "yellow")
     table(console, "Fallbacks", ("count", "part", "source", "why"), _notes(report.fallbacks), "yellow")
     refusals = ((provider, why, s.op) for s in report.selections for provider, why in s.passed_over.items())
@@ -30,6 +32,7 @@ def print_report(console: Console, report: Report) -> None:
 
     rewrites = collections.Counter((note.rule, readable(note.detail)) for note in report.rewrites)
     table(console, "Rewrites", ("count", "rule", "result"), [(str(n), *rewrite) for rewrite, n in rewrites.items()])
+    console.print(coverage_line(report))
     console.print(f"{len(report.selections)} nodes, {len(report.rewrites)} rewrites.")
 
 

@@ -61,6 +61,17 @@ def test_the_command_stops_at_a_limit_and_does_not_wrap_in_a_pipe(capsys, monkey
     assert not logging.getLogger("opir").handlers
 
 
+@pytest.mark.usefixtures("native")
+def test_the_command_shows_what_stays_plain(capsys):
+    assert main(["explain", "tiny", "--fp8", "--json"]) == 0
+    whole = json.loads(capsys.readouterr().out)
+    assert (whole["plain"], whole["coverage"]) == ([], 1)
+    assert main(["explain", "tiny", "--max-rewrites", "0"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("Left in plain PyTorch")
+    assert all(words in printed for words in ("written-out norm", "limit of 0 rewrites", "ops read 0% of"))
+
+
 def test_explaining_takes_a_callable_and_uses_up_none_of_its_recompiles(op):
     def broken(x):
         x = op(x)
@@ -152,7 +163,7 @@ def test_a_decode_step_is_right_wherever_its_launches_stop():
 
     expected, rewrites = run(None)
     rules = [note.rule for note in rewrites]
-    for rule in ("lift_rotary", "join_cache_writes", "join_linears"):
+    for rule in ("lift_rotary", "join_cache_writes", "join_products"):
         actual, made = run(rules.index(rule) + 1)
         assert made[-1].rule == rule
         torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.03)

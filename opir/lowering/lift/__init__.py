@@ -13,7 +13,7 @@ from opir.lowering.lift.patterns import Patterns
 from opir.lowering.lift.rotary import lift_rotary
 from opir.lowering.lift.tables import share_tables
 from opir.lowering.report import Report
-from opir.lowering.rewrite import Replace, RewritePass, rewrite
+from opir.lowering.rewrite import LIFTING_FINISHED, Replace, RewritePass, rewrite
 from opir.lowering.selection import PrioritySource
 from opir.lowering.views import read_sizes_from_inputs
 
@@ -49,4 +49,6 @@ class LiftPass(RewritePass):
                 rewrite(graph, (plain.lift_pattern,), report, selector.require_provider, backwards=True)
                 rewrite(graph, rules, report, selector.require_provider)
                 rewrite(graph, (on_ops.lift_pattern,), report, selector.require_provider, backwards=True)
+                for output in graph.find_nodes(op="output"):
+                    output.meta[LIFTING_FINISHED] = not report.at_limit
                 share_tables(graph, report)
