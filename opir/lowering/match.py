@@ -23,6 +23,8 @@ from opir.lowering.nodes import needs_gradient, number, same_shape, tensor, valu
 from opir.lowering.views import RESHAPES, transposed
 
 _CONTAINERS = (list, tuple, slice)
+_MOST_CASTS = 8
+"""A longer chain of casts and reshapes is not looked through, which keeps the cost of a node bounded."""
 
 
 def term(node: Node) -> tuple[Any, ...]:
@@ -169,7 +171,7 @@ class Aligner:
     def read(self, node: Node) -> tuple[list[Node], tuple[Any, ...]]:
         """`through_casts(node)`, and the term of the last of those."""
         chain = [node]
-        while (found := self._term(chain[-1])[0])[0] in ("cast", "reshape"):
+        while (found := self._term(chain[-1])[0])[0] in ("cast", "reshape") and len(chain) <= _MOST_CASTS:
             chain.append(found[1])
         return chain, found
 

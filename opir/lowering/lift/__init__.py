@@ -16,7 +16,7 @@ from opir.lowering.lift.rotary import lift_rotary
 from opir.lowering.lift.tables import share_tables
 from opir.lowering.match import Aligner
 from opir.lowering.report import Report
-from opir.lowering.rewrite import Replace, RewritePass, rewrite
+from opir.lowering.rewrite import LIFTING_FINISHED, Replace, RewritePass, rewrite
 from opir.lowering.selection import PrioritySource
 from opir.lowering.views import read_sizes_from_inputs
 
@@ -56,4 +56,6 @@ class LiftPass(RewritePass):
                 rewrite(editor, (plain.lift_pattern,), report, backwards=True, firm=True)
                 rewrite(editor, rules, report)
                 rewrite(editor, (on_ops.lift_pattern,), report, backwards=True, firm=True)
+                for output in graph.find_nodes(op="output"):
+                    output.meta[LIFTING_FINISHED] = not report.at_limit
                 share_tables(graph, report)
