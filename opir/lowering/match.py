@@ -130,7 +130,9 @@ class _Found:
         """The nodes that fit every use of this argument, the earliest first."""
         uses = [(use, chain) for use, chain in self.uses if use.name == name]
         common = [node for node in uses[0][1] if all(node in chain for _, chain in uses)]
-        return common[: 1 + max(use.casts for use, _ in uses)][::-1]
+        count = 1 + max(use.casts for use, _ in uses)
+        # The model may spell out a widening that the pattern leaves to its arithmetic.
+        return common[: count + (len(common) > count and widened(common[count - 1]) is not None)][::-1]
 
 
 def _as_if_functional(node: Node) -> tuple[Any, ...]:

@@ -18,8 +18,8 @@ from opir.dispatch.arguments import tensors_in
 from opir.ir import Op, registry
 from opir.ir.fused import FusedOp
 from opir.ir.roles import Attention, Kind, Product
-from opir.lowering.canonical import is_conversion, only_reader
-from opir.lowering.effects import function_name, is_unknown, storages, written
+from opir.lowering.canonical import only_reader, written_as
+from opir.lowering.effects import is_unknown, storages, written
 from opir.lowering.nodes import Call, source_line, subgraphs, tensor, value
 from opir.lowering.report import PlainCall, Report
 from opir.lowering.rewrite import LIFTING_FINISHED, MISSED
@@ -104,7 +104,7 @@ class _Weights:
 
     def follow(self, node: Node, kind: str | None) -> None:
         """Take note of a call that is neither an op nor heavy work."""
-        sources = node.all_input_nodes[: 1 if is_conversion(function_name(node)) else None]
+        sources = node.all_input_nodes[: 1 if written_as(node) == "cast" else None]
         if not (parts := self.within(sources)):
             return
         if subgraphs(node):
@@ -300,7 +300,7 @@ def _norm(call: str, normed: Node, parts: set[_Part], weights: _Weights) -> _Wor
             if not all(n in weights.parts and not (weights.are_arguments and value(n).dim() > 1) for n in others):
                 break
             parts = parts | weights.within(others)
-        elif not is_conversion(function_name(reader)) and not is_view(reader):
+        elif written_as(reader) != "cast" and not is_view(reader):
             break
         nodes.append(reader)
     return _Work(call, "this norm", parts, nodes)

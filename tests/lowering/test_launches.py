@@ -460,7 +460,7 @@ def test_models_with_layer_norm_have_every_norm_and_product_on_a_kernel(family, 
 def test_an_add_joins_the_norm_after_it_and_its_sum_is_still_returned():
     def model(x, residual, weight, matrix):
         total = (x + residual).view(-1, 64)
-        return total + (F.layer_norm(total, (64,), weight) @ matrix).view(2, 64), total
+        return (F.layer_norm(total, (64,), weight) @ matrix).view(2, 1, 64), total
 
     report = joined(model, randn(2, 1, 64), randn(2, 1, 64), randn(64), *weights(64)).report
     assert launches(report) == {"residual_add layer_norm matmul": 1}

@@ -250,7 +250,7 @@ def test_layer_norm_is_lifted_whole(model, dtype):
     [
         (_by_var, "the model has 1 where the pattern has 0"),
         (lambda x, *_: F.layer_norm(x, (3, 64)), "the model has"),
-        (lambda x, *_: (x - x.mean(-1, True)) * (x.var(-1, False, True) + 1e-5).rsqrt(), "a cast to float32"),
+        (lambda x, *_: (x - x.mean(-1, True)) * (x.var(-1, False, True) + 1e-5).rsqrt(), "a cast to bfloat16"),
     ],
 )
 def test_what_only_resembles_layer_norm_stays(model, why):
