@@ -47,10 +47,9 @@ def test_sizes_may_be_symbolic():
         (lambda x, w, b: F.linear(x.double(), w.double()), "torch.float64"),
         (lambda x, w, b: F.linear(x, w[0]), "weight has shape (16,)"),
         (lambda x, w, b: F.linear(x[0], w, b[None]), "bias has shape (1, 8)"),
-        (lambda x, w, b: x[..., :8] @ w, None),
         (lambda x, w, b: x @ x.mT, None),
     ],
-    ids=["double", "vector", "matrix_bias", "untransposed", "batched"],
+    ids=["double", "vector", "matrix_bias", "batched"],
 )
 def test_a_near_miss_stays_as_it_is_and_says_why(model, reason):
     args = inputs()

@@ -101,13 +101,8 @@ def test_branches_on_none_bools_and_shapes_are_followed():
 
     op = declare(unit)
     graph = lifted(model, randn(16, 16), randn(16)).graph_post_pass
-    calls = [node.args[1:] for node in graph.nodes if "unit" in str(node.target)]
-    assert [
-        (weight is not None, wide) for weight, wide in map(lambda a: op.signature.complete((0, *a))[1:], calls)
-    ] == [
-        (False, False),
-        (True, True),
-    ]
+    calls = [op.signature.complete(node.args) for node in graph.nodes if node.target is op.torch_op]
+    assert [(weight is not None, wide) for _, weight, wide in calls] == [(False, False), (True, True)]
 
 
 def test_a_users_pattern_wins_over_the_built_in_ones_within_it():
