@@ -47,8 +47,8 @@ def pytest_runtest_setup(item):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
-    _torch.follow_graph_breaks()
-    yield
+    with _torch.following_graph_breaks():
+        yield
     # Test workers share one GPU.
     if torch.cuda.is_available() and torch.cuda.memory_reserved() > 1 << 31:
         torch.cuda.empty_cache()

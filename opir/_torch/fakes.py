@@ -13,10 +13,6 @@ from opir._torch.distributed import local_part
 from opir._torch.eager import dynamo_tracing, tree_leaves, unobserved
 
 
-class NeedsGuard(Exception):
-    """Code under `no_new_guards` asked a question that only the run-time sizes can answer."""
-
-
 def is_fake(tensor: Tensor) -> bool:
     from torch._subclasses import fake_tensor
 
@@ -67,28 +63,6 @@ def faking(values: Any) -> Iterator[None]:
 
     with fake_mode_of(values), enable_python_dispatcher():
         yield
-
-
-@contextlib.contextmanager
-def no_new_guards(values: Any) -> Iterator[None]:
-    """Raise `NeedsGuard` where a branch on a symbolic size would add a guard."""
-    shape_env = fake_mode_of(values).shape_env
-    if shape_env is None or "evaluate_sym_node" in vars(shape_env):
-        yield
-        return
-
-    def evaluate(node: Any, *_: Any, **__: Any) -> Any:
-        known = shape_env._maybe_evaluate_static(node.expr)
-        if known is None or known.free_symbols:
-            raise NeedsGuard(str(node.expr))
-        return known
-
-    shape_env.evaluate_sym_node = evaluate
-    try:
-        with shape_env.ignore_fresh_unbacked_symbols():
-            yield
-    finally:
-        del shape_env.evaluate_sym_node
 
 
 def certainly(condition: Any) -> bool:

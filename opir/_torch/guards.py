@@ -211,13 +211,6 @@ def _operands(code: types.CodeType, *opnames: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*own, *inner)))
 
 
-def no_guard_shortcuts() -> contextlib.AbstractContextManager[None]:
-    """Guards made within the block look at each tensor, even one in a dictionary that has not been assigned to."""
-    return torch._dynamo.config.patch(
-        skip_tensor_guards_with_matching_dict_tags=False, use_recursive_dict_tags_for_guards=False
-    )
-
-
 def rule_out(size: torch.SymInt, number: int) -> None:
     """Guard that a symbolic size, which is another number in this trace, is not this one."""
     bool(size != number)

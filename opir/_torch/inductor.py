@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,9 @@ import torch
 from torch import fx
 
 from opir._torch.eager import autocast_state, tree_leaves
+from opir._torch.patches import _in_cache_key, short_inductor_log
+
+_STATIC = "_dynamo_static_input_type"
 
 
 def inductor_mode_options(mode: str | None) -> dict[str, Any]:
@@ -19,16 +22,12 @@ def inductor_mode_options(mode: str | None) -> dict[str, Any]:
 
 
 def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+    inner: Any = short_inductor_log()(compile_fx_inner)  # it also compiles the backward, at that one's first use
     # In torch 2.11 the cache's key says whether autocast is on, but not to which dtype.
     with _in_cache_key(f"autocast={autocast_state()}"):
-        return compile_fx(graph, inputs, config_patches=dict(patches))  # type: ignore[return-value]
-
-
-def _in_cache_key(fact: str) -> contextlib.AbstractContextManager[None]:
-    config = torch.compiler.config
-    return config.patch(cache_key_tag=f"{config.cache_key_tag} {fact}")  # type: ignore[attr-defined]
+        return compile_fx(graph, inputs, inner, config_patches=dict(patches))  # type: ignore[return-value]
 
 
 def is_bad_generated_file(error: BaseException) -> bool:
@@ -52,18 +51,6 @@ def forget_cache_paths() -> None:
     clear_caches()
 
 
-@contextlib.contextmanager
-def partitioned(op_names: Sequence[str], wrap: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:
-    """Options under which Inductor cuts its code at these ops, and passes each partition through `wrap`."""
-    from torch._inductor.utils import _unstable_customized_partition_wrapper as hook
-
-    before, hook.wrapper = hook.wrapper, lambda function, _: wrap(function)
-    try:
-        yield {"graph_partition": True, "custom_should_partition_ops": list(op_names)}
-    finally:
-        hook.wrapper = before
-
-
 def with_post_grad(patches: Mapping[str, Any], run: Callable[[fx.Graph], None], key: str | None) -> dict[str, Any]:
     """Inductor options that also call `run` on each functional ATen graph. `key` stands for `run` in cache keys."""
     from torch._inductor import config
@@ -84,10 +71,27 @@ def with_post_grad(patches: Mapping[str, Any], run: Callable[[fx.Graph], None], 
     return {**patches, option: Hook()}
 
 
-@contextlib.contextmanager
-def no_graph_caches() -> Iterator[None]:
-    import torch._functorch.config
-    import torch._inductor.config
+def is_static_input(node: fx.Node) -> bool:
+    """Did Dynamo reach this graph input through a module, or was its address marked as fixed?"""
+    marked = node.meta.get(_STATIC) or node.meta.get("tensor_dict", {}).get(_STATIC)
+    return bool(marked) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
 
-    with torch._functorch.config.patch(enable_autograd_cache=False), torch._inductor.config.patch(fx_graph_cache=False):
-        yield
+
+def alignment_checked(graph: fx.Graph) -> contextlib.AbstractContextManager[None]:
+    """Have Inductor, within the block, check the alignment of the graph's weights at each call, as of other inputs.
+
+    Its GPU kernels take a static input to stay 16-byte aligned, and nothing guards that. So the marks are moved to
+    where only `is_static_input` finds them. Inductor then runs on an aligned copy of a weight that needs one.
+    """
+    for node in graph.find_nodes(op="placeholder"):
+        if _STATIC in (marks := node.meta.get("tensor_dict", {})):
+            node.meta["tensor_dict"] = marks = dict(marks)
+            node.meta[_STATIC] = marks.pop(_STATIC)
+    return _in_cache_key("alignment checked")
+
+
+def has_own_cudagraphs(mode: str | None, options: Mapping[str, Any] | None) -> bool:
+    """Do these arguments of `torch.compile` ask Inductor for CUDA graphs?"""
+    from torch._inductor import config
+
+    return bool({**inductor_mode_options(mode), **(options or {})}.get("triton.cudagraphs", config.triton.cudagraphs))

@@ -1,26 +1,168 @@
-"""Whatever changes how PyTorch itself behaves."""
+"""Whatever changes how PyTorch itself behaves.
 
+Each change ends with the call of opir's that needs it, except `protect_cpp_builds`. One that replaces a function of
+PyTorch's is made only in the releases that it is known to fit, and the others go without what it gives.
+"""
+
+import collections
+import contextlib
+import copy
 import functools
 import os
 import shlex
-from collections.abc import Callable, Sequence
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opir._torch.fakes import certainly, has_value, hint, symbols
+from opir._torch.dynamo import enters_compiled_code
+from opir._torch.fakes import certainly, fake_mode_of, has_value, hint, symbols
+from opir.errors import OpirError
+
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+_NEWEST_KNOWN = (2, 14)
+_LOCK = threading.Lock()
+_REGISTERING: set[int] = set()
+"""The threads that have loaded the entry point's backend, and have yet to register it."""
+_SETTINGS: dict[int, Callable[[], Any]] = {}
+"""For each thread that is in `call_compiled`, what it wants a compile to run within."""
+_UNDO = contextlib.ExitStack()
 
 
-def let_backend_register_again(name: str) -> None:
-    """Each thread that finds an entry point's backend missing loads and registers it, and a second one would raise."""
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    try:
+        setattr(owner, name, stand_in)
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def excuse_next_registration() -> None:
+    """Let this thread register the backend that it is loading, even if another thread does so first.
+
+    Each thread that finds an entry point's backend missing loads and registers it, and the second one would raise.
+    """
     from torch._dynamo.backends import registry
 
-    class Backends(dict[str, Any]):
-        def __contains__(self, key: object) -> bool:
-            return key != name and super().__contains__(key)
+    class Backends(collections.ChainMap[str, Any]):
+        def __contains__(self, name: object) -> bool:
+            return threading.get_ident() not in _REGISTERING and super().__contains__(name)
 
-    registry._COMPILER_FNS = Backends(registry._COMPILER_FNS)
+        def __setitem__(self, name: str, backend: Any) -> None:
+            with _LOCK:
+                super().__setitem__(name, backend)
+                _REGISTERING.discard(threading.get_ident())
+                if not _REGISTERING:
+                    registry._COMPILER_FNS = self.maps[0]  # type: ignore[assignment]
+
+    if _RELEASE <= _NEWEST_KNOWN and registry.lookup_backend.__code__ in _running(sys._getframe()):
+        with _LOCK:
+            if not _REGISTERING:
+                registry._COMPILER_FNS = Backends(registry._COMPILER_FNS)  # type: ignore[assignment]
+            _REGISTERING.add(threading.get_ident())
+
+
+def _running(*frames: types.FrameType) -> list[types.CodeType]:
+    """The code of these frames and of all their callers."""
+    return [caller.f_code for frame in frames for caller, _ in traceback.walk_stack(frame)]
+
+
+def call_compiled(compiled: Callable[..., Any], args: Sequence[Any], setting: Callable[[], Any]) -> Any:
+    """Call it, and if that makes Dynamo compile, have it do so within `setting()`, which other calls do not pay for."""
+    callbacks, thread = torch._dynamo.callback_handler, threading.get_ident()
+    outer = _SETTINGS.get(thread)
+    try:
+        with _LOCK:
+            _SETTINGS[thread] = setting
+            if _on_compile_start not in callbacks.start_callbacks:
+                # The end first, so that no thread starts what would not be undone.
+                callbacks.register_end_callback(_on_compile_end)
+                callbacks.register_start_callback(_on_compile_start)
+        return compiled(*args)
+    except Exception as error:
+        # Dynamo wraps what a backend raises.
+        if isinstance(inner := getattr(error, "inner_exception", None), OpirError):
+            raise inner from None
+        raise
+    finally:
+        with _LOCK:
+            _SETTINGS.pop(thread, None)
+            if outer:
+                _SETTINGS[thread] = outer
+            # `torch.compiler.reset` may have dropped the callbacks.
+            if not _SETTINGS and _on_compile_start in callbacks.start_callbacks:
+                callbacks.remove_start_callback(_on_compile_start)
+                callbacks.remove_end_callback(_on_compile_end)
+                _UNDO.close()  # Dynamo reports no end while another thread compiles a backward
+
+
+def _on_compile_start(_: Any) -> None:
+    if setting := _SETTINGS.get(threading.get_ident()):
+        _UNDO.enter_context(setting())
+
+
+def _on_compile_end(_: Any) -> None:
+    _UNDO.close()
+
+
+@contextlib.contextmanager
+def following_graph_breaks() -> Iterator[None]:
+    """On torch 2.11, `fullgraph` calls that overlap on two threads can leave Dynamo skipping what follows a break."""
+    frames: Any = torch._C._dynamo.eval_frame
+    with contextlib.ExitStack() as undo:
+        if _RELEASE < (2, 13) and hasattr(frames, "set_eval_frame_override"):
+            # A compiled call that is still running puts back what it found, and must have the last word.
+            is_idle = not any(map(enters_compiled_code, _running(*sys._current_frames().values())))
+            before = frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
+            if is_idle:
+                undo.callback(frames.set_eval_frame_override, before)
+        yield
+
+
+@contextlib.contextmanager
+def marked_as_compiling() -> Iterator[None]:
+    """As torch 2.13 does itself. Unmarked, a backend's FX tracing makes other threads' compiled functions raise."""
+    with _replaced(torch.compiler, "_is_compiling_flag", True) if _RELEASE < (2, 13) else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def short_inductor_log() -> Iterator[None]:
+    """For a log line, torch 2.11 prints all that an opaque op's arguments came from, in time exponential in depth."""
+    from torch._inductor import exc
+
+    short = staticmethod(lambda target, *_: f"  target: {target}")
+    with _replaced(exc.OperatorIssue, "operator_str", short) if _RELEASE < (2, 13) else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def varying(dims: Sequence[tuple[Tensor, int]], oblivious: bool) -> Iterator[None]:
+    """Have a compile within the block treat these dimensions as dynamic: if `oblivious`, at sizes 0 and 1 too."""
+    from unittest import mock
+
+    from torch._dynamo import maybe_mark_dynamic
+    from torch.fx.experimental import _config
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_config.patch(backed_size_oblivious=oblivious))  # type: ignore[attr-defined]
+        undo.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))  # profiler marks on each call
+        # A cached graph brings its guards along, and PyTorch's key does not cover that setting.
+        undo.enter_context(_in_cache_key(f"oblivious={oblivious}"))
+        for owner, name, stand_in in _size_oblivious_helpers() if oblivious and _RELEASE <= _NEWEST_KNOWN else ():
+            undo.enter_context(_replaced(owner, name, stand_in))
+        for tensor, dim in dims:
+            marks = {name: copy.copy(held) for name, held in vars(tensor).items() if isinstance(held, set)}
+            undo.enter_context(mock.patch.dict(vars(tensor), marks))
+            maybe_mark_dynamic(tensor, dim)
+        yield
 
 
 @functools.cache
@@ -62,16 +204,117 @@ def _size_oblivious_helpers() -> list[tuple[Any, str, Any]]:
     ]
 
 
-@functools.cache
-def shorten_inductor_log() -> None:
-    """For a log line, torch 2.11 prints all that an opaque op's arguments came from, in time exponential in the depth.
+class NeedsGuard(Exception):
+    """Code under `no_new_guards` asked a question that only the run-time sizes can answer."""
 
-    The change stays, since a backward is compiled later, and by any backend.
+
+@contextlib.contextmanager
+def no_new_guards(values: Any) -> Iterator[None]:
+    """Raise `NeedsGuard` where a branch on a symbolic size would add a guard."""
+    shape_env = fake_mode_of(values).shape_env
+    if shape_env is None or "evaluate_sym_node" in vars(shape_env):
+        yield
+        return
+
+    def evaluate(node: Any, *_: Any, **__: Any) -> Any:
+        known = shape_env._maybe_evaluate_static(node.expr)
+        if known is None or known.free_symbols:
+            raise NeedsGuard(str(node.expr))
+        return known
+
+    shape_env.evaluate_sym_node = evaluate
+    try:
+        with shape_env.ignore_fresh_unbacked_symbols():
+            yield
+    finally:
+        del shape_env.evaluate_sym_node
+
+
+@contextlib.contextmanager
+def forgetting_compiles() -> Iterator[None]:
+    """Afterwards, each function that this thread compiled within has no graphs, and all of its recompiles left.
+
+    PyTorch crashes if another thread is in such a function, or waits to compile it.
     """
-    if torch.__version__ < "2.13":
-        from torch._inductor.exc import OperatorIssue
+    from torch._dynamo import convert_frame, reset_code, utils
 
-        OperatorIssue.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[method-assign, assignment]
+    frames: list[types.CodeType] = []
+    thread, tracebacks = threading.get_ident(), utils.get_metrics_context()._edits
+    earlier = len(tracebacks)
+
+    def note(code: types.CodeType, _: types.CodeType) -> None:
+        if threading.get_ident() == thread:
+            frames.append(code)
+
+    with convert_frame.compile_lock:  # a compile loops over the hooks
+        hook = convert_frame.register_bytecode_hook(note)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        with convert_frame.compile_lock:
+            hook.remove()
+            # As last owners of the rewritten code, they would free it under a lock that can deadlock with the GIL.
+            del tracebacks[earlier:]
+            for code in frames:
+                reset_code(code)
+
+
+@contextlib.contextmanager
+def partitioned(op_names: Sequence[str], wrap: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:
+    """Options under which Inductor cuts its code at these ops, and passes each partition through `wrap`."""
+    from torch._inductor.utils import _unstable_customized_partition_wrapper as hook
+
+    before, hook.wrapper = hook.wrapper, lambda function, _: wrap(function)
+    try:
+        yield {"graph_partition": True, "custom_should_partition_ops": list(op_names)}
+    finally:
+        hook.wrapper = before
+
+
+def _in_cache_key(text: str) -> contextlib.AbstractContextManager[None]:
+    config = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {text}")  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def no_graph_caches() -> Iterator[None]:
+    import torch._functorch.config
+    import torch._inductor.config
+
+    with torch._functorch.config.patch(enable_autograd_cache=False), torch._inductor.config.patch(fx_graph_cache=False):
+        yield
+
+
+def no_guard_shortcuts() -> contextlib.AbstractContextManager[None]:
+    """Guards made within the block look at each tensor, even one in a dictionary that has not been assigned to."""
+    return torch._dynamo.config.patch(
+        skip_tensor_guards_with_matching_dict_tags=False, use_recursive_dict_tags_for_guards=False
+    )
+
+
+def no_recompile_limit() -> contextlib.AbstractContextManager[None]:
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
+
+
+@contextlib.contextmanager
+def settings_survive_interrupt() -> Iterator[None]:
+    """A compile changes many of PyTorch's settings for a while, and an interrupt can skip the undoing of one."""
+    import torch._dynamo
+    import torch._functorch.config
+    import torch._inductor.config
+
+    configs: list[Any] = [torch._dynamo.config, torch._functorch.config, torch._inductor.config, torch.compiler.config]
+    before = [config.get_config_copy() for config in configs]
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        for config, settings in zip(configs, before, strict=True):
+            for name, held in config.get_config_copy().items():
+                if held != settings[name]:
+                    setattr(config, name, settings[name])
+        raise
 
 
 @functools.cache
@@ -82,6 +325,8 @@ def protect_cpp_builds(drop_if_damaged: Callable[[str], None]) -> None:
     a probe that must load for the CPU's vector instructions to be used. The change stays, since a backward is
     compiled later.
     """
+    if os.name != "posix" or _RELEASE > _NEWEST_KNOWN:
+        return
     from torch._inductor import codecache, cpp_builder, cpu_vec_isa
     from torch.utils._filelock import FileLock
 
@@ -113,6 +358,5 @@ def protect_cpp_builds(drop_if_damaged: Callable[[str], None]) -> None:
             check(os.path.join(codecache.get_lock_dir(), f"{key}.lock"), [source.removesuffix("cpp") + "so"])
         return probe(self, code)
 
-    if os.name == "posix":
-        cpp_builder.run_compile_cmd, codecache._worker_compile_cpp = run_then_rename, check_then_build
-        cpu_vec_isa.VecISA.check_build = check_then_probe  # type: ignore[method-assign]
+    cpp_builder.run_compile_cmd, codecache._worker_compile_cpp = run_then_rename, check_then_build
+    cpu_vec_isa.VecISA.check_build = check_then_probe  # type: ignore[method-assign]

@@ -66,7 +66,6 @@ def _define_opaque(
         return tuple(map(_not_a_view, result)) if signature.returns_tuple else _not_a_view(result)
 
     def fake(*given: Any) -> Any:
-        _torch.shorten_inductor_log()
         _check_current(name, op, signature)
         return op.fake(signature.complete(given))
 

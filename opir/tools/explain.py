@@ -51,7 +51,7 @@ def sparing_recompiles() -> Iterator[None]:
     Tools take turns, since one would drop the graphs that another is running.
     """
     _torch.import_compiler()
-    with _TURN, _torch.no_recompile_limit(), _torch.forgetting_compiles():
+    with _TURN, _torch.no_recompile_limit(), _torch.forgetting_compiles(), _torch.following_graph_breaks():
         yield
 
 
@@ -61,6 +61,5 @@ def compile_apart(function: Callable[..., Any], backend: Backend, mode: str | No
     def call(*args: Any) -> Any:
         return function(*args)
 
-    _torch.follow_graph_breaks()
     compiled = torch.compile(_torch.with_own_code(call), backend=backend, mode=mode, dynamic=False)
     return lambda *args: _torch.call_compiled(compiled, args, contextlib.nullcontext)
