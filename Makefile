@@ -3,6 +3,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 EXTRA ?=
 PYTEST_ARGS ?=
+SLOW = slow or download
+MARKS ?= not ($(SLOW))
 
 # The tests that meet Dynamo's spellings and each private API in opir/_torch.
 COMPILE_TESTS = tests/ir/test_tracing.py tests/ir/test_gradients.py tests/distributed tests/lowering/test_launches.py \
@@ -10,13 +12,16 @@ COMPILE_TESTS = tests/ir/test_tracing.py tests/ir/test_gradients.py tests/distri
 	tests/faults/test_caches.py::test_damaged_probe_of_the_cpus_instructions \
 	$(addprefix tests/runtime/test_,backend.py decorators.py piecewise.py)
 
-.PHONY: demo test test-oldest test-newest lint
+.PHONY: demo test test-slow test-oldest test-newest lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/opir demo
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n auto --maxprocesses 16 --dist worksteal $(PYTEST_ARGS)
+	$(VENV)/bin/pytest -q -n auto --maxprocesses 16 --dist worksteal -m "$(MARKS)" $(PYTEST_ARGS)
+
+test-slow:
+	$(MAKE) test MARKS="$(SLOW)"
 
 # The oldest supported releases, which the GPU figures are measured on. Installing and the docs do not depend on them.
 test-oldest:

@@ -4,12 +4,13 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opir import Report, ir
+from opir import Report, _torch, ir
 from opir.testing import TestBackend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -97,6 +98,13 @@ class PassesOnly(TestBackend):
 def run_passes(function, passes, *args, dynamic=None, **kwargs):
     backend = PassesOnly(*passes)
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args, **kwargs), backend
+
+
+def without_inductor():
+    """A block, or a decorator, in which the real backend stops after AOTAutograd."""
+    from torch._dynamo.backends.debugging import aot_eager
+
+    return mock.patch.object(_torch, "inductor_compile", lambda graph, inputs, _: aot_eager(graph, inputs))
 
 
 def start_python(code, cwd=ROOT, **environment):

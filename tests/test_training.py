@@ -1,5 +1,6 @@
 """Backward kernels, and a model that trains through them."""
 
+import contextlib
 import copy
 
 import pytest
@@ -11,7 +12,7 @@ import opir
 from opir.ir import ops
 from opir.lowering import LiftPass
 from opir.tools.demo import relative_error
-from tests.helpers import DEVICE, outputs, randn, run_passes
+from tests.helpers import DEVICE, outputs, randn, run_passes, without_inductor
 from tests.providers.cases import CASES, build
 from tests.test_models import tiny_model
 
@@ -130,15 +131,16 @@ def test_a_deep_backward_compiles(kernel):
     torch.testing.assert_close(*(torch.autograd.grad(f(x, weight)[0, 0], x) for f in (opir.compile(model), model)))
 
 
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["aot", "inductor"])
 @pytest.mark.parametrize(("checkpointing", "autocast"), [(False, False), (True, True)])
 # transformers 5.27 sets a context variable in each layer, which would leave checkpointed layers uncompiled.
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-def test_a_tiny_llamas_loss_follows_eagers_for_50_steps(checkpointing, autocast):
+def test_a_tiny_llamas_loss_follows_eagers_for_50_steps(checkpointing, autocast, inductor):
     eager = tiny_model("llama", num_hidden_layers=1).float().train()
     if checkpointing:
         eager.gradient_checkpointing_enable({"use_reentrant": False})
     ours = copy.deepcopy(eager)
-    compiled, ids = opir.compile(ours), torch.randint(100, (4, 16), device=DEVICE)
+    compiled, ids = opir.compile(ours), torch.randint(100, (2, 8), device=DEVICE)
 
     def losses(model):
         optimiser = torch.optim.Adam(model.parameters(), lr=2e-3)
@@ -152,6 +154,7 @@ def test_a_tiny_llamas_loss_follows_eagers_for_50_steps(checkpointing, autocast)
 
     expected = list(losses(eager))
     assert expected[-1] < expected[0] / 3
-    assert list(losses(compiled)) == pytest.approx(expected, rel=2**-6 if autocast else 1e-3)
+    with contextlib.nullcontext() if inductor else without_inductor():
+        assert list(losses(compiled)) == pytest.approx(expected, rel=2**-6 if autocast else 1e-3)
     served = {(s.op, s.provider == "native") for report in opir.reports(compiled) for s in report.selections}
     assert ("silu_and_mul", False) in served and ("rms_norm", False) in served

@@ -31,7 +31,7 @@ def inductor_compile(graph: fx.GraphModule, inputs: Sequence[Any], patches: Mapp
 
 
 def is_bad_generated_file(error: BaseException) -> bool:
-    """Did Inductor's C++ fail to compile, or its Python lack a function? So it goes with files that are cut short."""
+    """Did Inductor's C++ fail to compile, or its Python lack a function? Truncated files do that."""
     from torch._inductor.exc import CppCompileError
 
     return isinstance(error, CppCompileError) or (isinstance(error, AttributeError) and "compile_tasks." in str(error))

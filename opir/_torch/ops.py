@@ -1,6 +1,7 @@
 """Torch ops: their schemas and names, and the graph nodes that call them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,9 +48,18 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     return {a.name: a.default_value for a in formal} | dict(zip((a.name for a in formal), args, strict=False)) | kwargs
 
 
+@functools.lru_cache(1024)
+def written_arguments(op: OpOverload | OpOverloadPacket) -> list[tuple[int, torch.Argument]]:
+    """Those that the op's schema declares as written, or any of the packet's schemas, each with its position."""
+    schemas = [op._schema] if isinstance(op, OpOverload) else op._schemas.values()
+    return [
+        (n, a) for schema in schemas for n, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write
+    ]
+
+
 def written_tensors(op: OpOverload, named: dict[str, Any]) -> list[torch.Tensor]:
     """The arguments that a call writes. The schemas of the batch norms do not declare their running statistics."""
-    declared = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    declared = [argument.name for _, argument in written_arguments(op)]
     names = [*declared, "running_mean", "running_var"] if named.get("training") else declared
     return [given for given in tree_leaves([named.get(name) for name in names]) if isinstance(given, torch.Tensor)]
 
@@ -58,10 +68,6 @@ def draws_random_numbers(op: OpOverload, named: dict[str, Any]) -> bool:
     """Attention and dropout have the tag even where their arguments turn the randomness off."""
     switches = (named.get(name, True) for name in ("dropout_p", "dropout", "train", "training"))
     return torch.Tag.nondeterministic_seeded in op.tags and all(switch is None or switch for switch in switches)
-
-
-def schemas_of(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
-    return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
 
 
 def aten_parameters(name: str, required: Any) -> dict[str, Any] | None:

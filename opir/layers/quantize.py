@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from opir.errors import ArgumentError, OpirError
 from opir.ir import ops
-from opir.ir.ops.linear import has_fp8
+from opir.ir.dtypes import has_fp8
 from opir.layers import lora, survey
 from opir.layers.fp8 import Fp8Linear, check_saved
 

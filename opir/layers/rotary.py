@@ -12,7 +12,7 @@ from opir import _torch
 from opir.dispatch.arguments import Args
 from opir.errors import ArgumentError
 from opir.ir import ops
-from opir.ir.ops._common import FLOATS
+from opir.ir.dtypes import ALL_FLOATS
 from opir.layers.rope_parameters import Settings, parse
 
 
@@ -40,7 +40,7 @@ class RotaryEmbedding(_torch.ModuleThatSeesConversions):
         self.head_size, self.rotary_dim, self.base = head_size, 2 * self._settings.rope.pairs, self._settings.rope.base
         self.max_position_embeddings, self.is_neox_style = max_position_embeddings, is_neox_style
         self.dtype = dtype or torch.get_default_dtype()
-        if self.dtype not in FLOATS:
+        if self.dtype not in ALL_FLOATS:
             raise ArgumentError(f"The rotary table's dtype is {self.dtype}. Pass float16, bfloat16 or float32.")
         # A shared layer may be made under inference mode and later be used with gradients.
         with torch.inference_mode(False):

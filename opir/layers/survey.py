@@ -4,18 +4,17 @@ import collections
 import inspect
 from collections.abc import Iterable, Mapping
 
-import torch
 from torch import nn
 
 from opir import _torch
 from opir.errors import ArgumentError, UnknownNameError, choices
+from opir.ir.dtypes import FLOATS
 from opir.layers import lora, weight_reads
 
 USUAL_SKIP = ("lm_head",)
 SKIPPED = "named in skip"
 READ = "a module that holds it may read its weight directly"
 EXTRA = "it holds more than a weight and a bias"
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def layers(model: nn.Module, skip: Iterable[str]) -> tuple[list[list[str]], dict[str, str]]:
@@ -60,7 +59,7 @@ def _against(layer: nn.Linear, holders: list[nn.Module], owners: Mapping[int, in
         return f"it is a {type(layer).__name__}, which may do more than nn.Linear"
     if _torch.has_hooks(layer) or "forward" in vars(layer):
         return "it has hooks, which would be lost"
-    if type(layer.weight) is not nn.Parameter or layer.weight.dtype not in _DTYPES:
+    if type(layer.weight) is not nn.Parameter or layer.weight.dtype not in FLOATS:
         return "its weight is not a plain parameter in float16, bfloat16 or float32"
     if layer.weight.is_meta and any(_torch.has_hooks(holder) or "_hf_hook" in vars(holder) for holder in holders):
         return "its weight is offloaded, and a hook may load it"

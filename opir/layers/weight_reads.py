@@ -109,10 +109,9 @@ class _Search:
             self.method(value, "__call__")
 
     def scan(self, function: types.FunctionType, owner: Any) -> None:
-        code, cells = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
-                cells[name] = cell.cell_contents
+        code = function.__code__
+        closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        cells = {name: cell.cell_contents for name, cell in closure if _torch.is_filled(cell)}
         endings, listed, chains = set[tuple[tuple[str, ...], _Reach]](), set[nn.Module](), _chains(code)
         words = {word for chain in chains for word in (chain.root, *chain.names)}
         for chain in chains:

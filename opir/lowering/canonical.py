@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from opir import _torch
+from opir.ir.dtypes import FLOATS, HALVES
 from opir.lowering.effects import function_name, is_unknown, signature_of
 from opir.lowering.nodes import Call, number, tensor, value
 
@@ -165,8 +166,7 @@ class Match:
         return node
 
 
-HALVES = (torch.float16, torch.bfloat16)
-LIFTED_DTYPES = (*HALVES, torch.float32)
+LIFTED_DTYPES = FLOATS
 
 
 def dtype(node: Any) -> torch.dtype | None:

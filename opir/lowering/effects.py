@@ -104,7 +104,7 @@ def written(node: Node) -> set[int]:
     if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
         return storages(
             node.args[place] if place < len(node.args) else node.kwargs.get(argument.name)
-            for place, argument in _written_arguments(target)
+            for place, argument in _torch.written_arguments(target)
             if not (argument.kwarg_only and place < len(node.args))
         )
     if name is None or name in _KEEPS_STATISTICS or _option(node, "max_norm") is not None:
@@ -112,12 +112,6 @@ def written(node: Node) -> set[int]:
     if (_WRITES_FIRST.fullmatch(name) and target not in (operator.and_, operator.or_)) or _option(node, "inplace"):
         return storages(node.args[:1] or node.all_input_nodes)
     return storages([node.kwargs["out"]]) if "out" in node.kwargs else set()
-
-
-@functools.lru_cache(_TARGETS_KEPT)
-def _written_arguments(op: Any) -> list[tuple[int, Any]]:
-    numbered = (pair for schema in _torch.schemas_of(op) for pair in enumerate(schema.arguments))
-    return [(place, argument) for place, argument in numbered if argument.alias_info and argument.alias_info.is_write]
 
 
 def _option(node: Node, name: str) -> Any:

@@ -43,12 +43,19 @@ def subgraphs(node: Node) -> list[Graph]:
     return [module.graph for module in held if isinstance(module, GraphModule)]
 
 
-@attrs.frozen
-class _Identity:
-    """Equal only for one object, which it keeps alive so that no other gets its address."""
+class Identity:
+    """A key that equals another only for the very same object, which it keeps alive."""
 
-    address: int
-    held: Any = attrs.field(eq=False)
+    __slots__ = ("item",)
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.item is self.item
 
 
 def described(args: Any) -> Any:
@@ -78,7 +85,7 @@ def described(args: Any) -> Any:
             memory = memories.setdefault(_torch.storage_id(arg), len(memories))
             layout = key((arg.shape, arg.stride(), arg.storage_offset(), _torch.known_values(arg)))
             return Tensor, memory, layout, arg.dtype, arg.device, arg.requires_grad, arg.is_conj(), arg.is_neg()
-        return _Identity(id(arg), arg)
+        return Identity(arg)
 
     return key(args)
 

@@ -28,7 +28,7 @@ _DAMAGE = (OSError, ImportError, SyntaxError, EOFError, pickle.UnpicklingError, 
 
 def compile_in(folder: Path | None, compile: Callable[[], T]) -> T:
     """Run `compile` with the caches in `folder`; in PyTorch's usual one if None. If they fail, run it without them."""
-    _torch.protect_cpp_builds(_drop_if_cut_short)
+    _torch.protect_cpp_builds(_drop_if_truncated)
     if folder is None:
         _mend_triton_cache(_torch.triton_cache_folder())
     try:
@@ -112,7 +112,7 @@ def _note_sizes(folder: Path) -> None:
 
 @functools.cache
 def _drop_damaged(folder: Path) -> None:
-    """A file that is cut short may still load, so sizes are held against those that the last compile noted."""
+    """A truncated file may still load, so sizes are held against those that the last compile noted."""
     try:
         noted = {name: int(size) for name, size in json.loads((folder / _SIZES).read_bytes()).items()}
     except (OSError, ValueError, TypeError, AttributeError):
@@ -128,7 +128,7 @@ def _drop_damaged(folder: Path) -> None:
                 (folder / name).unlink(missing_ok=True)
     if damaged:
         warnings.warn(
-            f"The compile cache in {folder} is damaged: {len(damaged)} files, such as {damaged[0]}, are cut short or "
+            f"The compile cache in {folder} is damaged: {len(damaged)} files, such as {damaged[0]}, are truncated or "
             "missing. They will be built again.",
             stacklevel=2,
         )
@@ -139,10 +139,10 @@ def _mend_triton_cache(folder: Path) -> None:
     """Triton's driver and launchers are libraries too, and it builds again any that is missing."""
     for library in (*folder.glob("*/*.so"), *folder.glob("[0-9]/*/*.so")):
         with contextlib.suppress(OSError):
-            _drop_if_cut_short(str(library))
+            _drop_if_truncated(str(library))
 
 
-def _drop_if_cut_short(name: str) -> None:
+def _drop_if_truncated(name: str) -> None:
     """Loading such a library would kill the process. An ELF file ends in a table whose place its header gives."""
     path = Path(name)
     if path.suffix not in (".so", ".o") or sys.platform != "linux" or not path.exists():
@@ -151,4 +151,4 @@ def _drop_if_cut_short(name: str) -> None:
         magic, table, entry_size, entries = _ELF_HEADER.unpack(stream.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size))
     if magic != b"\x7fELF" or path.stat().st_size < table + entry_size * entries:
         path.unlink()
-        warnings.warn(f"The compile cache is damaged: {path} is cut short. It will be built again.", stacklevel=2)
+        warnings.warn(f"The compile cache is damaged: {path} is truncated. It will be built again.", stacklevel=2)

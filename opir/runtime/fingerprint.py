@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from opir import _torch
 from opir.dispatch.state import STATE
 from opir.ir import Op, registry
+from opir.lowering.nodes import Identity
 
 _EXACT = frozenset({bool, int, str, bytes, range, types.NoneType, types.CodeType, torch.dtype, torch.device})
 """Two values of one of these types are interchangeable if `==` holds. That is not so for floats, or for tuples."""
@@ -66,7 +67,7 @@ def fingerprint(*roots: Any, counts: Callable[[str, Any], bool] | None = None, t
             pending += item
         elif kind is tuple:
             values += kind, (type(item[0]), item)
-        elif kind is _Same:
+        elif kind is Identity:
             values += kind, item
         elif kind is list and not tables and len(item) > _SHORT and _ends_in_numbers(item):
             continue
@@ -126,28 +127,13 @@ def contents(array: Any) -> tuple[Any, ...]:
     return array.dtype, array.shape, repr(array.tolist())  # as text, 0.0 is not -0.0 and NaN equals itself
 
 
-class _Same:
-    """Equal to another only for the very same object, which it keeps alive."""
-
-    __slots__ = ("item",)
-
-    def __init__(self, item: Any) -> None:
-        self.item = item
-
-    def __hash__(self) -> int:
-        return id(self.item)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.item is self.item
-
-
 @functools.lru_cache(maxsize=4096)
 def _reader(kind: type) -> tuple[Parts, bool, frozenset[str] | None]:
     """How to take an instance apart, whether it is an array, and the names to skip if its attributes count too."""
     if issubclass(kind, nn.Module):
         return _module_parts, False, _BOOKKEEPING
     if issubclass(kind, _BY_IDENTITY) or (_torch.is_internal(kind) and not issubclass(kind, Tensor | tuple | dict)):
-        return lambda item: (_Same(item),), False, None
+        return lambda item: (Identity(item),), False, None
     wrapped = next((name for name in ("__wrapped__", "_wrapped") if hasattr(kind, name)), None)
     if kind.__module__.startswith("opir.") and wrapped:
         # It stands in for a function, and the rest is its caches.
@@ -200,31 +186,35 @@ def _function_parts(function: types.FunctionType) -> Sequence[Any]:
     parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__, function.__closure__]
     for found in (scope[name] for name in _torch.globals_in(function.__code__) if name in scope):
         near = isinstance(found, _HOLDERS) or getattr(found, "__module__", "builtins") in (home, "builtins")
-        parts.append(found if near else _Same(found))
+        parts.append(found if near else Identity(found))
     return *parts, function.__dict__
 
 
 def _builtin_parts(function: types.BuiltinFunctionType) -> Sequence[Any]:
     """A bound one, such as `tensor.add`, is a new object at each mention."""
     owner = function.__self__
-    return (_Same(function),) if isinstance(owner, types.ModuleType | None) else (owner, function.__qualname__)
+    return (Identity(function),) if isinstance(owner, types.ModuleType | None) else (owner, function.__qualname__)
 
 
 def _pickled_parts(item: Any) -> Sequence[Any]:
     """What a copy would be made from: the items of a deque, the bounds of a slice, the function of a partial."""
     try:
         reduce = copyreg.dispatch_table.get(type(item))
-        recipe = reduce(item) if reduce else item.__reduce_ex__(4)
+        reduced = reduce(item) if reduce else item.__reduce_ex__(4)
     except Exception:  # each type has its own way to refuse
-        recipe = ""
-    if isinstance(recipe, str):
-        return (_Same(item),)
-    maker, *state = recipe
-    return _Same(maker) if inspect.isfunction(maker) else maker, *state[:2], *(list(more or ()) for more in state[2:4])
+        reduced = ""
+    if isinstance(reduced, str):
+        return (Identity(item),)
+    maker, *state = reduced
+    return (
+        Identity(maker) if inspect.isfunction(maker) else maker,
+        *state[:2],
+        *(list(more or ()) for more in state[2:4]),
+    )
 
 
 _NATIVE_PARTS: dict[type, Parts] = {
-    object: lambda item: (_Same(item),) if type(item) is object else (),
+    object: lambda item: (Identity(item),) if type(item) is object else (),
     tuple: lambda items: [*tuple.__iter__(items)],
     list: lambda items: (tuple(items if type(items) is list else list.copy(items)),),
     set: tuple,
@@ -235,7 +225,7 @@ _NATIVE_PARTS: dict[type, Parts] = {
     types.FunctionType: _function_parts,
     types.MethodType: lambda method: (method.__self__, method.__func__),
     types.BuiltinFunctionType: _builtin_parts,
-    contextvars.ContextVar: lambda variable: (_Same(variable), variable.get(_Same(variable))),
+    contextvars.ContextVar: lambda variable: (Identity(variable), variable.get(Identity(variable))),
     weakref.ref: lambda reference: (reference(),),
     types.CellType: lambda cell: (cell.cell_contents,) if _torch.is_filled(cell) else (),
 }

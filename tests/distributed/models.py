@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import (
 import opir
 from opir.lowering import LiftPass, LoweringPass
 from tests.distributed.ops import S0, S1, P, R, check, place, whole
-from tests.helpers import PassesOnly
+from tests.helpers import PassesOnly, without_inductor
 
 WIDTH = 16
 
@@ -95,6 +95,7 @@ def case_a_graph_takes_the_pending_result_of_a_collective(mesh):
     assert lifted(backend) == ["rms_norm"]
 
 
+@without_inductor()
 def case_sequence_parallel(mesh):
     alone, backend = Block(), opir.Backend()
     plan = {
@@ -115,6 +116,7 @@ def case_sequence_parallel(mesh):
     assert lifted(backend) == ["fused_add_rms_norm", "rms_norm", "silu_and_mul"]
 
 
+@without_inductor()
 def case_fully_sharded(mesh):
     alone, backend = nn.Sequential(Block(), Block()), opir.Backend()
     model = copy.deepcopy(alone)

@@ -150,7 +150,7 @@ def test_damaged_probe_of_the_cpus_instructions(tmp_path, monkeypatch):
     assert probe()
     (library,) = tmp_path.glob("*/*.so")
     os.truncate(library, 100)
-    with pytest.warns(UserWarning, match="is cut short"):
+    with pytest.warns(UserWarning, match="is truncated"):
         assert probe()
 
 

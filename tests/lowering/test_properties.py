@@ -3,19 +3,17 @@
 import collections
 import functools
 import warnings
-from unittest import mock
 
 import attrs
 import hypothesis
 import pytest
 import torch
-from torch._dynamo.backends.debugging import aot_eager
 from torch.autograd import forward_ad
 
 import opir
 from opir import _torch
 from opir.tools.explain import Explainer
-from tests.helpers import DEVICE, assert_identical
+from tests.helpers import DEVICE, assert_identical, without_inductor
 from tests.lowering import hidden
 from tests.lowering.programs import BLOCKS, DECODE, PREFILL, SPLITS, programs
 
@@ -169,7 +167,7 @@ def test_nor_does_the_split(for_all, without_onednn):
         return opir.Backend(opir.CompilationConfig(splitting_ops=[hidden.peek, hidden.disturb, hidden.keep]))
 
     # AOTAutograd defers each piece's writes to its inputs, as it does under Inductor.
-    with mock.patch.object(_torch, "inductor_compile", lambda graph, inputs, _: aot_eager(graph, inputs)):
+    with without_inductor():
         check, before = like_eager(backend, "eager"), opir.compilation_counter.num_piecewise_graphs_seen
         for block in (BLOCKS[4], BLOCKS[7], SPLITS[1], DECODE):
             found = programs(block, ["inference"], unknown=0.2)
@@ -186,6 +184,7 @@ def test_nor_do_the_passes_after_functionalisation(for_all, rewrites):
     assert rewrites.keys() >= {"merge_equal_splits", "forward_written_region", "lift_attention"}
 
 
+@pytest.mark.slow
 def test_nor_does_the_whole_backend(for_all, rewrites):
     with _torch.no_graph_caches():
         for_all(programs(SPLITS[2], ["inference"]), like_eager(opir.Backend, "inductor"), examples=4)

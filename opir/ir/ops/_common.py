@@ -5,9 +5,8 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError
+from opir.ir.dtypes import ALL_FLOATS
 from opir.ir.op import Op
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def widen(x: Tensor) -> Tensor:
@@ -28,7 +27,7 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def check_rows(op: str, name: str, x: Tensor) -> None:
-    if x.dtype not in FLOATS:
+    if x.dtype not in ALL_FLOATS:
         raise ArgumentError(f"{op}: {name} is {x.dtype}. Cast it to float16, bfloat16 or float32.")
     if x.dim() == 0:
         raise ArgumentError(f"{op}: {name} has no dimensions. Pass rows, of shape (..., width).")

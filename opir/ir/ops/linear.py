@@ -11,9 +11,9 @@ from torch import Tensor
 from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir import formats
+from opir.ir.dtypes import ALL_FLOATS, has_fp8
 from opir.ir.op import register_op
 from opir.ir.ops._common import (
-    FLOATS,
     aligned,
     allow_for_cancellation,
     check_alike,
@@ -79,11 +79,6 @@ def scaled_linear(
     return (scaled if bias is None else scaled + bias).to(dtype).view(*x.shape[:-1], outputs)
 
 
-def has_fp8(device: torch.device) -> bool:
-    """Is it a GPU that multiplies fp8 numbers?"""
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
-
-
 def _suits_tensor_cores(rows: Tensor, weight: Tensor) -> bool:
     if not has_fp8(rows.device) or _torch.certainly(rows.numel() == 0) or not weight.is_contiguous():
         return False
@@ -133,7 +128,7 @@ def _(
     op = "scaled_linear"
     check_one_device(op, x=x, x_scale=x_scale, weight=weight, weight_scale=weight_scale, bias=bias)
     _check_shapes(op, x, weight, bias)
-    if dtype not in FLOATS or (bias is not None and bias.dtype != dtype):
+    if dtype not in ALL_FLOATS or (bias is not None and bias.dtype != dtype):
         raise ArgumentError(f"{op}: dtype is {dtype}. Pass float16, bfloat16 or float32, and any bias in that dtype.")
     for name, rows, scale in (("x", x, x_scale), ("weight", weight, weight_scale)):
         if rows.dtype != FP8:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from opir.dispatch.impl import Reject
 from opir.errors import ArgumentError
+from opir.ir.dtypes import ALL_FLOATS
 from opir.ir.op import register_op
 from opir.ir.operands import CallStage, Rows
-from opir.ir.ops._common import FLOATS, check_one_device, check_rows, empty, widen
+from opir.ir.ops._common import check_one_device, check_rows, empty, widen
 from opir.ir.roles import Kind, Rowwise
 
 FP8 = torch.float8_e4m3fn
@@ -93,7 +94,7 @@ def _check_quant(op: str, x: Tensor, dtype: torch.dtype, **numbers: Tensor | Non
     if dtype not in LARGEST:
         raise ArgumentError(f"{op}: dtype is {dtype}. Pass torch.float8_e4m3fn or torch.int8.")
     for name, number in numbers.items():
-        if number is not None and (number.numel() != 1 or number.dtype not in FLOATS):
+        if number is not None and (number.numel() != 1 or number.dtype not in ALL_FLOATS):
             raise ArgumentError(
                 f"{op}: {name} is {number.dtype} of shape {tuple(number.shape)}. Pass a float32 tensor of one element."
             )

@@ -13,8 +13,9 @@ from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.ir import Reject, ops
+from opir.ir.dtypes import HALVES
 from opir.ir.ops.attention import fused_kernels_take, takes_grouped_heads
-from opir.lowering.canonical import HALVES, canonical, dtype
+from opir.lowering.canonical import canonical, dtype
 from opir.lowering.effects import Effects, function_name
 from opir.lowering.lift import masks
 from opir.lowering.lift.patterns import obstacle

@@ -12,11 +12,8 @@ from opir.ir import Op, Reject
 from opir.providers.skeletons.provider import gpu_availability
 
 DEVICE_TYPE = "cuda"
-
-
-def has_gpu() -> Verdict:
-    """Asked before a library is imported, which takes seconds."""
-    return gpu_availability()
+has_gpu = gpu_availability
+"""Asked before a library is imported, which takes seconds."""
 
 
 def imports(module: str, package: str) -> Verdict:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from opir.dispatch.impl import Verdict
 from opir.ir import Reject, ops
+from opir.ir.dtypes import FLOATS, HALVES
 from opir.providers.adapters import _common as needs
-from opir.providers.skeletons.flow import FLOATS, HALVES
 
 _HEAD_SIZES = (64, 128, 256, 512)
 _NORM_ALIGNMENT = 128

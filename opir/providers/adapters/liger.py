@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opir.dispatch.impl import Verdict
 from opir.ir import Reject, ops
+from opir.ir.dtypes import FLOATS
 from opir.providers.adapters import _common as needs
-from opir.providers.skeletons.flow import FLOATS
 
 _MAX_WIDTH = 65536
 _MODULES = ("rms_norm", "fused_add_rms_norm", "swiglu", "geglu")

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from opir.dispatch.impl import Verdict
 from opir.ir import Reject, ops
+from opir.ir.dtypes import FLOATS
 from opir.providers.adapters import _common as needs
-from opir.providers.skeletons.flow import FLOATS
 
 _KERNELS = ("rms_norm", "fused_add_rms_norm", "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "rotary_embedding")
 _EXTENSIONS = ("vllm._C_stable_libtorch", "vllm._C")

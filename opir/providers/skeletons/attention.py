@@ -14,8 +14,9 @@ import torch
 from opir.dispatch.arguments import Args
 from opir.dispatch.impl import Runner
 from opir.ir import Attention, Op
+from opir.ir.dtypes import FLOATS, HALVES
 from opir.ir.operands import VECTOR, CallStage, Decline, Memory, Rows, in_memory
-from opir.providers.skeletons.flow import FLOATS, HALVES, Accumulator, Flow
+from opir.providers.skeletons.flow import Accumulator, Flow
 from opir.providers.skeletons.plan import KernelArguments, Part
 from opir.providers.skeletons.provider import RowKernels
 

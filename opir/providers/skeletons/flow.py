@@ -10,10 +10,9 @@ from torch import Tensor
 
 from opir.dispatch.arguments import Args, tensors_in
 from opir.ir import Op, Reject
+from opir.ir.dtypes import FLOATS
 from opir.ir.operands import Decline, Memory, Rows, Shape, Value
 
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (*HALVES, torch.float32)
 _INTEGERS = (torch.bool, torch.int8, torch.int32, torch.int64)
 
 

@@ -15,10 +15,10 @@ import torch
 from opir.dispatch.arguments import Args
 from opir.dispatch.impl import Runner
 from opir.ir import Op, Product
+from opir.ir.dtypes import HALVES, has_fp8
 from opir.ir.formats import Format
 from opir.ir.operands import CallStage, Decline, Memory, Rows, Value, by_kind, in_memory
-from opir.ir.ops.linear import has_fp8
-from opir.providers.skeletons.flow import HALVES, Accumulator, Flow, Step
+from opir.providers.skeletons.flow import Accumulator, Flow, Step
 from opir.providers.skeletons.plan import KernelArguments, Part, connected
 from opir.providers.skeletons.provider import RowKernels, architecture
 

@@ -28,7 +28,7 @@ def address(tensor: Tensor) -> int:
 
 
 class Pool:
-    """It is freed with the last runner that uses it."""
+    """The memory pool in which a device's CUDA graphs are captured. It lives as long as a runner uses it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
