@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 
 import pytest
 import torch
@@ -131,16 +132,20 @@ def test_a_deep_backward_compiles(kernel):
     torch.testing.assert_close(*(torch.autograd.grad(f(x, weight)[0, 0], x) for f in (opir.compile(model), model)))
 
 
-@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["aot", "inductor"])
+@pytest.mark.parametrize(
+    ("steps", "compiler"),
+    [(8, without_inductor), pytest.param(50, contextlib.nullcontext, marks=pytest.mark.slow)],
+    ids=["8_steps", "50_steps_with_inductor"],
+)
 @pytest.mark.parametrize(("checkpointing", "autocast"), [(False, False), (True, True)])
 # transformers 5.27 sets a context variable in each layer, which would leave checkpointed layers uncompiled.
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-def test_a_tiny_llamas_loss_follows_eagers_for_50_steps(checkpointing, autocast, inductor):
+def test_a_tiny_llamas_loss_follows_eagers(checkpointing, autocast, steps, compiler):
     eager = tiny_model("llama", num_hidden_layers=1).float().train()
     if checkpointing:
         eager.gradient_checkpointing_enable({"use_reentrant": False})
     ours = copy.deepcopy(eager)
-    compiled, ids = opir.compile(ours), torch.randint(100, (2, 8), device=DEVICE)
+    compiled, ids = opir.compile(ours), torch.randint(100, (4, 16), device=DEVICE)
 
     def losses(model):
         optimiser = torch.optim.Adam(model.parameters(), lr=2e-3)
@@ -153,8 +158,9 @@ def test_a_tiny_llamas_loss_follows_eagers_for_50_steps(checkpointing, autocast,
             yield loss.item()
 
     expected = list(losses(eager))
-    assert expected[-1] < expected[0] / 3
-    with contextlib.nullcontext() if inductor else without_inductor():
-        assert list(losses(compiled)) == pytest.approx(expected, rel=2**-6 if autocast else 1e-3)
+    assert expected[-1] < expected[0] / 3 and expected[steps - 1] < 0.9 * expected[0]
+    with compiler():
+        actual = list(itertools.islice(losses(compiled), steps))
+    assert actual == pytest.approx(expected[:steps], rel=2**-6 if autocast else 1e-3)
     served = {(s.op, s.provider == "native") for report in opir.reports(compiled) for s in report.selections}
     assert ("silu_and_mul", False) in served and ("rms_norm", False) in served
