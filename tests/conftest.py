@@ -11,6 +11,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # The graphs here are small, and a pool of compilers for each test worker costs more than it saves.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Otherwise each process that compiles starts several more, which import PyTorch to try the CPU's vector instructions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.pop("OPIR_PRIORITY", None)
 
 from opir import _torch, ir

@@ -15,6 +15,7 @@ def with_marks(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.download] * downloads(page))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(map(with_marks, PAGES)))
 def test_the_code_on_each_page_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)

@@ -16,6 +16,7 @@ def files_in(package):
     return {path.relative_to(package) for path in package.rglob("*.*") if "__pycache__" not in path.parts}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 @pytest.mark.skipif(tuple(map(int, version("setuptools").split(".")[:2])) < (70, 1), reason="needs setuptools 70.1")
 def test_installed_from_a_git_url_it_has_every_file_and_runs_the_demo(tmp_path):

@@ -24,8 +24,7 @@ class Jobs:
     """Each job is a new process, forked from one that has only imported PyTorch."""
 
     def __init__(self, cwd=ROOT, **environment):
-        # Trying the CPU's vector instructions would take each process longer than the rest of its work.
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "TORCHINDUCTOR_VEC_ISA_OK": "1"} | environment
+        environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
         command, pipe = [sys.executable, "-m", "tests.faults.jobs"], subprocess.PIPE
         self.process = subprocess.Popen(command, cwd=cwd, env=environment, text=True, stdin=pipe, stdout=pipe)
 
