@@ -1,10 +1,11 @@
 """Dynamo: its guards, its compiled code and its settings."""
 
+import contextlib
 import functools
 import itertools
 import time
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import fx
 from torch.fx import Node
@@ -22,7 +22,15 @@ LIFTING_FINISHED = "opir_lifting_finished"
 _MAX_SWEEPS = 50
 _MAX_GROWTH, _SPARE_NODES = 4, 1000
 
-Rule = Callable[[Node], Replace | Reject | Iterator[Replace | Reject] | None]
+
+class Named(NamedTuple):
+    """An answer of a rule that stands for many, with the name under which the report lists it."""
+
+    name: str
+    answer: Replace | Reject
+
+
+Rule = Callable[[Node], Replace | Reject | Iterator[Replace | Reject | Named] | None]
 """Looks at one node. None is "not mine"; a `Reject` is a near miss, for the report.
 
 A rule may also yield several answers, best first. The first change that is safe is made.
@@ -101,20 +109,20 @@ def _sweep(
                 if (verdict := rule(node)) is None:
                     continue
                 passed.discard(node)
-                applied, reasons = _first_safe(verdict, editor, node)
+                name, applied, reasons = _first_safe(rule.__name__, verdict, editor, node)
             except (OpirError, IndexError, RuntimeError):
                 # The shapes that the rule saw need not fit together.
                 if not editor.effects.reshaped:
                     raise
-                applied, reasons = None, [RESHAPED]
-            notes = [Note(rule.__name__, reason, source_line(node)) for reason in reasons]
+                name, applied, reasons = rule.__name__, None, [(rule.__name__, RESHAPED)]
+            notes = [Note(*reason, source_line(node)) for reason in reasons]
             if applied is None:
-                if reasons:
-                    node.meta[MISSED] = reasons[0]
+                if notes:
+                    node.meta[MISSED] = notes[0].detail
                 missed += notes
                 continue
             report.near_misses += notes
-            report.record(Note(rule.__name__, applied.summary, source_line(node)))
+            report.record(Note(name, applied.summary, source_line(node)))
             erased.update(applied.erased)
             if report.at_limit or len(editor.graph.nodes) > most_nodes:
                 return []
@@ -122,12 +130,15 @@ def _sweep(
     return missed
 
 
-def _first_safe(verdict: Any, editor: Editor, node: Node) -> tuple[Applied | None, list[str]]:
-    """The change that was made, and why those before it were not."""
-    reasons: list[str] = []
+def _first_safe(
+    rule: str, verdict: Any, editor: Editor, node: Node
+) -> tuple[str, Applied | None, list[tuple[str, str]]]:
+    """The change that was made, and why those before it were not, each with its name."""
+    reasons: list[tuple[str, str]] = []
     for option in verdict if isinstance(verdict, Iterator) else [verdict]:
-        outcome = option if isinstance(option, Reject) else editor.apply(option, node)
+        name, answer = option if isinstance(option, Named) else (rule, option)
+        outcome = answer if isinstance(answer, Reject) else editor.apply(answer, node)
         if not isinstance(outcome, Reject):
-            return outcome, reasons
-        reasons += [outcome.reason] * (outcome.reason not in reasons)
-    return None, reasons
+            return name, outcome, reasons
+        reasons += [(name, outcome.reason)] * ((name, outcome.reason) not in reasons)
+    return rule, None, reasons

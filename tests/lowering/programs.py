@@ -34,6 +34,11 @@ PARTS = {
         "$a = {x} + {y}; ops.rms_norm($a, w, 0.01)",
         "$a = {x} + {y}; F.rms_norm($a, (64,), None, 0.01)",
     ],
+    "layer_norm": [
+        "$a = {x}<| + {y}>; $b = $a<|.view(1, -1, 64)>; F.layer_norm($b, (64,), <w|None>, <w|None>).view(-1, 64)",
+        "$a = {x}.float(); $b = F.layer_norm($a, (64,), eps=0.01); $b.to(dtype)",
+    ],
+    "ungated": ["F.<gelu|relu|silu>({x})", "$a = {x}.relu(); $a * $a"],
     "gated": [
         "ops.<silu|gelu>_and_mul<|.inplace>({x}, {y})",
         "$a = F.gelu({x}, approximate=approximate); $a * {y}",
@@ -43,8 +48,10 @@ PARTS = {
         "F.linear({x}, <m1|m2><|, w>)",
         "$a = m1.<t()|T>; {x} @ $a",
         "ops.linear({x}, m2)",
+        "<{x} @ m1|torch.addmm(w, {x}, m2)>",
     ],
     "view": [
+        "F.dropout({x}, 0.5, training=False)",
         "{x}.<view(-1, 64)|reshape(-1, 64)|contiguous()|to(dtype)|detach()|clone()|flip(-1)>",
         "$a = {x}<[columns]|.squeeze(0)|[None].squeeze()|.unflatten(-1, shape)|.to(dtype, copy=flag)>;"
         "$a.reshape(-1, 64)",
@@ -105,6 +112,8 @@ BLOCKS = [
     *SPLITS,
     PREFILL,
     DECODE,
+    "$a = {x} + {y}; $b = @layer_norm($a); $c = @linear($b); $d = @view($c); $e = @ungated($d); $e + $a",
+    "$a = @layer_norm; $b = $a @ m1; $c = F.gelu($b.view(1, -1, 64)); $d = @linear($c[0]); $d + {y}",
 ]
 # `{t}` is a tensor that the lines nearby use. Whatever a hazard names `$r` or `$s` is returned.
 HAZARDS = [

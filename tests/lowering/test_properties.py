@@ -152,14 +152,15 @@ def test_the_passes_change_nothing_that_a_caller_can_see(for_all, rewrites, with
         for_all(programs(block, ["inference"] * 8 + ["training"] * 3 + ["forward AD", "vmap"]), check, examples=8)
     assert len(rewrites) >= 19
     assert rewrites.keys() >= {"forward_write", "drop_idle_views", "lift_written_norm", "lift_rotary", "fuse_epilogue"}
-    assert rewrites.keys() >= {"advance_counters", "join_linears", "join_cache_writes"}
+    assert rewrites.keys() >= {"advance_counters", "join_products", "join_cache_writes", "join_before_reduction"}
+    assert rewrites.keys() >= {"lift_layer_norm", "lift_matmul", "lift_gelu"}
 
 
 def test_nor_do_they_move_work_across_an_op_with_hidden_state(for_all, rewrites, without_onednn):
     check = like_eager(Explainer, "eager", exactly=DEVICE == "cpu")
     for block in BLOCKS:
         for_all(programs(block, ["inference"] * 7 + ["training"], unknown=0.2), check, examples=6)
-    assert rewrites.keys() >= {"lift_written_norm", "lift_rotary", "lift_linear", "join_linears"}
+    assert rewrites.keys() >= {"lift_written_norm", "lift_rotary", "lift_linear", "join_products"}
 
 
 def test_nor_does_the_split(for_all, without_onednn):
@@ -188,4 +189,4 @@ def test_nor_do_the_passes_after_functionalisation(for_all, rewrites):
 def test_nor_does_the_whole_backend(for_all, rewrites):
     with _torch.no_graph_caches():
         for_all(programs(SPLITS[2], ["inference"]), like_eager(opir.Backend, "inductor"), examples=4)
-    assert rewrites.keys() >= {"merge_equal_splits", "lift_gated_activation"}
+    assert rewrites.keys() >= {"merge_equal_splits", "lift_silu_and_mul"}

@@ -7,7 +7,7 @@ from torch import fx
 from torch.fx import Node
 
 from opir.dispatch import plugins
-from opir.ir import Op, Reject
+from opir.ir import Op
 from opir.lowering.edit import Editor
 from opir.lowering.lift.attention import attention_rules, drop_repeated_heads
 from opir.lowering.lift.norm import lift_builtin_norm, lift_written_norm
@@ -16,12 +16,12 @@ from opir.lowering.lift.rotary import lift_rotary
 from opir.lowering.lift.tables import share_tables
 from opir.lowering.match import Aligner
 from opir.lowering.report import Report
-from opir.lowering.rewrite import LIFTING_FINISHED, Replace, RewritePass, rewrite
+from opir.lowering.rewrite import LIFTING_FINISHED, Named, RewritePass, rewrite
 from opir.lowering.selection import PrioritySource
 from opir.lowering.views import read_sizes_from_inputs
 
 
-def lift_pattern(node: Node) -> Iterator[Replace | Reject] | None:
+def lift_pattern(node: Node) -> Iterator[Named] | None:
     """Lifts any op that has a pattern. `LiftPass` runs it backwards, so that it meets the largest pattern first."""
     return Patterns(lambda pattern, _: pattern.where != "in_launch").lift_pattern(node)
 

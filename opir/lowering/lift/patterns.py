@@ -17,7 +17,7 @@ from opir.ir.patterns import Outline, Pattern, Trace
 from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
 from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, steps_of, term, through_casts
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
-from opir.lowering.rewrite import Replace
+from opir.lowering.rewrite import Named, Replace
 
 
 @attrs.frozen
@@ -80,17 +80,17 @@ class Patterns:
             if wanted(shape.pattern, shape.kinds):
                 self._by_kind[shape.root.kind].append(shape)
 
-    def lift_pattern(self, node: Node) -> Iterator[Replace | Reject] | None:
+    def lift_pattern(self, node: Node) -> Iterator[Named] | None:
         """Every way to lift `node`, largest first. Where there is none, the nearest miss."""
         return self._answers(node) if self._candidates(node) else None
 
-    def _answers(self, node: Node) -> Iterator[Replace | Reject]:
-        misses: list[tuple[int, str]] = []
+    def _answers(self, node: Node) -> Iterator[Named]:
+        misses: list[tuple[int, Named]] = []
         for lift in self.lifts(node, misses):
             misses.clear()
-            yield lift.replace()
+            yield Named(f"lift_{lift.call.op.name}", lift.replace())
         if misses:
-            yield Reject(max(misses, key=lambda miss: miss[0])[1])
+            yield max(misses, key=lambda miss: miss[0])[1]
 
     def _candidates(self, node: Node) -> list[_Shape]:
         if not node.op.startswith("call_") or tensor(node) is None:
@@ -102,7 +102,7 @@ class Patterns:
             self._by_sketch[sketch] = [each for each in self._by_kind[kind] if may_fit(each.root, sketch, each.spare)]
         return [shape for shape in self._by_sketch[sketch] if len(chain) == 1 or shape.ends_in_cast]
 
-    def lifts(self, node: Node, misses: list[tuple[int, str]]) -> Iterator[Lift]:
+    def lifts(self, node: Node, misses: list[tuple[int, Named]]) -> Iterator[Lift]:
         """Each near miss is added to `misses`, with the number of nodes that did match."""
         for shape in self._candidates(node):
             # The cast that follows has had its turn, and its report.
@@ -114,7 +114,7 @@ class Patterns:
                 if isinstance(verdict, Lift):
                     yield verdict
                 elif verdict and not quiet:
-                    misses.append((matched, f"not {shape.op.name}: {verdict}"))
+                    misses.append((matched, Named(f"lift_{shape.op.name}", Reject(f"not {shape.op.name}: {verdict}"))))
 
     def _verdict(self, shape: _Shape, found: dict[str, Any], node: Node) -> tuple[Lift | str | None, int]:
         op, given = shape.op, shape.outline.fixed | found
