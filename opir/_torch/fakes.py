@@ -32,6 +32,11 @@ def hint(size: Any) -> int:
     return node.hint if node.hint is not None else int(node.expr.subs(dict.fromkeys(node.expr.free_symbols, 8191)))
 
 
+def float_hint(number: torch.SymFloat) -> float:
+    """The same for a float that `has_value`."""
+    return float(number.node.hint)
+
+
 def values_of(constant: Tensor) -> Any:
     """The numbers in a traced graph's constant, even while a fake mode is active."""
     with unobserved():

@@ -29,17 +29,17 @@ _PROPERTIES = {"shape", "size", "ndim", "dim", "numel", "stride", "dtype", "devi
 _PROPERTIES |= {"is_cuda", "is_cpu", "is_contiguous", "is_floating_point", "requires_grad"}
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Trace:
     """The graph of one call of a pattern. Its placeholders are named after the op's parameters."""
 
     inputs: dict[str, fx.Node]
     outputs: tuple[fx.Node | None, ...]
 
-    @property
+    @functools.cached_property
     def root(self) -> fx.Node:
-        """The output that is computed last. The others are steps towards it."""
-        return max(filter(None, self.outputs))
+        """The output that takes the most steps. The others are among those, or are other parts of one."""
+        return max(filter(None, self.outputs), key=lambda output: len(list(_ancestors(output))))
 
 
 @attrs.frozen
@@ -172,14 +172,19 @@ class Pattern:
             raise ValueError(f"no call in it takes {unused[0]} as it is, so that cannot be read from a graph")
         if trace.root.op == "placeholder":
             raise ValueError("it computes nothing")
-        if not all(out is None or (out in steps and out.op != "placeholder") for out in trace.outputs):
-            raise ValueError("each of its outputs must be a step towards the last one")
+        parts = {user for step in steps if step.op != "placeholder" for user in step.users if _picks_a_part(user)}
+        if not all(out is None or (out in steps | parts and out.op != "placeholder") for out in trace.outputs):
+            raise ValueError("each of its outputs must be a step towards the last one, or a part of such a step")
         return Outline(trace, markers, fixed)
 
 
 @attrs.frozen
 class _Marker:
     value: Any
+
+
+def _picks_a_part(node: fx.Node) -> bool:
+    return node.target is operator.getitem and isinstance(node.args[1], int)
 
 
 def _ancestors(root: fx.Node) -> Iterator[fx.Node]:
@@ -196,6 +201,8 @@ class _Traced(fx.Proxy):
     def __getattr__(self, name: str) -> Any:
         if name in _PROPERTIES:
             return getattr(self.node.meta["val"], name)
+        if name in ("values", "indices"):  # of `topk` or `max`
+            return self[int(name == "indices")]
         if name in ("T", "mT"):
             return self.tracer.create_proxy("call_function", getattr, (self, name), {})
         return super().__getattr__(name)
@@ -231,7 +238,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, Tensor):
-            raise ValueError("it uses a tensor that is not made from its arguments")
+            raise ValueError("it uses a tensor that is not made from its arguments, such as a global or `torch.arange`")
         return a.node if isinstance(a, fx.Proxy) else a
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> _Traced:
@@ -242,6 +249,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             raise ValueError(f"it calls {name} in place")
         if target in _ARITHMETIC and any(arg is None for arg in args):
             raise ValueError(f"it gives None to {name}")
-        node = self.graph.create_node(kind, target, args, kwargs, name="step")
+        node = self.graph.create_node(kind, target, name="step")
+        node.args, node.kwargs = args, kwargs  # set afterwards, since `create_node` warns of a symbolic size
         node.meta["val"] = self._evaluate(target, args, kwargs)
         return self.proxy(node)

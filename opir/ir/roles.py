@@ -89,6 +89,8 @@ class Rowwise(Role):
     """Whether `FusionPass` joins it to the rowwise ops that produce its rows."""
     halves: bool = attrs.field(default=False, kw_only=True)
     """Whether the second of two inputs may be None. The two are then the halves of the first."""
+    splits_spans: bool = attrs.field(default=False, kw_only=True)
+    """Whether each input may also come with one more dimension, a span to a row, as heads may."""
     quantises: bool = attrs.field(default=False, kw_only=True)
     """Whether it makes the rows of a quantised product. Equal calls are then shared, and join the product's launch."""
 

@@ -76,6 +76,9 @@ def canonical(node: Any) -> tuple[Any, ...]:
             return ("cast", first)
     operands = _operands(node, kind) if kind and kind != "cast" else None
     if kind is None or operands is None:
+        if inspect.isfunction(node.target):
+            (bound := signature_of(node.target).bind(*node.args, **node.kwargs)).apply_defaults()
+            return ((node.target,), *bound.args, *sorted(bound.kwargs.items()))
         return (kind if kind == "getitem" else (node.target,), *node.args, *sorted(node.kwargs.items()))
     first, *rest = operands
     if kind == "square" or (kind == "mul" and rest[0] is first):
@@ -140,7 +143,7 @@ def _from_the_end(dims: Any, node: Node, first: Any) -> Any:
     ranks = [held.dim() for held in map(tensor, (node, first)) if held is not None]
     if not listed or not ranks or not all(type(dim) is int for dim in listed):
         return dims
-    found = [dim - max(ranks) if dim >= 0 else dim for dim in listed]
+    found = [dim - max(ranks) if 0 <= dim < max(ranks) else dim for dim in listed]
     return found if len(found) > 1 else found[0]
 
 

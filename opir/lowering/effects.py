@@ -69,7 +69,8 @@ def _name_of(target: Any) -> str | None:
         return packet.__name__ if str(packet).startswith("aten.") else None
     owner = _module_of(target)
     known = owner in (operator.add.__module__, "torch", "torch._C", "torch._C._nn", "torch.functional", "torch._tensor")
-    return getattr(target, "__name__", None) if known or owner == "torch.nn.functional" else None
+    known |= owner in ("torch.nn.functional", "torch._C._linalg", "torch._C._special", "torch._C._fft")
+    return getattr(target, "__name__", None) if known else None
 
 
 def _module_of(target: Any) -> str:

@@ -19,7 +19,7 @@ from opir.dispatch.arguments import tensors_in
 from opir.ir.patterns import Outline, Trace
 from opir.lowering.canonical import COMMUTATIVE, LIFTED_DTYPES, canonical, dtype, widened
 from opir.lowering.effects import function_name, written
-from opir.lowering.nodes import needs_gradient, number, same_shape, tensor, value
+from opir.lowering.nodes import needs_gradient, same_shape, tensor, value
 from opir.lowering.views import RESHAPES, transposed
 
 _CONTAINERS = (list, tuple, slice)
@@ -33,7 +33,20 @@ def term(node: Node) -> tuple[Any, ...]:
         return "permute", node.args[0], order
     if function_name(node) in RESHAPES and node.args and dtype(node) == dtype(node.args[0]):
         return "reshape", node.args[0]  # they are told apart by the shapes that they give
+    if function_name(node) == "getitem" and tensor(node.args[0]) is not None:
+        index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+        if all(part is None or part is ... or part == slice(None) for part in index):
+            return "reshape", node.args[0]
     return canonical(node)
+
+
+def _orders(kind: Any, operands: Sequence[Any]) -> list[Sequence[Any]]:
+    return [operands, operands[::-1]] if kind in COMMUTATIVE and operands[0] is not operands[-1] else [operands]
+
+
+def _sizes(views: Sequence[Node]) -> list[list[Any]]:
+    """The arguments of each reshape from the last to the first, since the leading ones vary with the rank."""
+    return [_torch.tree_leaves(view.args[1:])[::-1] for view in views if term(view)[0] == "reshape"]
 
 
 def through_casts(node: Any) -> list[Any]:
@@ -89,7 +102,12 @@ class Step:
 
     @property
     def steps(self) -> set["Step"]:
-        return {self}.union(*(step.steps for step in self.inner))
+        found, pending = set[Step](), [self]
+        while pending:
+            if (step := pending.pop()) not in found:
+                found.add(step)
+                pending += step.inner
+        return found
 
 
 def steps_of(outline: Outline) -> Any:
@@ -104,7 +122,7 @@ def steps_of(outline: Outline) -> Any:
             return _Marker(outline.markers[operand]) if is_marker else None
         if operand not in made:
             *views, core = through_casts(operand)
-            sizes = [convert(size) for view in views for size in _torch.tree_leaves(view.args[1:])]
+            sizes = convert(_sizes(views))
             if core.op == "placeholder":
                 made[operand] = Step(None, (_Input(core.target, len(views)),), sizes, [])
             else:
@@ -152,8 +170,7 @@ def may_fit(step: Step, sketch: Sketch, spare: int) -> bool:
     kind, *operands = sketch
     if len(step.inner) != len(operands) or (spare := spare - (kind != step.kind)) < 0:
         return False
-    orders = (operands, operands[::-1]) if kind in COMMUTATIVE else (operands,)
-    return any(all(map(may_fit, step.inner, order, itertools.repeat(spare))) for order in orders)
+    return any(all(map(may_fit, step.inner, order, itertools.repeat(spare))) for order in _orders(kind, operands))
 
 
 class Aligner:
@@ -209,9 +226,8 @@ class Aligner:
         chain, (kind, *operands) = self.read(node)
         if step.kind is not None and (len(operands) != len(step.operands) or (kind != step.kind and not found.spare)):
             return
-        if any(step.views):
-            sizes = (size for view in chain[:-1] for size in _torch.tree_leaves(view.args[1:]))
-            named = ((part.name, size) for part, size in zip(step.views, sizes, strict=False) if part)
+        for parts, sizes in zip(step.views, _sizes(chain[:-1]) if step.views else (), strict=False):
+            named = ((part.name, size) for part, size in zip(parts, sizes, strict=False) if isinstance(part, _Marker))
             found = attrs.evolve(found, numbers=(*found.numbers, *named))
         if step.kind is None:
             found = attrs.evolve(found, uses=(*found.uses, (step.operands[0], chain)))
@@ -219,7 +235,7 @@ class Aligner:
                 yield found
             return
         found = attrs.evolve(found, seen=found.seen | {(step, node)}, spare=found.spare - (kind != step.kind))
-        for order in (operands, operands[::-1]) if kind in COMMUTATIVE else (operands,):
+        for order in _orders(kind, operands):
             yield from self._align_all(step.operands, order, found)
 
     def _align_all(self, parts: Sequence[Any], operands: Sequence[Any], found: _Found) -> Iterator[_Found]:
@@ -244,6 +260,8 @@ class Comparison:
     """The pattern's nodes, each with a node of the graph that is the same."""
     views: list[Node] = attrs.field(init=False, factory=list)
     """The graph's casts and reshapes that change nothing."""
+    numbers: list[Node] = attrs.field(init=False, factory=list)
+    """The graph's symbolic numbers that were taken at their present values. A lift must guard them."""
     difference: str | None = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -256,6 +274,9 @@ class Comparison:
         if isinstance(own, Node) and _holds_tensors(given):
             return self._nodes_differ(own, given, place)
         exact = dtype(self.trace.root) not in LIFTED_DTYPES
+        if isinstance(value(given), torch.SymFloat) and _torch.has_value(value(given)):
+            self.numbers.append(given)
+            given = _torch.float_hint(value(given))
         return None if _same_constant(own, given, exact) else _difference(own, given, place)
 
     def _nodes_differ(self, own: Any, given: Any, place: Any) -> str | None:
@@ -272,19 +293,24 @@ class Comparison:
         if argument is not None or kind != other_kind or len(operands) != len(others):
             return _difference(own, given, place)
         start, attempts = len(self.pairs), []
-        for order in (others, others[::-1]) if kind in COMMUTATIVE else (others,):
+        for order in _orders(kind, others):
             del self.pairs[start:]
             if not (difference := self._differs(operands, order, kind)):
                 break
-            attempts.append((self.pairs[start:], difference))
+            alike = sum(_kind_of(a) == _kind_of(b) for a, b in zip(operands, order, strict=True))
+            attempts.append((self.pairs[start:], alike, difference))
         else:
-            self.pairs[start:], difference = max(attempts, key=lambda attempt: len(attempt[0]))
+            self.pairs[start:], _, difference = max(attempts, key=lambda attempt: (len(attempt[0]), attempt[1]))
             return difference
         with_gradient = needs_gradient(self.node)
         if not _same_constant(_layout(value(own), with_gradient), _layout(value(given), with_gradient), exact=True):
             return f"the model's {_name(kind)} gives {_describe(given)}, and the pattern's gives {_describe(own)}"
         self.pairs.append((own, given))
         return None
+
+
+def _kind_of(operand: Any) -> Any:
+    return term(through_casts(operand)[-1])[0] if _holds_tensors(operand) else None
 
 
 def _is_idle(node: Node, reader: Any) -> bool:
@@ -313,7 +339,7 @@ def _same_constant(own: Any, given: Any, exact: bool) -> bool:
     a, b = own, value(given)
     if isinstance(a, int | torch.SymInt) and isinstance(b, int | torch.SymInt):
         return _torch.certainly(a == b)
-    if isinstance(a, int | float) and isinstance(b, int | float | torch.SymFloat) and (b := number(b)) is not None:
+    if isinstance(a, int | float) and isinstance(b, int | float):
         return math.copysign(1, a) == math.copysign(1, b) and math.isclose(a, b, rel_tol=0 if exact else 1e-7)
     return type(a) is type(b) and not isinstance(a, torch.SymFloat | torch.SymBool) and bool(a == b)
 

@@ -80,6 +80,11 @@ def is_view(node: Any) -> bool:
     return is_reshape(node) or permutation(node) is not None
 
 
+def readers(node: Node) -> list[Node]:
+    """The nodes that read it or a view of it, other than those views."""
+    return [found for user in node.users for found in (readers(user) if is_view(user) else [user])]
+
+
 def viewed(node: Node) -> list[Node]:
     """The nodes from `node` up to the tensor that it is a view of, that one included. Empty if it is no view."""
     first = node.args[0] if node.args else None

@@ -113,7 +113,7 @@ BLOCKS = [
     PREFILL,
     DECODE,
     "$a = {x} + {y}; $b = @layer_norm($a); $c = @linear($b); $d = @view($c); $e = @ungated($d); $e + $a",
-    "$a = @layer_norm; $b = $a @ m1; $c = F.gelu($b.view(1, -1, 64)); $d = @linear($c[0]); $d + {y}",
+    "$a = @layer_norm; $b = $a @ m1; $c = F.gelu($b.view(1, -1, 64)); $e = $c.view(-1, 64); $d = @linear($e); $d + {y}",
 ]
 # `{t}` is a tensor that the lines nearby use. Whatever a hazard names `$r` or `$s` is returned.
 HAZARDS = [

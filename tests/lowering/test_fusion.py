@@ -218,3 +218,18 @@ def test_a_returned_view_stays_another_object_than_its_source():
     (of_input, y, of_result, _), backend = run_passes(model, [NoOpEliminationPass()], x)
     x.t_(), y.t_()
     assert (of_input.shape, of_result.shape, len(backend.report.rewrites)) == ((2, 3), (2, 3), 1)
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (32,), (4, 32)])
+def test_rows_that_a_view_merges_stay_merged_for_an_epilogue_with_operands_of_its_own(shape):
+    @ir.register_op(name=unique("scale_by"), role=ir.Rowwise("x", span=1, epilogue=True))
+    def scale_by(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+        return x * factor
+
+    def model(x, factor):
+        return scale_by(ops.rms_norm(x, None, 1e-6).view(4, 32), factor)
+
+    args = randn(4, 4, 8), randn(*shape)
+    actual, backend = run_passes(model, [FusionPass()], *args)
+    assert_identical(actual, model(*args))
+    assert "merges the rows" in str(backend.report)

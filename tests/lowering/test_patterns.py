@@ -10,6 +10,7 @@ from torch import Tensor
 from opir import OpirError, ir
 from opir.ir import ops, registry
 from opir.lowering import LiftPass, NoOpEliminationPass
+from opir.tools.explain import Explainer
 from tests.helpers import assert_identical, randn, run_passes, unique
 
 
@@ -151,6 +152,59 @@ def test_float64_constants_are_compared_exactly():
     assert lifted(lambda x: (x.exp() + 0.3, x.exp() + 0.30000001), x).op_count(op) == 1
 
 
+def router(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    top = logits.topk(k)
+    return top.values.softmax(-1), top.indices
+
+
+def scale_norm(x: Tensor, dim: int) -> Tensor:
+    return x / torch.norm(x, dim=dim, keepdim=True)
+
+
+def unit_groups(x: Tensor, groups: int) -> Tensor:
+    parts = x.view(*x.shape[:-1], groups, -1)
+    return (F.normalize(parts, dim=-1) * torch.linalg.vector_norm(parts, dim=-1)[..., None]).flatten(-2)
+
+
+def sinkhorn(x: Tensor) -> Tensor:
+    for dim in (-1, -2) * 20:
+        x = x / x.sum(dim, keepdim=True)
+    return x
+
+
+@pytest.mark.parametrize(("body", "numbers"), [(router, (2,)), (scale_norm, (1,)), (unit_groups, (2,)), (sinkhorn, ())])
+def test_a_model_that_holds_the_very_body_gets_the_op(body, numbers):
+    op = declare(body)
+    assert lifted(lambda x: body(x, *numbers), randn(2, 3, 8).abs()).op_count(op) == 1
+
+
+def test_a_router_whose_indices_are_not_read():
+    op = declare(router)
+    assert lifted(lambda x: F.softmax(torch.topk(x, 3, dim=-1)[0], dim=-1), randn(2, 8)).op_count(op) == 1
+
+
+def test_a_lifted_number_is_guarded():
+    def model(x, gain, alpha):
+        return gain * torch.tanh(alpha * x)
+
+    op, args = declare(dyt), (randn(3, 8), randn(8))
+    compiled = torch.compile(model, backend=(backend := Explainer()), dynamic=True)
+    for alpha in (0.5, 0.25):
+        assert_identical(compiled(*args, alpha), model(*args, alpha))
+        assert op.name in backend.selected_impls
+
+
+def test_a_near_miss_leaves_numbers_and_sizes_dynamic():
+    def model(x, gain, temperature):
+        return gain * torch.sigmoid(temperature * x) + gain * torch.tanh(x.shape[0] * x)
+
+    declare(dyt)
+    compiled = torch.compile(model, backend=(backend := Explainer()), dynamic=True)
+    for rows, temperature in ((2, 0.5), (3, 0.25), (4, 0.75)):
+        compiled(randn(rows, 8), randn(8), temperature)
+    assert [report.selections for report in backend.reports] == [[]]
+
+
 TABLE = torch.ones(8)
 
 
@@ -271,13 +325,13 @@ def test_what_only_resembles_layer_norm_stays(model, why):
 )
 def test_an_activation_is_lifted_after_a_product_and_nowhere_else(activation, op):
     def model(x, weight):
-        return activation((x.view(-1, 16) @ weight).view(2, 3, 8)), activation(x)
+        return activation((x.view(-1, 16) @ weight).view(2, 3, 8)), activation(x), activation(x @ weight) + 1
 
     x, weight = randn(2, 3, 16, dtype=torch.float32), randn(16, 8, dtype=torch.float32)
     actual, backend = run_passes(model, [LiftPass()], x, weight)
     # The two GELUs differ by up to 5e-4.
     torch.testing.assert_close(actual, model(x, weight), atol=2e-5, rtol=2e-5)
-    assert (backend.op_count(op), len(backend.report.rewrites)) == (1, 2)
+    assert (backend.op_count(op), len(backend.report.rewrites)) == (1, 3)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,8 @@ _BY_POSITION = {"cos_sin_cache": Lookup("positions")}
 
 
 @register_op(
-    role=Rowwise(("query", "key"), span="head_size", epilogue=True, kinds=_BY_POSITION), inplace=("query", "key")
+    role=Rowwise(("query", "key"), span="head_size", epilogue=True, splits_spans=True, kinds=_BY_POSITION),
+    inplace=("query", "key"),
 )
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool

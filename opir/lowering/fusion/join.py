@@ -18,7 +18,7 @@ from opir.ir.group import Builder, Input, Port
 from opir.lowering.nodes import Call, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
-from opir.lowering.views import is_view, permutation
+from opir.lowering.views import is_view, permutation, readers
 
 Views = tuple[tuple[str, Any], ...]
 """Methods of a tensor, each with its argument."""
@@ -30,11 +30,6 @@ def view_path(node: Any, ends: Collection[Node] = ()) -> list[Any]:
     while not (isinstance(path[0], Node) and path[0] in ends) and is_view(path[0]):
         path.insert(0, path[0].args[0])
     return path
-
-
-def readers(node: Node) -> list[Node]:
-    """The nodes that read it or a view of it, other than those views."""
-    return [found for user in node.users for found in (readers(user) if is_view(user) else [user])]
 
 
 def rowwise_producer(node: Any) -> Call | None:
@@ -214,6 +209,9 @@ class _Arrangement:
             if not whole or (order and order[-1] != len(order) - 1):
                 return f"a view between {name} and {consumer.op.name} breaks up the rows"
             steps.append(order or (*leading, *([] if _torch.certainly(last == width) else [last // width])))
+        keeps_width = same_shape(value(path[-1]).shape[-1:], [width])
+        if not keeps_width and not (consumer.op.rowwise and consumer.op.rowwise.splits_spans):
+            return f"a view merges the rows of {name}, and {consumer.op.name} depends on how its own are arranged"
         kinds, rows = _kinds(producer), _rows(producer)
         movable = (Kind.NUMBER, Kind.PER_COLUMN, *[Kind.PER_ELEMENT] * all(orders))
         if any(kind not in movable for kind in kinds.values()) or not _alike(producer, rows):

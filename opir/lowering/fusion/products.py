@@ -10,11 +10,12 @@ from torch.fx import Node
 from opir import _torch
 from opir.ir import Product, Reject, library
 from opir.lowering.effects import view_chain, written
-from opir.lowering.fusion.join import launches, read_elsewhere, readers, rowwise_producer, view_path
+from opir.lowering.fusion.join import launches, read_elsewhere, rowwise_producer, view_path
 from opir.lowering.fusion.rows import CheapOps
 from opir.lowering.nodes import Call, readers_around, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
+from opir.lowering.views import readers
 
 _MOST_SIBLINGS = 4
 _MOST_STAGES_BEFORE = 2

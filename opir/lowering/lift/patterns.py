@@ -18,6 +18,7 @@ from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
 from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, steps_of, term, through_casts
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Named, Replace
+from opir.lowering.views import readers
 
 
 @attrs.frozen
@@ -120,8 +121,10 @@ class Patterns:
         op, given = shape.op, shape.outline.fixed | found
         if len(given) < len(op.signature.names):
             return None, 0
-        call = Call(node, op, tuple(_as_argument(p.annotation, given[p.name]) for p in op.signature.parameters))
-        if shape.pattern.where == "after_product" and not _follows_product(call):
+        call = Call(node, op, tuple(_present_value(given[name]) for name in op.signature.names))
+        if any(p.annotation is float and isinstance(call[p.name], Node) for p in op.signature.parameters):
+            return None, 0  # a dynamic size: the op would need a compile for each of its values
+        if shape.pattern.where == "after_product" and not _lies_between_ops(call):
             return None, 0
         if (trace := self._trace(shape.pattern, call)) is None:
             return _under_autocast(call), 0
@@ -129,14 +132,18 @@ class Patterns:
         if comparison.difference:
             return _under_autocast(call) or comparison.difference, len(comparison.pairs)
         same = dict(comparison.pairs)
-        results = {n: same.get(_first_known(out, same)) for n, out in enumerate(trace.outputs) if out is not None}
-        last = next(n for n, out in enumerate(trace.outputs) if out is trace.root)
-        results[last] = node
-        covers = [*(given for _, given in comparison.pairs), *comparison.views]
-        if None in results.values() or not comparison.pairs:
+        if not same:
             return None, 0
-        why = obstacle(call) or _read_elsewhere(covers, [*results.values(), *call.args])
-        return why or Lift(attrs.evolve(call, covers=tuple(covers)), results), len(covers) + 1  # type: ignore[arg-type]
+        held = (node if out is trace.root else _counterpart(out, same) for out in trace.outputs)
+        results = {place: result for place, result in enumerate(held) if result is not None}
+        covers = [*(given for _, given in comparison.pairs), *comparison.views, *results.values()]
+        covers += [user for step in covers if tensor(step) is None for user in step.users if not user.users]
+        if why := obstacle(call) or _read_elsewhere(covers, [*results.values(), *call.args]):
+            return why, len(covers) + 1
+        for symbolic in (*comparison.numbers, *found.values()):
+            if isinstance(value(symbolic), torch.SymFloat):
+                number(symbolic)
+        return Lift(attrs.evolve(call, covers=tuple(covers)), results), 0
 
     def _trace(self, pattern: Pattern, call: Call) -> Trace | None:
         """None if the pattern does not take these arguments. Layers repeat, so each kind of call is traced once."""
@@ -150,15 +157,23 @@ class Patterns:
         return self._traces[key]
 
 
-def _first_known(node: Any, known: dict[Node, Node]) -> Any:
-    return next((link for link in through_casts(node) if link in known), None)
+def _counterpart(output: Node | None, same: dict[Node, Node]) -> Node | None:
+    """The graph's node for an output of the pattern: a step, or another part of a step that gives several tensors."""
+    if output is None or output in same:
+        return same.get(output)  # type: ignore[arg-type]
+    if (source := output.all_input_nodes[0]) in same and tensor(source) is None:
+        return next((part for part in same[source].users if term(part)[::2] == term(output)[::2]), None)
+    return _counterpart(source, same) if len(through_casts(output)) > 1 and _is_same(output, source) else None
 
 
-def _as_argument(annotation: Any, operand: Any) -> Any:
-    """A size stays symbolic. Any other number becomes a constant, with a guard if it was not one."""
-    if isinstance(value(operand), torch.SymFloat) or (annotation is float and isinstance(value(operand), torch.SymInt)):
-        return number(operand) if number(operand) is not None else operand
-    return operand
+def _is_same(view: Node, source: Node) -> bool:
+    return dtype(view) == dtype(source) and same_shape(value(view).shape, value(source).shape)
+
+
+def _present_value(operand: Any) -> Any:
+    """A symbolic float as the number that it is now. Only a lift that is made guards it."""
+    held = value(operand)
+    return _torch.float_hint(held) if isinstance(held, torch.SymFloat) and _torch.has_value(held) else operand
 
 
 def _has_rows_like(op: Op, given: dict[str, Any], node: Node) -> bool:
@@ -167,7 +182,10 @@ def _has_rows_like(op: Op, given: dict[str, Any], node: Node) -> bool:
     return rows is None or same_shape(rows.shape[:-1], value(node).shape[:-1])
 
 
-def _follows_product(call: Call) -> bool:
+def _lies_between_ops(call: Call) -> bool:
+    """Does it follow a product, with no plain PyTorch after it that Inductor would fuse it with?"""
+    if not all(reader.op == "output" or Call.of(reader) for reader in readers(call.node)):
+        return False
     producer = Call.of(through_casts(call[call.op.rowwise.inputs[0]])[-1])  # type: ignore[union-attr]
     return producer is not None and isinstance(producer.op.role, Product)
 

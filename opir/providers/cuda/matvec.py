@@ -49,11 +49,12 @@ def choose_tiling(program: MatvecProgram) -> Tiling:
 
 def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
     matrices = len(program.epilogues[0].matrices)
-    cluster = next((n for n in (1, 2, 4) if n * tiles >= 1024 or 2 * n > spans), 8)
+    # The smallest cluster that gives about a block for each multiprocessor, and each block two steps at most.
+    cluster = next((n for n in (1, 2, 4) if (n * tiles >= 768 and spans <= 32 * n) or 2 * n > spans), 8)
     share = math.ceil(spans / cluster)
-    loads = 2 if share > 9 and matrices == 1 and program.rows <= 8 else 1
+    loads = 2 if share > 8 and matrices == 1 and program.rows <= 8 else 1
     # Each warp leaves 256 bytes in shared memory for each row and matrix, and each row of a tile needs a thread.
-    most = min(9 if loads == 1 else 5, (64 if program.prologue.calls else 128) // (program.rows * matrices))
+    most = min(8, (64 if program.prologue.calls else 128) // (program.rows * matrices))
     steps = math.ceil(share / loads / most)
     return Tiling(max(math.ceil(share / loads / steps), math.ceil(program.rows / cluster / 4)), loads, 8, cluster)
 
