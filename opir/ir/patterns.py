@@ -202,7 +202,7 @@ class _Traced(fx.Proxy):
         if name in _PROPERTIES:
             return getattr(self.node.meta["val"], name)
         if name in ("values", "indices"):  # of `topk` or `max`
-            return self[int(name == "indices")]
+            return self.tracer.create_proxy("call_function", operator.getitem, (self, int(name == "indices")), {})
         if name in ("T", "mT"):
             return self.tracer.create_proxy("call_function", getattr, (self, name), {})
         return super().__getattr__(name)

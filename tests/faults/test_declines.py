@@ -9,7 +9,7 @@ from cuda.bindings import driver, nvrtc
 
 import opir
 from opir import OpirError, _torch, ir, providers
-from opir.dispatch import table
+from opir.dispatch import selection, table
 from opir.errors import KernelError, NoProviderError
 from opir.ir import ops, registry
 from opir.providers import cuda
@@ -25,7 +25,7 @@ OK = STATUS.CUDA_SUCCESS
 def forget():
     for provider in (providers.cuda.PROVIDER, providers.triton.PROVIDER):
         provider.failures.clear()
-    launch.load.cache_clear(), launch._context.cache_clear(), ir.dispatch._warn_once.cache_clear()
+    launch.load.cache_clear(), launch._context.cache_clear(), selection._warn_once.cache_clear()
     table.forget_orders()
     for order in ir.library._ORDERS.values():
         order.routes.clear()
