@@ -15,6 +15,8 @@ _RESERVED_PROVIDERS = (NATIVE, "runtime")
 
 
 class Dispatcher(abc.ABC):
+    _is_newcomer = False
+
     def __init__(self, name: str, native: Impl) -> None:
         self.name = name
         self.impls = {NATIVE: native}

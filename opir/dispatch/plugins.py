@@ -59,7 +59,7 @@ def undo_on_failure(undo: Callable[[], None]) -> None:
 
 def find_op(name: str) -> Any:
     """The op of this name, which an installed plugin may have yet to declare."""
-    if name not in table.BY_NAME:
+    if name not in table.BY_NAME or table.BY_NAME[name]._is_newcomer:
         load_installed()
     if name not in table.BY_NAME:
         raise UnknownNameError(f"There is no op {name!r}. {choices(name, list(table.BY_NAME))}")

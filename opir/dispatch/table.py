@@ -12,6 +12,8 @@ from opir.errors import RegistrationError
 class Entry(Protocol):
     name: str
     impls: dict[str, Impl]
+    _is_newcomer: bool
+    """Whether it is a built-in op with a name that plugins have long been free to use."""
 
     def check(self, args: Args) -> None: ...
     def _forget_orders(self) -> None: ...

@@ -14,7 +14,6 @@ from torch import Tensor
 from opir import _torch
 from opir.dispatch import table
 from opir.dispatch.arguments import Args, Convention, tensors_in, with_tensors
-from opir.dispatch.plugins import find_op
 from opir.errors import ArgumentError
 
 
@@ -45,6 +44,10 @@ class Shardable(Protocol):
 _TAUGHT: set[_torch.OpOverload] = set()
 
 
+def _op(name: str) -> Any:
+    return table.BY_NAME[name]
+
+
 def involved(values: Sequence[Any]) -> bool:
     """Is there a DTensor among the values?"""
     kind = _torch.dtensor_type()
@@ -61,14 +64,14 @@ def call(op: Shardable, args: Args, run: Callable[..., Any]) -> Any:
 
 def call_torch_op(op_name: str, torch_op: Any, given: Args) -> Any:
     """`call`, from within one of the op's torch ops, which then gets the shards in place of the tensors `given`."""
-    op = find_op(op_name)
+    op = _op(op_name)
     return call(op, op.signature.complete(given), lambda *shards: torch_op(*with_tensors(given, tensors_in(shards))))
 
 
 @_torch.constant_while_tracing
 def teach_dtensor(op_name: str) -> None:
     """Under `torch.inference_mode` a call skips autograd and reaches DTensor itself, which must know the op."""
-    if (kind := _torch.dtensor_type()) is None or (op := find_op(op_name)).torch_op in _TAUGHT:
+    if (kind := _torch.dtensor_type()) is None or (op := _op(op_name)).torch_op in _TAUGHT:
         return
 
     def rule(_kind: Any, torch_op: Any, _types: Any, args: Args, _kwargs: dict[str, Any]) -> Any:
@@ -85,18 +88,18 @@ def teach_dtensor(op_name: str) -> None:
 
 
 def call_native(op_name: str, *args: Any) -> Any:
-    op = find_op(op_name)
+    op = _op(op_name)
     mesh = _mesh(op, args)
     _global_outputs(op, args)
     return op.signature.call(op.native, with_tensors(args, (_distributed(t, mesh) for t in tensors_in(args))))
 
 
 def to_shards(op_name: str, *args: Any) -> list[Tensor]:
-    return _plan(find_op(op_name), args).shards(args)
+    return _plan(_op(op_name), args).shards(args)
 
 
 def from_shards(op_name: str, result: Any, *args: Any) -> Any:
-    return _plan(find_op(op_name), args).join(result)
+    return _plan(_op(op_name), args).join(result)
 
 
 @attrs.frozen

@@ -73,6 +73,8 @@ class Definition(Dispatcher):
         self.role = role
         self.rowwise = role if isinstance(role, Rowwise) else None
         self._check_tensor_names(role.tensors if role else (), type(role).__name__.lower())
+        if role and role.result_dtype not in (None, *(self.signature.names[n] for n in self.signature.schemas.dtypes)):
+            raise RegistrationError(f"result_dtype is {role.result_dtype!r}. Name a torch.dtype parameter of {name}.")
         self._check_tensor_names(filter(None, inplace or ()), "inplace")
         self.inplace_names = tuple(inplace or self.signature.tensor_names[: len(self.signature.outputs)])
         self.updates = None in self.inplace_names

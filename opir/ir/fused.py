@@ -29,7 +29,7 @@ def compose(producer: Op, epilogue: Op, *, into: str | Sequence[str] | None = No
     by default its first rows; with several names, each gets a producer of its own.
     """
     if _torch.dynamo_tracing():
-        return registry.find(_composed_name(producer.name, epilogue.name, into))
+        return registry.get(_composed_name(producer.name, epilogue.name, into))
     for given in (producer, epilogue):
         if not isinstance(given, Op):
             raise RegistrationError(f"compose takes ops, and {given!r} is not one. Declare it with @ir.register_op.")
@@ -46,7 +46,7 @@ def compose(producer: Op, epilogue: Op, *, into: str | Sequence[str] | None = No
 
 @_torch.constant_while_tracing
 def _composed_name(producer: str, epilogue: str, into: str | Sequence[str] | None) -> str:
-    return compose(registry.find(producer), registry.find(epilogue), into=into).name
+    return compose(registry.get(producer), registry.get(epilogue), into=into).name
 
 
 def op_of(group: Group) -> "FusedOp":

@@ -67,7 +67,7 @@ class Op(Definition):
     _partition = partitions.along
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return registry.find, (self.name,)
+        return (registry.built_in if registry.is_built_in(self) else registry.find), (self.signature.name,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _torch.dynamo_tracing():

@@ -133,9 +133,11 @@ def default_form(signature: Signature, role: Rowwise, stage: CallStage, *args: A
 
 
 def by_kind(parameters: Any, role: Role, given: dict[str, Any], rows: Any) -> tuple[list[Any], torch.dtype]:
-    """The operands for these parameters, beside `rows`. A dtype among them is no operand, but that of the results."""
+    """The operands for these parameters, beside `rows`, and the dtype of the results."""
 
     def operand(parameter: Parameter, value: Any) -> Any:
+        if isinstance(value, Value) and role.kinds.get(parameter.name, Kind.PER_ELEMENT) is not Kind.PER_ELEMENT:
+            in_memory(value)
         if not isinstance(value, Memory):
             return float(value) if parameter.annotation in (float, float | None) and value is not None else value
         if parameter.name in role.rows and value.shape == rows.shape:
@@ -144,10 +146,11 @@ def by_kind(parameters: Any, role: Role, given: dict[str, Any], rows: Any) -> tu
         if kind is Kind.NUMBER:
             return value.scalar()
         if isinstance(kind, Lookup) and value.shape[1:] == rows.shape[-1:]:
-            index = in_memory(given[kind.index]).per_row(rank)
-            if _broadcasts(index.shape, (*rows.shape[:-1], 1)):
-                return value.looked_up(index)
-        if kind is Kind.PER_ROW and _broadcasts(value.per_row(rank).shape, (*rows.shape[:-1], 1)):
+            index = in_memory(given[kind.index])
+            fits = index.dtype in (torch.int32, torch.int64) and value.dtype.is_floating_point and value.shape[0] > 0
+            if fits and len(index.shape) < rank and _is_per_row(index.shape, rows.shape):
+                return value.looked_up(index.per_row(rank))
+        if kind is Kind.PER_ROW and _is_per_row(value.shape, rows.shape):
             return value.per_row(rank)
         if kind is Kind.PER_COLUMN and value.shape == (rows.shape[-1], 1):
             return attrs.evolve(value, shape=value.shape[:1], strides=value.strides[:1])
@@ -157,9 +160,15 @@ def by_kind(parameters: Any, role: Role, given: dict[str, Any], rows: Any) -> tu
         wanted = "shaped as its kind says" if kind else f"one number, or shaped like the last dimensions of {rows.name}"
         raise Decline(f"needs {value.name} to be {wanted}")
 
-    found = [operand(parameter, given[parameter.name]) for parameter in parameters]
-    dtype = next((value for value in found if isinstance(value, torch.dtype)), rows.dtype)
-    return [value for value in found if not isinstance(value, torch.dtype)], dtype
+    found = [operand(each, given[each.name]) for each in parameters if each.name != role.result_dtype]
+    return found, given.get(role.result_dtype or "") or rows.dtype
+
+
+def _is_per_row(shape: Shape, rows: Shape) -> bool:
+    """It needs all the leading dimensions. With fewer, equal sizes would hide which of them it goes with."""
+    if len(shape) == len(rows):
+        return _broadcasts(shape, (*rows[:-1], 1))
+    return len(shape) == len(rows) - 1 and shape[-1:] == rows[-2:-1] and _broadcasts(shape, rows[:-1])
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opir.dispatch import plugins, table
-from opir.errors import RegistrationError
+from opir.errors import RegistrationError, UnknownNameError
 from opir.ir.definition import Definition
 from opir.ir.patterns import Pattern
 
@@ -85,6 +85,8 @@ def torch_name(name: str) -> str:
 def seal() -> None:
     """The ops declared so far are the built-in ones."""
     _BUILT_IN.update(all_ops())
+    for op in _BUILT_IN:
+        op._is_newcomer = op.name not in _IN_TORCH_OPS
 
 
 def is_sealed() -> bool:
@@ -116,7 +118,15 @@ def get(name: str) -> Any:
 
 
 def find(name: str) -> Any:
-    return plugins.find_op(name)
+    """The op that a pickle names. One that names a newer built-in op so was written for a user's op."""
+    if (op := plugins.find_op(name))._is_newcomer:
+        raise UnknownNameError(f"There is no op of yours named {name!r}. Import the module that declares it first.")
+    return op
+
+
+def built_in(name: str) -> Any:
+    """The built-in op that was declared under this name, even if a user's op has taken that."""
+    return next(op for op in _BUILT_IN if op.signature.name == name)
 
 
 def op_of(target: Any) -> Any:

@@ -48,6 +48,8 @@ def _kinds(given: Mapping[str, Kind | Lookup]) -> dict[str, Kind | Lookup]:
 class Role:
     kinds: Mapping[str, Kind | Lookup] = attrs.field(factory=dict, converter=_kinds, kw_only=True, hash=False)
     """The kinds of tensor arguments that are not rows. One that is left out is inferred from its shape."""
+    result_dtype: str | None = attrs.field(default=None, kw_only=True)
+    """The parameter that holds the dtype of the results. The stage does not take it."""
 
     @property
     def rows(self) -> tuple[str, ...]:
@@ -61,17 +63,19 @@ class Role:
 
     def kind(self, name: str, operand: Any, rows: Sequence[int]) -> Kind | Lookup | None:
         """The kind of `operand`, which has a shape and a dtype, beside rows of this shape. None if nothing says it."""
-        if _torch.certainly(math.prod(operand.shape) == 1) and not isinstance(self.kinds.get(name), Lookup):
+        shape, declared = operand.shape, self.kinds.get(name)
+        if isinstance(declared, Lookup) or (declared is None and len(shape) > len(rows)):
+            return declared
+        if _torch.certainly(math.prod(shape) == 1):
             return Kind.NUMBER
-        if name in self.kinds:
-            return self.kinds[name]
-        shape = operand.shape
         # A vector of integers is as likely to hold a position for each row as a value for each column.
-        if not operand.dtype.is_floating_point or len(shape) > len(rows):
-            return None
+        if declared or not operand.dtype.is_floating_point:
+            return declared
         if _same(shape, rows[-len(shape) :]):
             return Kind.PER_COLUMN if len(shape) == 1 else Kind.PER_ELEMENT
-        return Kind.PER_ROW if _same(shape, (*rows[:-1], 1)) else None
+        # Beside square rows, a matrix of one column could as well hold a value for each column.
+        is_plain = len(shape) > 2 or _torch.certainly(shape[0] != rows[-1])
+        return Kind.PER_ROW if is_plain and _same(shape, (*rows[:-1], 1)) else None
 
 
 def _same(a: Sequence[int], b: Sequence[int]) -> bool:

@@ -78,12 +78,12 @@ def _call_members(op_name: str, *args: Any) -> Any:
         sharding.teach_dtensor(member.name)
         return _call_provider(member.name, "", *args) if STATE.never_wrap else library.call_for_export(member, *args)
 
-    return registry.find(op_name).evaluate(args, call)
+    return registry.get(op_name).evaluate(args, call)
 
 
 def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
     """Select now, and show a tracer the provider in place of the op. `_priorities` is there for Dynamo to guard."""
-    op = registry.find(op_name)
+    op = registry.get(op_name)
     if sharding.involved(args):
         return sharding.call(op, args, lambda *shards: _call_provider(op_name, "", *shards))
     order = op.order(STATE.priorities)
@@ -99,7 +99,7 @@ def _call_provider(op_name: str, _priorities: str, *args: Any) -> Any:
 @_torch.constant_while_tracing
 def _follow_replacements(op_name: str) -> None:
     """A user's op may call another, whose backward is then compiled in and cached under the outer op's name."""
-    op, revision = registry.find(op_name), registry.revision()
+    op, revision = registry.get(op_name), registry.revision()
     if registry.has_users_code(op):
         with table.LOCK:
             if op._revision != revision:

@@ -84,6 +84,8 @@ class _Weights:
         self._by_memory: dict[int, set[_Part]] = {}
         """The weights in each tensor that a subgraph is given. Its inputs are recognised by their memory."""
         self._changed: set[int] = set()
+        self.copies: set[Node] = set()
+        """Matrices that plain PyTorch computes from weights at each call, such as dequantised ones."""
         self.read: set[_Part] = set()
         """The weights that plain PyTorch reads."""
 
@@ -122,7 +124,13 @@ class _Weights:
         elif any(t.is_floating_point() for t in tensors_in([value(s) for s in sources if s not in self.parts])):
             self.read |= self.parameters_in(sources)
         else:
-            self.parts[node] = parts if (fake := tensor(node)) is None else _narrowed(parts, fake)
+            is_new_matrix = (fake := tensor(node)) is not None and sum(_torch.hint(n) > 1 for n in fake.shape) > 1
+            if not self.copies.isdisjoint(sources) or (
+                is_new_matrix and storages([node]).isdisjoint(storages(sources))
+            ):
+                self.copies.add(node)
+                self.read |= self.parameters_in(sources)
+            self.parts[node] = parts if fake is None else _narrowed(parts, fake)
 
 
 def _narrowed(parts: set[_Part], fake: Tensor) -> set[_Part]:
@@ -163,8 +171,9 @@ def note_plain_work(graphs: Sequence[fx.Graph], report: Report) -> None:
             if node.op == "placeholder" and node.graph is not graphs[0]:
                 weights.enter(node)
         elif call := Call.of(node):
-            covered |= weights.parameters_in(node.all_input_nodes)
-            covered |= weights.within(itertools.compress(call.args, _takes_weights(call.op)))
+            covered |= weights.parameters_in(set(node.all_input_nodes) - weights.copies)
+            given = itertools.compress(call.args, _takes_weights(call.op))
+            covered |= weights.within(arg for arg in given if isinstance(arg, Node) and arg not in weights.copies)
         elif "lowered_from" not in node.meta:
             if (kind := _kind(_name(node.target))) and _results(node):
                 kinds[node] = kind

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from opir.dispatch import plugins
 from opir.dispatch.impl import Impl, Verdict
 from opir.ir import Op, Reject, compose, registry
 from opir.ir.fused import FusedOp
@@ -30,8 +31,8 @@ def offers(names: Sequence[str] = ()) -> list[Offer]:
 def find_op(name: str) -> Op:
     """A composed op exists only once something has composed it, so a chain is made from its name."""
     if registry.get(name) is None and "__" in name.strip("_"):
-        functools.reduce(compose, map(registry.find, name.split("__")))
-    return registry.find(name)
+        functools.reduce(compose, map(plugins.find_op, name.split("__")))
+    return plugins.find_op(name)
 
 
 def is_derived(op: Op) -> bool:

@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 import inspect
 import json
+import pickle
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import opir
 from opir import OpirError, ir, providers
 from opir.ir import ops, registry
 from opir.lowering import FusionPass, LoweringPass
-from tests.helpers import DEVICE, add_marked, assert_identical, randn, run_passes, scale_op, unique
+from tests.helpers import DEVICE, add_marked, assert_identical, randn, run_passes, run_python, scale_op, unique
 from tests.ir.fixtures import forget_new_ops, install  # noqa: F401
 
 HOSTILE = ["", "a b", "a-b", "1a", "a/b", "../a", "..", "a.b", "a::b", "a;b", 'a"b', "a'b", "a\nb", "a\n", "a\0", "é"]
@@ -231,3 +232,22 @@ def test_a_plugins_own_name_reaches_nothing(install, tmp_path):
     (tmp_path / f"{plugin}-1.dist-info/entry_points.txt").write_text(f"[opir.providers]\n../a'b\" = {plugin}\n")
     with ir.set_priority([plugin], strict=True):
         assert run_passes(lambda x: op(x), [LoweringPass()], X)[0].tolist() == [8, 8]
+
+
+def test_a_pickle_keeps_a_users_op_and_the_built_in_one_of_that_name_apart(tmp_path):
+    (tmp_path / "their_ops.py").write_text(
+        "import torch, opir\n@opir.ir.register_op\ndef gelu(x: torch.Tensor) -> torch.Tensor: return x * 3\n"
+    )
+    theirs = b"copir.ir.registry\nfind\n(Vgelu\ntR."
+    with pytest.raises(OpirError, match="no op of yours named 'gelu'"):
+        pickle.loads(theirs)
+    (info := tmp_path / "their_ops-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: their_ops\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[opir.providers]\ntheir_ops = their_ops\n")
+    code = f"""
+        import pickle, sys, torch, opir
+        sys.path.append({str(tmp_path)!r})
+        theirs, built_in, x = pickle.loads({theirs!r}), pickle.loads({pickle.dumps(ir.ops.gelu)!r}), torch.ones(1)
+        print(theirs(x).item(), torch.ops.opir.gelu(x).item(), round(built_in(x).item(), 2), built_in.name)
+    """
+    assert run_python(code).split() == ["3.0", "3.0", "0.84", "builtin_gelu"]

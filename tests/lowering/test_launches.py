@@ -445,6 +445,7 @@ def test_models_with_layer_norm_have_every_norm_and_product_on_a_kernel(family, 
     config = transformers.AutoConfig.for_model(family, **SMALL, **options)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(DEVICE).eval()
     step = opir.hf.DecodeStep(model, torch.randint(100, (1, 6), device=DEVICE), room=2)
+    step.inputs["attention_mask"] = torch.ones(1, 7, dtype=torch.bool, device=DEVICE)
     expected, backend = step(model.forward), Explainer()
     step.rewind()
     assert relative_error(step(torch.compile(model.forward, backend=backend, fullgraph=True)), expected) < 2**-6

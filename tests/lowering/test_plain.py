@@ -199,3 +199,9 @@ def test_merged_reports_weigh_coverage_by_bytes():
     assert "read 25% of 4.0 KiB" in str(whole)
     saved = json.loads(whole.to_json())
     assert ([PlainCall(**fields) for fields in saved["plain"]], saved["coverage"]) == ([entry], 0.25)
+
+
+def test_a_weight_that_plain_pytorch_unpacks_is_not_covered():
+    packed = torch.nn.Parameter(torch.ones(16, 16, dtype=torch.int8), requires_grad=False)
+    report = opir.explain(lambda x: F.linear(x, packed.float() * 0.5), torch.ones(2, 16))
+    assert "linear" in report.selected_impls and (report.weight_bytes, report.coverage) == (256, 0)

@@ -117,3 +117,45 @@ def test_a_role_that_does_not_fit_is_an_error(role, message):
     with pytest.raises(OpirError, match=message):
         ir.register_op(name=name, role=role())(scaled)
     assert ir.register_op(name=name)(scaled).name == name
+
+
+def staged(function, stage, **role):
+    op = ir.register_op(name=unique(function.__name__), role=ir.Rowwise("x", span=1, **role))(function)
+    providers.triton.register_stage(op)(stage)
+    return op
+
+
+@triton.jit
+def _times(x, other, width: tl.constexpr):
+    return widen(x) * widen(other)
+
+
+@triton.jit
+def _times_row(x, index, table, width: tl.constexpr):
+    return widen(x) * widen(table)
+
+
+def test_what_shapes_leave_in_doubt_is_left_to_native():
+    def by_column(x: Tensor, other: Tensor) -> Tensor:
+        return x * other.reshape(-1)
+
+    def by_position(x: Tensor, index: Tensor, table: Tensor) -> Tensor:
+        return x * table[index]
+
+    def in_dtype(x: Tensor, other: torch.dtype) -> Tensor:
+        return x.to(other).square().to(x.dtype)
+
+    looking_up, index = (
+        staged(by_position, _times_row, kinds={"table": ir.Lookup("index")}),
+        torch.randperm(4).to(DEVICE),
+    )
+    for op, args in [
+        (staged(by_column, _times), (randn(8, 8), randn(8, 1))),
+        (staged(in_dtype, _times), (randn(8, 8), torch.float32)),
+        (looking_up, (randn(4, 4, 8), index, randn(4, 8))),
+        (looking_up, (randn(4, 8), index, randn(4, 8).int())),
+        (ir.compose(ops.relu, looking_up, into="table"), (randn(4, 8), randn(4, 8), index)),
+    ]:
+        assert op.dispatch(*args).provider == "native"
+        assert_identical(op(*args), op.native(*args))
+    assert looking_up.dispatch(randn(4, 8), index, randn(4, 8)).provider == "triton"

@@ -44,7 +44,7 @@ matmul.register_pattern(lambda x, weight, bias: torch.addmm(bias, x, weight))
 _SCALES = {"x_scale": Kind.PER_ROW, "weight_scale": Kind.PER_COLUMN, "bias": Kind.PER_COLUMN}
 
 
-@register_op(role=Product(format=formats.FP8, x_scale="x_scale", kinds=_SCALES))
+@register_op(role=Product(format=formats.FP8, x_scale="x_scale", kinds=_SCALES, result_dtype="dtype"))
 def scaled_linear(
     x: Tensor,
     x_scale: Tensor,

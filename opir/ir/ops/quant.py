@@ -31,7 +31,9 @@ def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     return (largest / largest.new_full((), LARGEST[dtype])).clamp(min=SMALLEST_SCALE)
 
 
-@register_op(role=Rowwise("x", span=1, epilogue=True, quantises=True, kinds={"scale": Kind.NUMBER}))
+@register_op(
+    role=Rowwise("x", span=1, epilogue=True, quantises=True, kinds={"scale": Kind.NUMBER}, result_dtype="dtype")
+)
 def static_quant(x: Tensor, scale: Tensor, dtype: torch.dtype = FP8) -> Tensor:
     """`x / scale` in fp32, rounded to the nearest even value of `dtype`, saturating. `scale` holds one number.
 

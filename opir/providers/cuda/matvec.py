@@ -44,7 +44,14 @@ def choose_tiling(program: MatvecProgram) -> Tiling:
     else:
         loads, paired = 8, tiles >= 256 and 32 < spans <= 128
     loads = min(loads, spans)
-    return Tiling(min(most, math.ceil(spans / loads)), loads, 1 + paired)
+    # Every block repeats the stages before the product, so fewer and wider blocks pay, as long as they fill the chip.
+    wide = bool(program.prologue.calls) and not gated and 384 <= tiles < 4096 and program.dtype.itemsize == 2
+    return Tiling(_even_warps(spans, loads, most), loads, (1 + paired) * (1 + (paired and wide)))
+
+
+def _even_warps(spans: int, loads: int, most: int) -> int:
+    """The fewest warps that take no more steps than `most` would, so that few idle in the last step."""
+    return math.ceil(spans / loads / math.ceil(spans / loads / most))
 
 
 def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
@@ -55,8 +62,7 @@ def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
     loads = 2 if share > 8 and matrices == 1 and program.rows <= 8 else 1
     # Each warp leaves 256 bytes in shared memory for each row and matrix, and each row of a tile needs a thread.
     most = min(8, (64 if program.prologue.calls else 128) // (program.rows * matrices))
-    steps = math.ceil(share / loads / most)
-    return Tiling(max(math.ceil(share / loads / steps), math.ceil(program.rows / cluster / 4)), loads, 8, cluster)
+    return Tiling(max(_even_warps(share, loads, most), math.ceil(program.rows / cluster / 4)), loads, 8, cluster)
 
 
 def launcher(plan: MatvecPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:

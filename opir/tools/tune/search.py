@@ -138,7 +138,7 @@ def _variants(base: _Contender, change: Lists) -> Iterator[Lists]:
     """A list for a member breaks up the fused kernels that it is in, unless those have lists of their own."""
     holding = {}
     for name, nodes in base.selected.items():
-        op = registry.find(name)
+        op = registry.get(name)
         kernels = [provider for provider in dict.fromkeys(nodes.values()) if provider in op.impls.keys() - {NATIVE}]
         if isinstance(op, FusedOp) and kernels and any(member.name in change for member in op._members):
             holding[name] = (*kernels, NATIVE)
