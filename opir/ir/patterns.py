@@ -110,8 +110,12 @@ class Pattern:
     @functools.cached_property
     def outlines(self) -> list[Outline]:
         """One for each way in which None, bools and defaults can steer the function."""
+        return list(self.trace_outlines())
+
+    def trace_outlines(self) -> Iterator[Outline]:
+        """The first has every tensor argument that it can have."""
         options = {p.name: self._options(place, p) for place, p in enumerate(self.signature.parameters)}
-        found, errors = [], []
+        found, errors = False, []
         for values in itertools.islice(itertools.product(*options.values()), _MOST_OUTLINES):
             for rank in _RANKS:
                 try:
@@ -120,7 +124,8 @@ class Pattern:
                     errors.append(error)
                     continue
                 if outline is not None:
-                    found.append(outline)
+                    found = True
+                    yield outline
                     break
         if not found:
             cause = errors[0] if errors else ValueError("it returns None for every kind of argument")
@@ -128,7 +133,6 @@ class Pattern:
                 f"Cannot trace {self}: {cause}. A pattern is PyTorch calls on its arguments, none of them in place. "
                 "It may branch on shapes, dtypes and None, but not on the values in a tensor."
             ) from cause
-        return found
 
     def _options(self, place: int, parameter: Parameter) -> list[Any]:
         if parameter.name not in self.names:

@@ -114,6 +114,8 @@ def _operands(node: Node, kind: str) -> list[Any] | None:
     if inspect.isfunction(node.target):  # its parameters may be in another order than ATen's
         named = list(signature_of(node.target).bind(*args, **given).arguments.items())
         args, given = [named[0][1]], {key: v for key, v in named[1:] if key != "_stacklevel"}
+    if not given and len(args) == 1 + len(parameters) and "dim" not in parameters and kind != "where":
+        return args
     given = {_KEYWORDS.get(key, key) if key not in parameters else key: operand for key, operand in given.items()}
     if given.pop("inplace", False):
         return None

@@ -41,7 +41,7 @@ class CounterPass(Pass):
             report.record(Note("advance_counters", f"{len(steps)} in one launch", source_line(steps[0])))
             for step in steps:
                 graph.erase_node(step)
-            rewrite(Editor(graph), [_indexing_with(set(counters), effects)], report)
+            rewrite(Editor(graph), [_indexing_with(set(counters), effects)], report, firm=True)
 
 
 def _last_steps(graph: fx.Graph, effects: Effects) -> list[Node]:

@@ -75,4 +75,4 @@ class NoOpEliminationPass(RewritePass):
         for graph in graphs:
             read_sizes_from_inputs(graph)
             _see_through_dropout(graph)
-            rewrite(Editor(graph), (_idle_views(), *self.rules), report)
+            rewrite(Editor(graph), (_idle_views(), *self.rules), report, firm=not self.rules)

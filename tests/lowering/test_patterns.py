@@ -10,6 +10,7 @@ from torch import Tensor
 from opir import OpirError, ir
 from opir.ir import ops, registry
 from opir.lowering import LiftPass, NoOpEliminationPass
+from opir.lowering.lift import patterns
 from opir.tools.explain import Explainer
 from tests.helpers import assert_identical, randn, run_passes, unique
 
@@ -359,3 +360,9 @@ def test_dropout_outside_training_is_no_obstacle():
     for training in (False, True):
         _, backend = run_passes(model, [NoOpEliminationPass(), LiftPass()], randn(2, 8), randn(8, 8), training)
         assert backend.op_count(ops.relu) == (not training)
+
+
+def test_every_outline_of_a_built_in_pattern_has_the_calls_that_its_first_one_needs():
+    shapes = [shape for shape in patterns.shapes_of(["anywhere", "after_product"]) if not shape.pattern.is_users]
+    assert len({shape.op for shape in shapes}) == 10
+    assert all(patterns._needed_kinds(shape.op, shape.pattern) <= shape.kinds for shape in shapes)

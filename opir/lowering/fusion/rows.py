@@ -7,7 +7,7 @@ from torch.fx import Node
 from opir.distributed import sharding
 from opir.ir import Op, Reject
 from opir.lowering.fusion.join import join, read_elsewhere, refusal, rowwise_producer, view_path
-from opir.lowering.lift.patterns import Patterns
+from opir.lowering.lift.patterns import Patterns, shapes_of
 from opir.lowering.nodes import Call, described, needs_gradient, readers_around, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
@@ -57,7 +57,7 @@ class CheapOps:
 
     def __init__(self, selector: Selector) -> None:
         self._selector = selector
-        self._patterns = Patterns(lambda pattern, _: pattern.where == "in_launch")
+        self._patterns = Patterns(shapes_of(["in_launch"]))
 
     def at(self, node: Node, rows: Node | None = None) -> Call | None:
         """The call that `node` would be, with `rows` as its first rows if that can be."""

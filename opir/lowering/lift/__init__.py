@@ -1,17 +1,16 @@
 """Lifting: finding ops in plain PyTorch, by structure."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import fx
 from torch.fx import Node
 
 from opir.dispatch import plugins
-from opir.ir import Op
+from opir.ir.patterns import Where
 from opir.lowering.edit import Editor
 from opir.lowering.lift.attention import attention_rules, drop_repeated_heads
 from opir.lowering.lift.norm import lift_builtin_norm, lift_written_norm
-from opir.lowering.lift.patterns import Patterns
+from opir.lowering.lift.patterns import Patterns, shapes_of
 from opir.lowering.lift.rotary import lift_rotary
 from opir.lowering.lift.tables import share_tables
 from opir.lowering.match import Aligner
@@ -20,14 +19,12 @@ from opir.lowering.rewrite import LIFTING_FINISHED, Named, RewritePass, rewrite
 from opir.lowering.selection import PrioritySource
 from opir.lowering.views import read_sizes_from_inputs
 
+_PLACES: tuple[Where, ...] = ("anywhere", "after_product")
+
 
 def lift_pattern(node: Node) -> Iterator[Named] | None:
     """Lifts any op that has a pattern. `LiftPass` runs it backwards, so that it meets the largest pattern first."""
-    return Patterns(lambda pattern, _: pattern.where != "in_launch").lift_pattern(node)
-
-
-def _has_op(kinds: set[Any]) -> bool:
-    return any(isinstance(kind, Op) for kind in kinds)
+    return Patterns(shapes_of(_PLACES)).lift_pattern(node)
 
 
 class LiftPass(RewritePass):
@@ -45,16 +42,17 @@ class LiftPass(RewritePass):
         rules = [*(rule for rule in self.rules if rule is not lift_pattern), *attention_rules(graphs)]
         # A strict list is about the ops that a model calls, and must not fail on its plain PyTorch.
         with (self._source or PrioritySource()).selecting(with_patterns=True) as selector:
-            wanted = {"anywhere", "after_product"} if lift_pattern in self.rules else set()
-            # A pattern that calls an op may need the rules to have lifted that one.
-            aligner = Aligner()
-            plain = Patterns(lambda pattern, kinds: pattern.where in wanted and not _has_op(kinds), aligner)
-            on_ops = Patterns(lambda pattern, kinds: pattern.where in wanted and _has_op(kinds), aligner)
             for graph in graphs:
                 read_sizes_from_inputs(graph)
-                editor = Editor(graph, selector.require_provider)
+                editor, aligner = Editor(graph, selector.require_provider), Aligner()
+                present = {aligner.read(node)[1][0] for node in graph.nodes if node.op.startswith("call_")}
+                shapes = shapes_of(_PLACES if lift_pattern in self.rules else (), present)
+                # A pattern that calls an op may need the rules to have lifted that one.
+                plain, on_ops = (
+                    Patterns([s for s in shapes if s.calls_an_op == late], aligner) for late in (False, True)
+                )
                 rewrite(editor, (plain.lift_pattern,), report, backwards=True, firm=True)
-                rewrite(editor, rules, report)
+                rewrite(editor, rules, report, firm=self.rules is LiftPass.rules)
                 rewrite(editor, (on_ops.lift_pattern,), report, backwards=True, firm=True)
                 for output in graph.find_nodes(op="output"):
                     output.meta[LIFTING_FINISHED] = not report.at_limit

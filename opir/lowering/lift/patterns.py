@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -13,7 +13,7 @@ from torch.fx import Node
 from opir import _torch
 from opir.errors import OpirError
 from opir.ir import Op, Product, Reject, library, registry
-from opir.ir.patterns import Outline, Pattern, Trace
+from opir.ir.patterns import Outline, Pattern, Trace, Where
 from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
 from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, steps_of, term, through_casts
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
@@ -34,19 +34,46 @@ class _Shape:
     ends_in_cast: bool
 
     @property
+    def calls_an_op(self) -> bool:
+        return any(isinstance(kind, Op) for kind in self.kinds)
+
+    @property
     def spare(self) -> int:
         """Users are told where a model differs from their pattern by one function, if it is not a tiny pattern."""
         return self.pattern.is_users and self.size >= 3
 
 
+def _shape(op: Op, pattern: Pattern, outline: Outline) -> _Shape:
+    root, ends_in_cast = steps_of(outline), len(through_casts(outline.trace.root)) > 1
+    kinds = [step.kind for step in root.steps if step.kind is not None]
+    return _Shape(op, pattern, outline, root, set(kinds), len(kinds), ends_in_cast)
+
+
 @functools.cache
 def _shapes(op: Op, pattern: Pattern) -> list[_Shape]:
-    shapes = []
-    for outline in pattern.outlines:
-        root, ends_in_cast = steps_of(outline), len(through_casts(outline.trace.root)) > 1
-        kinds = [step.kind for step in root.steps if step.kind is not None]
-        shapes.append(_Shape(op, pattern, outline, root, set(kinds), len(kinds), ends_in_cast))
-    return [shape for shape in shapes if shape.size]
+    return [shape for outline in pattern.outlines if (shape := _shape(op, pattern, outline)).size]
+
+
+@functools.cache
+def _needed_kinds(op: Op, pattern: Pattern) -> set[Any]:
+    """A graph without these cannot hold the pattern, which spares tracing all its outlines.
+
+    The outlines of a built-in pattern differ only in adding or multiplying by an optional tensor.
+    """
+    if pattern.is_users:
+        return set()
+    kinds = _shape(op, pattern, next(pattern.trace_outlines())).kinds
+    return {kind for kind in kinds if isinstance(kind, str)} - {"add", "mul"}
+
+
+def shapes_of(places: Collection[Where], present: set[Any] | None = None) -> list[_Shape]:
+    """The outlines of the patterns for these places, but those that need other kinds of call than are `present`.
+
+    The largest come first, and among equals the one that was declared last.
+    """
+    pairs = [(op, pattern) for op in reversed(registry.all_ops()) for pattern in op.patterns if pattern.where in places]
+    possible = (pair for pair in pairs if present is None or _needed_kinds(*pair) <= present)
+    return sorted((shape for pair in possible for shape in _shapes(*pair)), key=lambda shape: -shape.size)
 
 
 @attrs.frozen
@@ -67,19 +94,15 @@ class Lift:
 
 
 class Patterns:
-    """The patterns that `wanted` picks, by the kind of their last call."""
+    """Finds some outlines in graphs."""
 
-    def __init__(self, wanted: Callable[[Pattern, set[Any]], bool], aligner: Aligner | None = None) -> None:
-        """`wanted` takes a pattern and the kinds of its calls."""
+    def __init__(self, shapes: Iterable[_Shape], aligner: Aligner | None = None) -> None:
         self._by_kind: dict[Any, list[_Shape]] = collections.defaultdict(list)
         self._by_sketch: dict[Sketch, list[_Shape]] = {}
         self._aligner = aligner or Aligner()
         self._traces: dict[Any, Trace | None] = {}
-        # The largest first, and among equals the one that was declared last.
-        shapes = [s for op in reversed(registry.all_ops()) for pattern in op.patterns for s in _shapes(op, pattern)]
-        for shape in sorted(shapes, key=lambda shape: -shape.size):
-            if wanted(shape.pattern, shape.kinds):
-                self._by_kind[shape.root.kind].append(shape)
+        for shape in shapes:
+            self._by_kind[shape.root.kind].append(shape)
 
     def lift_pattern(self, node: Node) -> Iterator[Named] | None:
         """Every way to lift `node`, largest first. Where there is none, the nearest miss."""

@@ -13,7 +13,7 @@ from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, hold
 from opir.lowering.lift.columns import Columns, columns, width
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.rewrite import Replace
-from opir.lowering.views import is_reshape, memory_order, same_view, viewed
+from opir.lowering.views import RESHAPES, is_reshape, memory_order, same_view, viewed
 
 _NO_ROTATION = Reject("its signs or its pairs of columns are not those of a rotation")
 
@@ -33,6 +33,8 @@ class _Rotation:
 
 def lift_rotary(node: Node) -> Replace | Reject | None:
     """`x * cos + rotate_half(x) * sin`, or its halves computed apart; with the casts and other columns around it."""
+    if written_as(node) not in ("add", "sub", "cat", *RESHAPES):
+        return None
     match = Match(node)
     found = _whole(node, match) if written_as(node) in ("add", "sub") else _by_halves(node, match)
     if not isinstance(found, _Rotation):
