@@ -108,5 +108,5 @@ def test_attention_in_triton(for_all):
     try_forms(for_all, ["attention:plain"], "triton", DEVICE, examples=3)
 
 
-def test_native_on_the_cpu(for_all):
+def test_native_on_the_cpu(for_all, without_onednn):
     try_forms(for_all, ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS, "native", "cpu", examples=2)

@@ -17,7 +17,7 @@ def install(tmp_path, monkeypatch):
 
     def install(op, body, target=""):
         name = unique("plugin")
-        head = f"from opir.ir import registry\nop = registry.find({op.name!r})\n"
+        head = f"from opir.ir import registry\nop = registry.get({op.name!r})\n"
         head += "def add(name=__name__): op.register_impl(name)(lambda x, factor=2.0: x + 7)\n"
         (tmp_path / f"{name}.py").write_text(head + body)
         (info := tmp_path / f"{name}-1.dist-info").mkdir()
