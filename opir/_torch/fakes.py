@@ -144,9 +144,10 @@ def rebuild_size(size: torch.SymInt, known: Sequence[tuple[torch.SymInt, Any]], 
 
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that are views of one another; works on fake tensors."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    tensor = local_part(tensor)
+    if type(tensor) is not torch._subclasses.FakeTensor:
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = torch._C._functorch.get_unwrapped(tensor)
+        tensor = local_part(tensor)
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
@@ -174,7 +175,7 @@ def empty_beside(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None =
 def _is_lone_fake(tensor: Tensor) -> bool:
     modes = torch._C._TorchDispatchModeKey
     traced = any(torch._C._get_dispatch_mode(key) for key in (modes.PROXY, modes.FUNCTIONAL))
-    return type(tensor).__name__ == "FakeTensor" and not traced
+    return is_plain_fake(tensor) and not traced
 
 
 def fake_like(fake: Any) -> Tensor:
@@ -182,7 +183,8 @@ def fake_like(fake: Any) -> Tensor:
     from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
     mode = fake.fake_mode
-    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    is_symbolic = any(type(size) is not int for size in (*fake.shape, *fake.stride()))
+    unguarded = mode.shape_env.suppress_guards() if is_symbolic else contextlib.nullcontext()
     with in_kernel_invocation_manager(mode), unguarded:
         memory = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
     return FakeTensor(mode, memory, fake.device)

@@ -185,15 +185,18 @@ class _Emitter(fx.proxy.GraphAppendingTracer):
     def create_arg(self, a: Any) -> Any:
         if type(a) is fx.Proxy:  # the base class tries many other types first
             return a.node
+        if a is None or type(a) in (bool, int, float):
+            return a
         if not isinstance(a, torch.SymInt):
             return super().create_arg(a)
         if (size := self.editor.sizes.operand(a)) is None:
             raise OpirError(f"the size {a} cannot be worked out from the graph's inputs")
         return size
 
-    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Node:
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> fx.Proxy:
+        args, kwargs = map_aggregate((args, kwargs), self.create_arg)
         result = self.editor.evaluate(target, args, kwargs)
         node = self.graph.create_node(kind, target, args, kwargs)
         node.meta.update(self.meta, **{self.key: result})
         self.created.append(node)
-        return node
+        return self.proxy(node)

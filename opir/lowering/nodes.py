@@ -72,6 +72,11 @@ def described(args: Any) -> Any:
         kind = type(arg)
         if kind in _PLAIN:
             return kind, arg
+        if isinstance(arg, Tensor) and _torch.is_plain_fake(arg):
+            memory = memories.setdefault(_torch.storage_id(arg), len(memories))
+            sizes = (*arg.shape, *arg.stride(), arg.storage_offset())
+            layout = tuple([n if type(n) is int else key(n)[1] for n in sizes]), key(_torch.known_values(arg))
+            return Tensor, memory, layout, arg.dtype, arg.device, arg.requires_grad, arg.is_conj(), arg.is_neg()
         if kind is float:
             return kind, struct.pack("d", arg)
         if isinstance(arg, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -83,11 +88,6 @@ def described(args: Any) -> Any:
             return dict, *map(key, arg.items())
         if kind is slice:
             return kind, key((arg.start, arg.stop, arg.step))
-        if isinstance(arg, Tensor) and _torch.is_plain_fake(arg):
-            memory = memories.setdefault(_torch.storage_id(arg), len(memories))
-            sizes = (*arg.shape, *arg.stride(), arg.storage_offset())
-            layout = tuple([n if type(n) is int else key(n)[1] for n in sizes]), key(_torch.known_values(arg))
-            return Tensor, memory, layout, arg.dtype, arg.device, arg.requires_grad, arg.is_conj(), arg.is_neg()
         return Identity(arg)
 
     return key(args)

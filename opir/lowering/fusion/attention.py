@@ -11,7 +11,7 @@ from opir import _torch
 from opir.errors import OpirError
 from opir.ir import Attention, Reject, library
 from opir.lowering.effects import function_name, is_input, storages
-from opir.lowering.fusion.join import join, launches, read_elsewhere, rowwise_producer
+from opir.lowering.fusion.join import cannot_join, launches, rowwise_producer
 from opir.lowering.nodes import Call, readers_around, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
@@ -97,12 +97,10 @@ class AttentionRules:
         names = ("query", "key", "value") if call.op.updates else ("query",)
         stages, misses = [], []
         for producer in filter(None, (rowwise_producer(call[name]) for name in names)):
-            miss = read_elsewhere(producer, [call])
-            trial = join([producer, call]) if miss is None else miss
-            if isinstance(trial, Reject):
-                misses.append(trial)
-            else:
+            if (miss := cannot_join(producer, call)) is None:
                 stages.append(producer)
+            else:
+                misses.append(miss)
         return itertools.chain(misses, launches([[*stages, call]], self.selector))
 
     def _on_kernel(self, node: Node) -> Call | None:

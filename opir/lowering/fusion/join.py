@@ -81,12 +81,10 @@ def _viewed(argument: Any, views: Views) -> Any:
 
 def join(calls: Sequence[Call]) -> Joined | Reject:
     """`calls`, producers first, as one. A value that passes between them is also returned if others read it."""
-    made = {node: (call, number) for call in calls for number, node in call.outputs()}
-    feeds = {(call.node, n): path for call in calls for n, arg in enumerate(call.args) if (path := _feed(arg, made))}
-    arrangement = _Arrangement(made, feeds)
-    for call in calls:
-        if why := arrangement.add(call):
-            return Reject(why)
+    arrangement = _Arrangement(calls)
+    if arrangement.obstacle is not None:
+        return arrangement.obstacle
+    feeds = arrangement.feeds
 
     # A skeleton must know which products read the same rows. Among rowwise ops, sharing would only make more names.
     shares = not all(call.op.rowwise for call in calls)
@@ -108,7 +106,13 @@ def join(calls: Sequence[Call]) -> Joined | Reject:
     group, given = builder.finish(ports[node] for node in results)
     whole = Call(calls[-1].node, op_of(group), tuple(arg for arg, _ in given))
     places = {node: group.outputs.index(ports[node]) for node in results}
-    return Joined(calls, whole, [views for _, views in given], places, [*inside, *made, *paths])
+    return Joined(calls, whole, [views for _, views in given], places, [*inside, *arrangement.made, *paths])
+
+
+def cannot_join(producer: Call, consumer: Call) -> Reject | None:
+    """Why the producer cannot run in the consumer's launch. Unlike `join`, it makes no op."""
+    miss = read_elsewhere(producer, [consumer])
+    return _Arrangement([producer, consumer]).obstacle if miss is None else miss
 
 
 def _feed(arg: Any, made: Collection[Node]) -> list[Node] | None:
@@ -145,16 +149,21 @@ def refusal(joined: Joined, selector: Selector) -> str | None:
 class _Arrangement:
     """The shapes that the rows have within a group, where no view is left between its members."""
 
-    def __init__(self, made: dict[Node, tuple[Call, int]], feeds: dict[tuple[Node, int], list[Node]]) -> None:
-        self._made, self._feeds = made, feeds
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.made = {node: call for call in calls for _, node in call.outputs()}
+        paths = (((call.node, n), _feed(arg, self.made)) for call in calls for n, arg in enumerate(call.args))
+        self.feeds = {place: path for place, path in paths if path}
+        """For each call and place among its arguments, the output that it takes, and then the views in between."""
         self._leading: dict[Node, Any] = {}
         """For each call whose rows are now arranged otherwise, their leading dimensions."""
         self.views: dict[tuple[Node, int], Views] = {}
         """For each call and place among its arguments, the views that the argument now goes through."""
+        why = next(filter(None, map(self._add, calls)), None)
+        self.obstacle = Reject(why) if why else None
 
-    def add(self, call: Call) -> str | None:
+    def _add(self, call: Call) -> str | None:
         """Fit the call to its producers, or them to it. Or say why that cannot be done."""
-        feeds = {place: path for (node, place), path in self._feeds.items() if node is call.node}
+        feeds = {place: path for (node, place), path in self.feeds.items() if node is call.node}
         transposed = any(permutation(view) for path in feeds.values() for view in path[1:])
         changed = [n for n, path in feeds.items() if not same_shape(self._shape(path), value(path[-1]).shape)]
         if not changed and not transposed:
@@ -163,7 +172,7 @@ class _Arrangement:
         for path in feeds.values():
             width, seen = value(path[0]).shape[-1], value(path[-1])
             if seen.dim() == 0 or not _torch.certainly(seen.shape[-1] == width if span is None else width % span == 0):
-                return f"{call.op.name} works on rows of another width than {self._made[path[0]][0].op.name} does"
+                return f"{call.op.name} works on rows of another width than {self.made[path[0]].op.name} does"
         if not transposed and self._follow(call, feeds):
             return None
         moves = (self._move_in_front(path, call) for n, path in feeds.items() if n in changed or len(path) > 1)
@@ -171,7 +180,7 @@ class _Arrangement:
 
     def _shape(self, path: list[Node]) -> tuple[Any, ...]:
         shape = value(path[0]).shape
-        return *self._leading.get(self._made[path[0]][0].node, shape[:-1]), *shape[-1:]
+        return *self._leading.get(self.made[path[0]].node, shape[:-1]), *shape[-1:]
 
     def _follow(self, call: Call, feeds: dict[int, list[Node]]) -> bool:
         """Have the call take its rows as they come, if nothing else that it takes depends on their arrangement."""
@@ -196,11 +205,11 @@ class _Arrangement:
         return True
 
     def _move_in_front(self, path: list[Node], consumer: Call) -> str | None:
-        producer, width = self._made[path[0]][0], value(path[0]).shape[-1]
+        producer, width = self.made[path[0]], value(path[0]).shape[-1]
         name, orders = producer.op.name, [permutation(view) for view in path[1:]]
-        if not producer.op.rowwise or any(node is producer.node for node, _ in self._feeds):
+        if not producer.op.rowwise or any(node is producer.node for node, _ in self.feeds):
             return f"a view lies between {name} and {consumer.op.name}"
-        if sum(self._made[other[0]][0] is producer for other in self._feeds.values()) > 1:
+        if sum(self.made[other[0]] is producer for other in self.feeds.values()) > 1:
             return f"the output of {name} is read twice, through a view"
         steps = []
         for view, order in zip(path[1:], orders, strict=True):

@@ -55,9 +55,9 @@ class ProductRules:
         first = self._on_kernel(node)
         if first is None:
             return None
-        calls = map(self._on_kernel, readers_around(rows := _rows(first), node)[1])
+        calls = map(self._on_kernel, readers_around(rows := _rows(first), node)[1][1:])
         alike = (call for call in calls if call and _rows(call) is rows and _partners(call) == _partners(first))
-        siblings = list(itertools.islice(alike, _MOST_SIBLINGS))
+        siblings = [first, *itertools.islice(alike, _MOST_SIBLINGS - 1)]
         producer = rowwise_producer(rows)
         miss = read_elsewhere(producer, siblings) if producer else None
         groups = launches(self._candidates(siblings, [first]), self.selector)

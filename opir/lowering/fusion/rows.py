@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from opir.distributed import sharding
 from opir.ir import Op, Reject
-from opir.lowering.fusion.join import join, read_elsewhere, refusal, rowwise_producer, view_path
+from opir.lowering.fusion.join import cannot_join, join, read_elsewhere, refusal, rowwise_producer, view_path
 from opir.lowering.lift.patterns import Patterns, shapes_of
 from opir.lowering.nodes import Call, described, needs_gradient, readers_around, tensor, value
 from opir.lowering.rewrite import Replace
@@ -40,16 +40,17 @@ def join_epilogue(node: Node, wants: Callable[[Op, Op], bool]) -> Replace | Reje
     if consumer is None or not consumer.op.rowwise or not consumer.op.rowwise.epilogue:
         return None
     found = [call for name in consumer.op.rowwise.inputs if (call := rowwise_producer(consumer[name]))]
-    producers, reasons, joined = list[Call](), list[str](), None
+    producers, reasons = list[Call](), list[str]()
     for producer in (call for call in found if wants(call.op, consumer.op)):
         twice = sum(call.node is producer.node for call in found) > 1
-        miss = read_elsewhere(producer, [] if twice else [consumer])
-        trial = join([*producers, producer, consumer]) if miss is None else miss
-        if isinstance(trial, Reject):
-            reasons.append(trial.reason)
+        if (miss := read_elsewhere(producer, []) if twice else cannot_join(producer, consumer)) is None:
+            producers.append(producer)
         else:
-            producers, joined = [*producers, producer], trial
-    return joined.replace() if joined else Reject("; ".join(dict.fromkeys(reasons))) if reasons else None
+            reasons.append(miss.reason)
+    if not producers:
+        return Reject("; ".join(dict.fromkeys(reasons))) if reasons else None
+    joined = join([*producers, consumer])
+    return joined if isinstance(joined, Reject) else joined.replace()
 
 
 class CheapOps:

@@ -103,6 +103,9 @@ class Patterns:
         self._traces: dict[Any, Trace | None] = {}
         for shape in shapes:
             self._by_kind[shape.root.kind].append(shape)
+        self._end_in_ops = all(
+            isinstance(kind, Op) and not shape.ends_in_cast for kind, same in self._by_kind.items() for shape in same
+        )
 
     def lift_pattern(self, node: Node) -> Iterator[Named] | None:
         """Every way to lift `node`, largest first. Where there is none, the nearest miss."""
@@ -117,7 +120,10 @@ class Patterns:
             yield max(misses, key=lambda miss: miss[0])[1]
 
     def _candidates(self, node: Node) -> list[_Shape]:
-        if not node.op.startswith("call_") or tensor(node) is None:
+        if (
+            not (registry.op_of(node.target) if self._end_in_ops else node.op.startswith("call_"))
+            or tensor(node) is None
+        ):
             return []
         chain, (kind, *_) = self._aligner.read(node)
         if kind not in self._by_kind:
