@@ -26,10 +26,11 @@ test-slow:
 # The oldest supported releases, which the GPU figures are measured on. Installing and the docs do not depend on them.
 test-oldest:
 	$(MAKE) test VENV=.venv-torch2.11 TORCH=torch==2.11.0 EXTRA="triton==3.6.0 transformers==5.17.0" \
-		PYTEST_ARGS="--ignore tests/test_packaging.py --ignore tests/test_docs.py $(PYTEST_ARGS)"
+		MARKS="not download" PYTEST_ARGS="--ignore tests/test_packaging.py --ignore tests/test_docs.py $(PYTEST_ARGS)"
 
 test-newest:
-	$(MAKE) test VENV=.venv-torch2.14 TORCH=torch==2.14.1 PYTEST_ARGS="$(COMPILE_TESTS) $(PYTEST_ARGS)"
+	$(MAKE) test VENV=.venv-torch2.14 TORCH=torch==2.14.1 MARKS="not download" \
+		PYTEST_ARGS="$(COMPILE_TESTS) $(PYTEST_ARGS)"
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

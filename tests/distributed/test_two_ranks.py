@@ -9,6 +9,7 @@ RANK = "from tests.distributed.ranks import main; main({rank}, {store!r})"
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo on Linux")
+@pytest.mark.slow
 def test_two_ranks_that_share_a_cache_match_one_process(tmp_path):
     """Every case in `ops` and `models`, in one launch. Both ranks inherit this process's compile cache."""
     settings = {

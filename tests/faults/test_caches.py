@@ -135,6 +135,7 @@ def test_cache_never_hits(filled, cache, tmp_path):
     ],
     ids=lambda value: str(value).rpartition("/")[2],
 )
+@pytest.mark.slow
 def test_damaged_cache(jobs, cache, kind, pattern, share, mended):
     """Each file that matches keeps a share of its bytes, or goes."""
     for path in filter(os.path.isfile, list(cache.glob(pattern))):
@@ -197,6 +198,7 @@ def test_a_cache_folder_may_have_any_name(tmp_path):
 
 
 @both_folders
+@pytest.mark.slow
 def test_killed_while_writing_a_compile_cache(jobs, tmp_path, kind):
     """Each process gets past what the one before left, and dies in a later write."""
     points = [r"\.py$", r"\.so" if DEVICE == "cpu" else r"\.cubin$", "/aotautograd/"]

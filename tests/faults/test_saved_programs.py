@@ -43,6 +43,7 @@ def save_package(model, x, path):
 
 @pytest.mark.parametrize("save", [save_pickle, save_export, save_strict_export, save_package])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_saved_program_runs_in_a_new_process(save, tmp_path):
     if save is save_package and DEVICE == "cuda" and not torch.utils.cpp_extension.CUDA_HOME:
         pytest.skip("AOTInductor needs the CUDA toolkit")

@@ -21,6 +21,7 @@ from tests.ir.fixtures import forget_new_ops, forget_new_passes, install  # noqa
 X = torch.ones(2)
 
 
+@pytest.mark.slow
 def test_the_example_installs_and_serves_with_no_import(tmp_path):
     source = shutil.copytree(ROOT / "examples/plugin", tmp_path / "source")
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]

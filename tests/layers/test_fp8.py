@@ -228,6 +228,7 @@ def test_weights_of_another_kind_or_shape_are_refused_before_any_is_loaded():
 
 @pytest.mark.parametrize("quant", ["dynamic_quant", "static_quant"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_siblings_share_one_quantisation_which_fuses_with_what_is_before_it(quant):
     model, ids = tiny_model("llama"), tokens(2, 20)
     exact = model(ids).logits

@@ -190,6 +190,7 @@ def test_misuse(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_the_example_decoder():
     printed = run_python(ROOT / "examples/decoder.py", TRITON_INTERPRET=None)
     assert "num_graphs_seen=1, num_piecewise_graphs_seen=7, num_piecewise_capturable_graphs_seen=4" in printed

@@ -13,6 +13,7 @@ from tests.hf.models import tiny, usual_providers
 
 
 @usual_providers
+@pytest.mark.slow
 def test_the_three_contenders_on_a_built_in_shape(capsys):
     assert main(["bench", "tiny", "--context", "16", "--steps", "2", "--json"]) == 0
     eager, *compiled = json.loads(capsys.readouterr().out)["results"]

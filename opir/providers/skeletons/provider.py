@@ -114,12 +114,12 @@ def _can_be_planned(flow: Flow, args: Args) -> bool:
 
 def _with_checked_lookups(launch: Launch, flow: Flow) -> Launch:
     """On the CPU, a row outside a table is an error from every provider."""
-    views = [operand for step in flow.steps for operand in step.operands if isinstance(operand, Memory)]
-    lookups = {(view.index, view.name, view.shape[0]) for view in views if view.index}
+    views = [(step.op.name, view) for step in flow.steps for view in step.operands if isinstance(view, Memory)]
+    lookups = {(op, view.index, view.name, view.shape[0]) for op, view in views if view.index}
 
     def checked(tensors: Sequence[Any]) -> None:
-        for index, name, rows in lookups:
-            check_lookup(flow.op.name, index.name, tensors[index.slot], name, rows)
+        for op, index, name, rows in lookups:
+            check_lookup(op, index.name, tensors[index.slot], name, rows)
         launch(tensors)
 
     return checked
