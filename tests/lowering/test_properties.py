@@ -189,4 +189,5 @@ def test_nor_do_the_passes_after_functionalisation(for_all, rewrites):
 def test_nor_does_the_whole_backend(for_all, rewrites):
     with _torch.no_graph_caches():
         for_all(programs(SPLITS[2], ["inference"]), like_eager(opir.Backend, "inductor"), examples=4)
-    assert rewrites.keys() >= {"merge_equal_splits", "lift_silu_and_mul"}
+    assert "merge_equal_splits" in rewrites
+    assert rewrites.keys() & {"lift_silu_and_mul", "lift_gelu_and_mul"}  # the seed chooses the activation
