@@ -30,5 +30,5 @@ def folder() -> str:
 
 
 def first_line(error: Exception) -> str:
-    """The errors of transformers and of Dynamo run to pages."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """The errors of transformers and of Dynamo run to pages. A line that ends in a colon keeps the next one."""
+    return str(error).strip().replace(":\n", ": ", 1).partition("\n")[0] or type(error).__name__

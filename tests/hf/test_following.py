@@ -323,7 +323,7 @@ def test_a_failure_ends_with_the_patch_that_caused_it(place, no_inductor):
 
 def test_a_failure_of_the_compiler_is_tried_again(no_inductor):
     model = small()
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="cannot be compiled"):
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="cannot be compiled.*ZeroDivision"):
         patch.setattr(backend.Backend, "_compile", lambda *_: 1 / 0)
         fast(model, **prompts(5), **CALL)
     assert_same_tokens(model, **prompts(5), **CALL)
