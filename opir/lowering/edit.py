@@ -17,7 +17,7 @@ from opir.distributed import sharding
 from opir.errors import OpirError, PriorityFileError, UnknownNameError
 from opir.ir import Reject, registry
 from opir.lowering import shards
-from opir.lowering.effects import Effects, written
+from opir.lowering.effects import Effects, function_name, storages, view_chain, written
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, same_shape, value, value_key
 from opir.lowering.views import Sizes
 
@@ -84,6 +84,8 @@ class Editor:
             return Reject("an input is a tensor subclass or is not strided")
         if obstacle := self.effects.obstacle(covered, inputs):
             return Reject(obstacle)
+        if twin := _shares_a_results_memory(change):
+            return Reject(f"{twin.name} shares its memory with the result, and is also used elsewhere")
         outcome = self.force(change, source_of)
         if isinstance(outcome, Applied):
             self.effects.follow(outcome.created, outcome.erased)
@@ -148,6 +150,16 @@ class Editor:
                 return outputs
             self._outputs[kind] = outputs
         return map_aggregate(self._outputs[kind], lambda out: _torch.fake_like(out) if isinstance(out, Tensor) else out)
+
+
+def _shares_a_results_memory(change: Replace) -> Node | None:
+    """A covered node that would stay in the graph, and would no longer see a write into the result."""
+    inner = set(change.covers).difference(change.results)
+    if not (memory := storages(result for result in change.results if view_chain(result)[-1] in inner)):
+        return None
+    inside = inner.union(change.results)
+    staying = (node for node in inner if any(function_name(user) != "size" for user in node.users.keys() - inside))
+    return min((node for node in staying if storages([node]) & memory), default=None)
 
 
 def _like(new: Any, old: Any, keep_strides: bool) -> Any:
