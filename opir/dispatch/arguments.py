@@ -1,6 +1,6 @@
 """A call's arguments as one tuple, and the tensors in it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -24,6 +24,23 @@ class Convention(Protocol):
     def complete(self, args: Sequence[Any]) -> Args: ...
     def pack(self, outputs: Sequence[Any]) -> Any: ...
     def numbers_as_tensors(self, args: Args) -> Args: ...
+
+
+def without_keywords(function: Callable[..., Any], names: Collection[str]) -> Callable[..., Any]:
+    """`function`, called with all that it is given but these keywords."""
+    if not names:
+        return function
+    return lambda *args, **kwargs: function(*args, **{key: kwargs[key] for key in kwargs if key not in names})
+
+
+def option_set(defaults: Mapping[str, Any], names: Sequence[str], args: Args) -> str | None:
+    """One of these options that the call does not leave at its default."""
+    for name, default in defaults.items():
+        given = args[names.index(name)]
+        # By `repr`, since Python calls 0.0 equal to -0.0.
+        if given is not default and (isinstance(given, Tensor) or repr(given) != repr(default)):
+            return name
+    return None
 
 
 def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from opir import _torch
-from opir.dispatch.arguments import Args, Convention, tensors_in
-from opir.errors import OpirError
+from opir.dispatch.arguments import Args, Convention, option_set, tensors_in, without_keywords
+from opir.errors import ArgumentError, OpirError
 
 NATIVE = "native"
 
@@ -96,12 +96,16 @@ class Impl:
     predicate: Callable[[Args], Verdict] | None = None
     overwrites: tuple[str, ...] = ()
     backward: Callable[..., Sequence[Tensor | None]] | None = None
+    left_out: Mapping[str, Any] = attrs.field(factory=dict)
+    """The op's options that `function` does not take, with their defaults."""
 
     def __repr__(self) -> str:
         return f"<provider {self.provider} of {self.signature.name}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         bound = self.signature.bind(*args, **kwargs)
+        if option := option_set(self.left_out, self.signature.names, bound):
+            raise ArgumentError(f"{self!r} does not take {option}. Add that parameter to it, or call the op itself.")
         return self.runner(bound)(bound)
 
     @functools.cached_property
@@ -120,6 +124,8 @@ class Impl:
             return self.availability
         if self.kernels is not None:
             return self.kernels.accepts(self.signature.numbers_as_tensors(args))
+        if option := option_set(self.left_out, self.signature.names, args):
+            return Reject(f"does not take {option}")
         return self.predicate is None or _with_reason(self.predicate(args), "supports_args returned False")
 
     def runner(self, args: Args, targets: Sequence[int | None] | None = None) -> Runner:
@@ -139,7 +145,7 @@ class Impl:
                 for name, value in zip(signature.names, args, strict=True)
             )
         with _torch.no_autocast():
-            result = signature.call(self.function, given)  # type: ignore[arg-type]
+            result = signature.call(without_keywords(self.function, self.left_out), given)  # type: ignore[arg-type]
         outputs = tuple(result) if signature.returns_tuple and isinstance(result, tuple | list) else (result,)
         if len(outputs) != len(signature.outputs) or not all(map(isinstance, outputs, signature.outputs)):
             raise OpirError(

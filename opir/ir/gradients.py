@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opir import _torch
-from opir.dispatch.arguments import Args, tensors_in, with_tensors
+from opir.dispatch.arguments import Args, tensors_in, with_tensors, without_keywords
 from opir.dispatch.impl import Impl, own_outputs
 from opir.distributed import sharding
 from opir.errors import OpirError
@@ -116,15 +116,17 @@ def _from_native(op: Definition, grads: Sequence[Tensor | None], args: Args, wan
 def from_provider(impl: Impl, grads: Sequence[Tensor | None], args: Args) -> list[Tensor | None]:
     """Run a provider's own backward, and hold its result to what the fake promised."""
     signature = impl.signature
-    found = signature.call(functools.partial(impl.backward, signature.pack(grads)), args)  # type: ignore[arg-type, misc]
+    backward = functools.partial(impl.backward, signature.pack(grads))  # type: ignore[arg-type, misc]
+    found = signature.call(without_keywords(backward, impl.left_out), args)
     found = list(found) if isinstance(found, tuple | list) else [found]
-    slots = [value for name, value in zip(signature.names, args, strict=True) if name in signature.tensor_names]
+    names = [name for name in signature.tensor_names if name not in impl.left_out]
+    slots = [value for name, value in zip(signature.names, args, strict=True) if name in names]
     fits = len(found) == len(slots) == len(list(tensors_in(args))) + sum(slot is None for slot in slots)
     pairs = [(slot, grad) for slot, grad in zip(slots, found, strict=False) if slot is not None]
     if not fits or any(grad is not None and grad.shape != slot.shape for slot, grad in pairs):
         raise OpirError(
             f"The backward of {impl!r} must return None or a gradient of the argument's shape for each of: "
-            f"{', '.join(signature.tensor_names)}."
+            f"{', '.join(names)}."
         )
     filled = [torch.zeros_like(slot) if grad is None else grad.to(slot.dtype) for slot, grad in pairs]
     return own_outputs(filled, (*grads, *args))

@@ -122,17 +122,23 @@ class Op(Definition):
         `supports_args` takes a call's arguments and returns True, False or a `Reject`. `overwrites` names the
         arguments that the function destroys; it is given copies of those. `backward(grads, *args, **kwargs)` returns
         a gradient or None for each tensor argument; without it, gradients come from native.
+
+        The function may leave out keyword-only parameters that have a default. It then declines the calls that set
+        them, and `supports_args` and `backward` do not get them either.
         """
         self._check_new_provider(provider)
         role = f"provider {provider!r} of {self.name}"
         overwritten = as_names(overwrites)
         self._check_tensor_names(overwritten, "overwrites")
-        predicate = self.signature.adapt(supports_args, f"supports_args for {role}") if supports_args else None
+        asker = f"supports_args for {role}"
+        if supports_args:  # so that a wrong one is an error at once
+            self.signature.adapt(supports_args, asker)
 
         def register(function: Callable[..., Any]) -> Impl:
-            self.signature.check_same(function, role)
+            left_out = self.signature.check_same(function, role)
+            predicate = supports_args and self.signature.adapt(supports_args, asker, left_out=left_out)
             return self.add_impl(
-                Impl(self.signature, provider, function, None, supported, predicate, overwritten, backward)
+                Impl(self.signature, provider, function, None, supported, predicate, overwritten, backward, left_out)
             )
 
         return register

@@ -6,13 +6,13 @@ import keyword
 import numbers
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opir.dispatch.arguments import Args, tensors_in
+from opir.dispatch.arguments import Args, option_set, tensors_in, without_keywords
 from opir.errors import ArgumentError, RegistrationError
 from opir.ir.schemas import Schemas, Variant, is_tuple, options_of
 
@@ -149,9 +149,14 @@ class Signature:
                 wanted = inspect.formatannotation(parameter.annotation)
                 raise ArgumentError(f"{self.name}: {parameter.name} is a {type(value).__name__}. Pass a {wanted}.")
 
-    def check_same(self, function: Callable[..., Any], role: str) -> None:
-        """Raise unless `function` has the op's signature. It may leave annotations out."""
+    def check_same(self, function: Callable[..., Any], role: str) -> dict[str, Any]:
+        """Raise unless `function` has the op's signature, with or without annotations.
+
+        It may leave options out. Those are returned, with their defaults.
+        """
         theirs = _typed_signature(function, role)
+        left_out = self._options_not_in(theirs)
+        ours = [parameter for parameter in self.parameters if parameter.name not in left_out]
 
         def same(mine: Parameter, other: Parameter) -> bool:
             typed_alike = other.annotation in (Parameter.empty, mine.annotation)
@@ -161,34 +166,58 @@ class Signature:
         returned = theirs.return_annotation
         outputs = typing.get_args(returned) if typing.get_origin(returned) is tuple else (returned,)
         if (
-            len(parameters) != len(self.parameters)
-            or not all(map(same, self.parameters, parameters))
+            len(parameters) != len(ours)
+            or not all(map(same, ours, parameters))
             or outputs not in ((Parameter.empty,), self.outputs)
         ):
             raise RegistrationError(
                 f"The signature of {role} does not match the op's.\n  op:    {self.python}\n  given: {theirs}\n"
                 "Use the same names, order, types and defaults."
             )
+        return left_out
 
-    def adapt(self, function: Callable[..., Any], role: str, numbers: bool = False) -> Callable[[Args], Any]:
+    def _options_not_in(self, other: inspect.Signature) -> dict[str, Any]:
+        """An option is a keyword-only parameter with a default. An op can gain one without breaking its providers."""
+        options = (p for p in self.parameters[self.positional :] if p.default is not Parameter.empty)
+        return {option.name: option.default for option in options if option.name not in other.parameters}
+
+    def adapt(
+        self, function: Callable[..., Any], role: str, numbers: bool = False, left_out: Collection[str] = ()
+    ) -> Callable[[Args], Any]:
         """`function` as a function of `Args`. It takes the op's arguments as the op does, or all by position.
 
+        It does not get the options in `left_out`. A call that sets another option that it has no room for is an error.
         Unless `numbers` is set, it gets a tensor for each `Tensor | float` parameter.
         """
-        accepted = inspect.signature(function)
-        call = function
-        try:
-            self.call(accepted.bind, self.names)
-        except TypeError:
+        accepted, cause = inspect.signature(function), None
+
+        def passing(to: Callable[..., Any], dropped: Collection[str], by_position: bool) -> Callable[..., Any]:
+            return without_keywords(functools.partial(_by_position, to) if by_position else to, dropped)
+
+        defaults = self._options_not_in(inspect.Signature())
+        options = list(defaults)
+        ways = [(left_out, False), (left_out, True), (self._options_not_in(accepted), False)]
+        for way in (*ways, *((options[count:], True) for count in reversed(range(len(options))))):
             try:
-                accepted.bind(*self.names)
+                self.call(passing(accepted.bind, *way), self.names)
             except TypeError as error:
-                raise RegistrationError(
-                    f"The signature of {role}, {accepted}, cannot take the op's arguments: {error}. "
-                    f"Give it the parameters {self.python}, or `*args, **kwargs`."
-                ) from None
-            call = functools.partial(_by_position, function)
-        return lambda args: self.call(call, args if numbers else self.numbers_as_tensors(args))
+                cause = error
+                continue
+            call = passing(function, *way)
+            break
+        else:
+            raise RegistrationError(
+                f"The signature of {role}, {accepted}, cannot take the op's arguments: {cause}. "
+                f"Give it the parameters {self.python}, or `*args, **kwargs`."
+            )
+        unseen = {name: defaults[name] for name in way[0] if name not in left_out}
+
+        def adapted(args: Args) -> Any:
+            if unseen and (option := option_set(unseen, self.names, args)):
+                raise RegistrationError(f"The call sets {option}, which {role} does not take. Add that parameter.")
+            return self.call(call, args if numbers else self.numbers_as_tensors(args))
+
+        return adapted
 
     def _generate_binders(self) -> tuple[Callable[..., Args], Callable[..., tuple[Args, Any, bool]]]:
         """Write two functions with the op's own parameters: `inspect` would cost more than a kernel launch.

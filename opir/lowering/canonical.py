@@ -39,6 +39,8 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     **{kind: {"dim": None, "correction": 1, "keepdim": False} for kind in ("var", "std", "var_mean")},
     **{kind: {"dim": _REQUIRED, "dtype": None} for kind in ("softmax", "log_softmax")},
     "dropout": {"p": 0.5, "training": True},
+    "masked_fill": {"mask": _REQUIRED, "value": _REQUIRED},
+    "where": {"self": _REQUIRED, "other": _REQUIRED},
     "pow": {"exponent": _REQUIRED},
     "layer_norm": {"normalized_shape": _REQUIRED, "weight": None, "bias": None, "eps": 1e-5},
     "repeat_interleave": {"repeats": _REQUIRED, "dim": None, "output_size": None},

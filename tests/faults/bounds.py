@@ -295,19 +295,24 @@ def scaled_linear(x, x_scale, weight, weight_scale, bias, dtype, library):
     return _with_bias(sums.roughly(), bias, dtype, library)
 
 
-def attention(query, key, value, mask, is_causal, scale, library):
+def attention(query, key, value, mask, is_causal, scale, softcap, sinks, library):
     group = query.shape[1] // key.shape[1]
     key, value = (heads.each(lambda end: end.repeat_interleave(group, 1)) for heads in (key, value))
     scores = _product(query, key.each(lambda end: end.mT)) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = (scores.roughly() / softcap).roughly().each(torch.tanh).roughly() * softcap
     if is_causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.low.device).tril()
     if torch.is_tensor(mask):
         mask = Bounds.of(torch.where(mask, 0.0, -torch.inf))
     scores = (scores.roughly() if mask is None else scores.roughly() + mask).roughly()
+    logits = scores
+    if sinks is not None:
+        logits = _cat([scores, sinks.roughly().each(lambda end: end[:, None, None].expand(*scores.shape[:-1], 1))])
     weights = Bounds(
         *(
             (own - other.logsumexp(-1, keepdim=True)).exp()
-            for own, other in ((scores.low, scores.high), (scores.high, scores.low))
+            for own, other in ((scores.low, logits.high), (scores.high, logits.low))
         )
     ).each(lambda end: torch.where(scores.high == -torch.inf, 0, end.clamp(max=1)))
     # The weights may be rounded to the dtype, before they are divided by their sum or after.
@@ -319,13 +324,13 @@ def attention(query, key, value, mask, is_causal, scale, library):
     return (_product(weights.give_or_take(rounding), value) + overflows).roughly().to(query.dtype)
 
 
-def cached_attention(query, key, value, key_cache, value_cache, index, mask, scale, library):
+def cached_attention(query, key, value, key_cache, value_cache, index, mask, scale, softcap, sinks, library):
     def written(cache, rows):
         ends = (getattr(cache, end).index_copy(2, index.long(), getattr(rows, end)) for end in ("low", "high"))
         return Bounds(*ends, cache.dtype)
 
     keys, values = written(key_cache, key), written(value_cache, value)
-    return attention(query, keys, values, mask, False, scale, library), keys, values
+    return attention(query, keys, values, mask, False, scale, softcap, sinks, library), keys, values
 
 
 def bounds_of(op, args, library=False):

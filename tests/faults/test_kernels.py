@@ -55,7 +55,7 @@ def can_run_in_place(call):
 
 def test_the_forms_cover_every_op_that_has_a_kernel():
     assert {ops.rms_norm, ops.attention} < set(BUILT_IN) <= {make(form).op for form in FORMS}
-    for provider, forms in (("cuda", FORMS), ("triton", [*ROW_FORMS, "attention:plain"])):
+    for provider, forms in (("cuda", FORMS), ("triton", [*ROW_FORMS, "attention:plain", "attention:capped"])):
         assert [form for form in FORMS if provider in providers_of(form)] == forms * (provider in PROVIDERS)
 
 
@@ -117,7 +117,8 @@ def test_odd_and_wide_rows(served):
         calls = [make(served, 2, possible_width(served, width), other=5) for width in widths[:5]]
         # The interpreter is slow. A sharp softmax keeps the result of thousands of keys from averaging out.
         contexts = widths[:4] if DEVICE == "cpu" and calls[0].op.get_priority() == ["triton"] else widths
-        calls += [make(served, 1, 16, torch.float16, other=keys).replace(scale=2.0) for keys in contexts]
+        sharp = {"scale": 2.0, "softcap": 60.0} if "capped" in served else {"scale": 2.0}
+        calls += [make(served, 1, 16, torch.float16, other=keys).replace(**sharp) for keys in contexts]
     else:
         calls = [make(served, 2, possible_width(served, width), other=24) for width in widths]
         calls += [make(served, 2, 32, other=2 * width) for width in (23, 769, 65537) if served not in ROW_FORMS]

@@ -105,7 +105,7 @@ def test_the_kernels_of_a_decode_step(forms, for_all):
 
 
 def test_attention_in_triton(for_all):
-    try_forms(for_all, ["attention:plain"], "triton", DEVICE, examples=3)
+    try_forms(for_all, ["attention:plain", "attention:capped"], "triton", DEVICE, examples=3)
 
 
 def test_native_on_the_cpu(for_all, without_onednn):

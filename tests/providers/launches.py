@@ -131,8 +131,14 @@ def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, p
     angles = 6 * torch.rand(batch, 1, 1, size // 2, device=device).repeat(1, 1, 1, 2)
     turn, norm = (angles.cos().to(dtype), angles.sin().to(dtype)), (1 + new(size) / 10, 1e-6)
     rest = (value, *caches, index)
+    # With a soft cap and sinks, and with values of another size than the keys.
+    capped = mask | {"softcap": 3.0, "sinks": new(heads) + 2}
+    other = size + 8 if size % 16 else size // 2
+    others = new(batch, 1, key_heads, other).transpose(1, 2), caches[0], new(batch, key_heads, tokens, other)
     return {
         "plain": (ops.attention, (query, *caches), mask),
+        "capped": (ops.attention, (query, *others[1:]), capped),
+        "rotary_capped": (_ROTARY_CACHED, (query, *turn, key, *turn, *others, index), capped),
         "rotary": (ir.compose(ops.apply_rotary, ops.attention), (query, *turn, *caches), mask),
         "cached": (cached_attention, (query, key, *rest), mask),
         "rotary_cached": (_ROTARY_CACHED, (query, *turn, key, *turn, *rest), mask),
@@ -140,7 +146,7 @@ def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, p
     }[name]
 
 
-ATTENTIONS = ["plain", "rotary", "cached", "rotary_cached", "normed_cached"]
+ATTENTIONS = ["plain", "rotary", "cached", "rotary_cached", "normed_cached", "capped", "rotary_capped"]
 
 
 def assert_as_exact_as_native(op, actual, args, options):

@@ -1,29 +1,36 @@
 """Attention for one token, against float64."""
 
+import itertools
+
 import pytest
 import torch
 
 from opir import OpirError, ir
 from opir.ir import ops
+from opir.ir.ops.attention import cached_attention
+from tests.conftest import PROVIDERS
 from tests.helpers import DEVICE, assert_identical, randn
 from tests.providers.launches import ATTENTIONS, assert_as_exact_as_native, attention_call
 
 gpu = pytest.mark.gpu
 
 
-def exact_attention(query, key, value, mask=None, scale=None):
+def exact_attention(query, key, value, mask=None, scale=None, softcap=None, sinks=None):
     group = query.shape[1] // key.shape[1]
     key, value = (heads.double().repeat_interleave(group, 1) for heads in (key, value))
     scores = query.double() @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(-1).nan_to_num(0.0) @ value
+    share = 1 if sinks is None else (scores.logsumexp(-1, keepdim=True) - sinks.double()[:, None, None]).sigmoid()
+    return (scores.softmax(-1) * share).nan_to_num(0.0) @ value
 
 
-def check(query, key, value, mask=None, scale=None):
-    actual, tolerance = ops.attention(query, key, value, mask, scale=scale), ops.attention.tolerance(query.dtype)
+def check(query, key, value, mask=None, **options):
+    actual, tolerance = ops.attention(query, key, value, mask, **options), ops.attention.tolerance(query.dtype)
     assert actual.is_contiguous()
-    exact = exact_attention(query, key, value, mask, scale)
+    exact = exact_attention(query, key, value, mask, **options)
     torch.testing.assert_close(actual.double(), exact, atol=tolerance.atol, rtol=tolerance.rtol)
     assert (actual - exact).norm() <= tolerance.rtol * exact.norm()
     return actual
@@ -52,9 +59,78 @@ def test_shapes(kernel, shape, dtype):
     check(*heads(*shape, dtype))
 
 
-def test_float32():
+@pytest.mark.parametrize(
+    ("shape", "value_size"),
+    [
+        ((2, 4, 4, 192, 70), 128),
+        ((1, 8, 1, 8, 40), 264),
+        ((1, 4, 1, 576, 150), 512),
+        ((1, 3, 1, 520, 33), 24),
+        pytest.param((2, 8, 2, 512, 300), 512, marks=gpu),
+        pytest.param((3, 16, 1, 576, 9000), 576, marks=gpu),
+        pytest.param((1, 16, 16, 192, 16411), 128, marks=gpu),
+    ],
+)
+def test_large_heads_and_values_of_another_size(kernel, shape, value_size):
+    query, key, _ = heads(*shape)
+    check(query * 3, key, randn(*key.shape[:-1], value_size))
+
+
+def test_values_that_are_the_first_columns_of_the_keys(kernel):
+    query, key, _ = heads(1, 4, 1, 576, 40)
+    check(query * 3, key, key[..., :512])
+
+
+def test_heads_past_the_limit_are_left_to_native():
+    with ir.set_priority(PROVIDERS):
+        assert ops.attention.dispatch(*heads(1, 2, 1, 584, 9)).provider == "native"
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"softcap": 1e4}])
+@pytest.mark.parametrize("size", [32, pytest.param(576, marks=gpu)])
+def test_float32(options, size):
     with ir.set_priority(["triton"], strict=True):
-        check(*heads(2, 4, 2, 32, 150, torch.float32), scale=0.3)
+        check(*heads(2, 4, 2, size, 150, torch.float32), scale=1.7 / size**0.5, **options)
+
+
+@pytest.mark.parametrize("tokens", [5, 200, pytest.param(9000, marks=gpu)])
+@pytest.mark.parametrize("sink_dtype", [torch.bfloat16, torch.float32])
+def test_a_soft_cap_and_sinks(provider, tokens, sink_dtype):
+    query, key, value = heads(2, 4, 2, 32, tokens)
+    sinks = torch.tensor([1, 0, -torch.inf, 0, 9, 0, 6], dtype=sink_dtype, device=DEVICE)[::2]
+    cases = [{}, {"softcap": 1.5}, {"sinks": sinks}, {"softcap": 1.5, "sinks": sinks}]
+    results = [check(query * 2, key, value, **options) for options in cases]
+    assert not any(torch.allclose(a, b, rtol=0.1, atol=1e-4) for a, b in itertools.combinations(results, 2))
+
+
+def test_the_cap_comes_before_the_mask_and_a_sink_is_not_masked(provider):
+    tensors, mask = heads(3, 4, 2, 32, 200), masks(200)["left padding, and a row that sees nothing"]
+    for options in ({"softcap": 0.5}, {"sinks": randn(4) + 3}):
+        assert not check(*tensors, mask, **options)[2].any()
+        assert not check(*tensors, torch.where(mask, 3 * randn(*mask.shape), -torch.inf), **options)[2].any()
+
+
+def test_a_sink_by_hand(provider):
+    query, key, value = torch.zeros(3, 1, 2, 3, 8, dtype=torch.float16, device=DEVICE)
+    sinks = torch.tensor([1.0, 5.0], device=DEVICE).log()
+    assert ops.attention(query[:, :, :1], key, value + 8, sinks=sinks)[0, :, 0, 0].tolist() == [6, 3]
+
+
+def test_a_sink_of_nan_shows(provider):
+    sinks = torch.tensor([0, torch.nan], device=DEVICE)
+    assert ops.attention(*heads(1, 2, 1, 16, 300), sinks=sinks).isnan().all(-1).flatten().tolist() == [False, True]
+
+
+def test_gradients_with_a_soft_cap_and_sinks():
+    tensors = [randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(1, 4, 3, 2), *[(1, 2, 3, 2)] * 2]]
+    sinks = randn(4, dtype=torch.float64, requires_grad=True)
+
+    def causal(query, key, value, sinks):
+        return ops.attention(query, key, value, is_causal=True, softcap=0.7, sinks=sinks)
+
+    mask = torch.ones(3, 3, dtype=torch.bool, device=DEVICE).tril()
+    torch.testing.assert_close(causal(*tensors, sinks), exact_attention(*tensors, mask, softcap=0.7, sinks=sinks))
+    assert torch.autograd.gradcheck(causal, (*tensors, sinks))
 
 
 def masks(tokens):
@@ -134,6 +210,31 @@ def test_native_serves_a_prefill(causal):
 def test_impossible_arguments(provider, change, message):
     with pytest.raises(OpirError, match=message):
         ops.attention(*change(*heads(1, 4, 2, 16, 5)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"softcap": cap}, "number above 0") for cap in (0.0, -1.0, torch.inf, torch.nan)),
+        ({"sinks": torch.zeros(2, device=DEVICE)}, r"shape \(4,\)"),
+        ({"sinks": torch.zeros(4, dtype=torch.int32, device=DEVICE)}, "a float for each query head"),
+    ],
+)
+def test_impossible_options(provider, options, message):
+    with pytest.raises(OpirError, match=message):
+        ops.attention(*heads(1, 4, 2, 16, 5), **options)
+
+
+@gpu
+@pytest.mark.parametrize("sizes", [(576, 512), (264, 8), (64, 512)])
+def test_cache_writes_of_large_heads(sizes):
+    query, keys, _ = heads(2, 4, 2, sizes[0], 70)
+    values, key, value = randn(2, 2, 70, sizes[1]), randn(2, 2, 1, sizes[0]), randn(2, 2, 1, sizes[1])
+    args = query, key, value, keys, values, torch.tensor([41], device=DEVICE)
+    _, *written = cached_attention.native(*args)
+    with ir.set_priority(["cuda"], strict=True):
+        attended, *_ = cached_attention.inplace(*args)
+        assert_identical([attended, keys, values], [check(query, *written), *written])
 
 
 @gpu

@@ -51,6 +51,7 @@ def decode_step_calls(device):
     yield from (linear_call(name, *shapes[number % 2], device) for number, name in enumerate(DIRECT + STAGED))
     shapes = [(1, 8, 2, 64, 1024, torch.bfloat16), (2, 3, 1, 96, 5000, torch.float16)]
     yield from (attention_call(name, *shapes[number % 2], device) for number, name in enumerate(ATTENTIONS))
+    yield attention_call("cached", 1, 4, 1, 576, 300, torch.bfloat16, device)
 
 
 @pytest.mark.parametrize("arch", [80, 90])

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import ArgumentError
+from opir.ir.dtypes import ALL_FLOATS
 from opir.ir.op import register_op
-from opir.ir.ops._common import aligned, allow_for_cancellation, check_one_device, check_rows, empty
+from opir.ir.ops._common import aligned, allow_for_cancellation, check_one_device, check_rows, empty, widen
 from opir.ir.roles import Attention, Kind
 
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
@@ -26,6 +27,9 @@ def cached_attention(
     index: Tensor,
     mask: Tensor | None = None,
     scale: float | None = None,
+    *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`attention` over the caches with `key` and `value` put at the tokens `index`; and those new caches.
 
@@ -34,7 +38,7 @@ def cached_attention(
     """
     keys, values = key_cache.clone(), value_cache.clone()
     keys[:, :, index], values[:, :, index] = key, value
-    return attention.native(query, keys, values, mask, False, scale), keys, values
+    return attention.native(query, keys, values, mask, False, scale, softcap=softcap, sinks=sinks), keys, values
 
 
 @register_op(role=Attention(cached=cached_attention, kinds=_MASK))
@@ -45,6 +49,9 @@ def attention(
     mask: Tensor | None = None,
     is_causal: bool = False,
     scale: float | None = None,
+    *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` on tensors of shape (batch, heads, tokens, size), with no dropout.
 
@@ -52,8 +59,13 @@ def attention(
     is boolean (True attends) or is added to the scores, and broadcasts. Scores and sums are fp32; the softmax's
     weights may be rounded to the input dtype.
 
+    With `softcap`, a scaled score becomes `softcap * tanh(score / softcap)` before the mask is added. `sinks` has a
+    logit for each query head. It takes its share of the softmax, as a key whose value is zero would.
+
     A lone token that attends to nothing gives zeros. With more tokens, such a row is what PyTorch makes of it.
     """
+    if softcap is not None or sinks is not None:
+        return _written_out(query, key, value, mask, is_causal, scale, softcap, sinks)
     if not fused_kernels_take(scale):
         query, scale = (-query, -scale) if fused_kernels_take(-scale) else (query * scale, 1.0)  # type: ignore[operator]
     query, key, value = map(_rows_aligned, (query, key, value))
@@ -74,6 +86,37 @@ def attention(
         return attended
     seen = mask if mask.dtype == torch.bool else mask != -torch.inf
     return torch.where(seen.any(-1, keepdim=True), attended, 0.0)
+
+
+def _written_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For what PyTorch's fused kernels lack. It holds all the scores at once."""
+    batch, heads, tokens, size = query.shape
+    key_heads, keys = key.shape[1:3]
+    # A group's heads are more rows of one product, so that no key is repeated.
+    grouped = batch, key_heads, heads // key_heads * tokens
+    scores = (widen(query).reshape(*grouped, size) @ widen(key).mT).view(batch, heads, tokens, keys)
+    scores = scores * (max(size, 1) ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if is_causal:
+        mask = torch.ones(tokens, keys, dtype=torch.bool, device=query.device).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks.to(scores.dtype)
+    # A row that attends to nothing gives all of its weight to the sink.
+    sink = torch.where((scores == -torch.inf).all(-1, keepdim=True), 0.0, sink[:, None, None])
+    weights = torch.cat([scores, sink], -1).softmax(-1)[..., :keys]
+    attended = weights.reshape(*grouped, keys) @ widen(value)
+    return attended.view(batch, heads, tokens, value.shape[-1]).to(query.dtype)
 
 
 def _rows_aligned(heads: Tensor) -> Tensor:
@@ -147,9 +190,23 @@ def _check_attention(op: str, query: Tensor, key: Tensor, value: Tensor, mask: T
         )
 
 
+def _check_softmax(op: str, query: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
+    if softcap is not None and not _SMALLEST_SCALE <= softcap <= 1 / _SMALLEST_SCALE:
+        raise ArgumentError(f"{op}: softcap is {softcap}. Pass a number above 0 that fp32 holds, or None for no cap.")
+    if sinks is None:
+        return
+    check_one_device(op, query=query, sinks=sinks)
+    if sinks.dtype not in ALL_FLOATS or sinks.shape != query.shape[1:2]:
+        raise ArgumentError(
+            f"{op}: sinks is {sinks.dtype} of shape {tuple(sinks.shape)}. Pass a float for each query head, "
+            f"in the shape ({query.shape[1]},)."
+        )
+
+
 @attention.register_check
-def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, _: float | None) -> None:
+def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, _: Any, **options: Any) -> None:
     _check_attention("attention", query, key, value, mask)
+    _check_softmax("attention", query, **options)
     if is_causal and mask is not None:
         raise ArgumentError("attention: is_causal is set, and there is a mask too. Make the mask causal instead.")
 
@@ -157,7 +214,9 @@ def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal:
 @cached_attention.register_check
 def _(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, index: Tensor, *rest: Any) -> None:
     op = "cached_attention"
-    _check_attention(op, query, keys, values, rest[0])
+    mask, _, softcap, sinks = rest
+    _check_attention(op, query, keys, values, mask)
+    _check_softmax(op, query, softcap, sinks)
     check_one_device(op, query=query, key=key, value=value, index=index)
     if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):
         raise ArgumentError(f"{op}: index is {index.dtype} of shape {tuple(index.shape)}. Pass a vector of integers.")

@@ -1,7 +1,8 @@
 """Rules that lift attention, and let it read grouped keys and values without their repeat."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -12,13 +13,14 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opir import _torch
-from opir.ir import Reject, ops
+from opir.ir import Reject, library, ops
 from opir.ir.dtypes import HALVES
 from opir.ir.ops.attention import fused_kernels_take, takes_grouped_heads
-from opir.lowering.canonical import canonical, dtype, written_as
+from opir.lowering.canonical import canonical, dtype, holds, written_as
 from opir.lowering.effects import Effects, function_name
 from opir.lowering.lift import masks
-from opir.lowering.lift.patterns import obstacle
+from opir.lowering.lift.patterns import obstacle, obstacle_for
+from opir.lowering.lift.scores import Written, attention_before
 from opir.lowering.nodes import Call, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace, Rule
 from opir.lowering.views import is_reshape, is_slicing, permutation
@@ -61,7 +63,52 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
             return Reject("the causal mask stays, since is_causal needs a scale above 0")
         return _causal(node, q, k, v, scale, grouped)
 
-    return drop_causal_mask, lift_attention
+    def lift_written_attention(node: Node) -> Replace | Reject | None:
+        if not isinstance(found := attention_before(node), Written):
+            return found
+        return Reject("sdpa_kernel picks the kernel") if picked else _from_written(node, found, is_causal)
+
+    return drop_causal_mask, lift_attention, lift_written_attention
+
+
+def _from_written(node: Node, found: Written, is_causal: Callable[[Node], bool]) -> Replace | Reject:
+    mask, kind, v = found.mask, dtype(node), canonical(node)[2]
+    if reason := obstacle_for(ops.attention, node):
+        return Reject(reason)
+    if other := next((dtype(heads) for heads in (found.query, found.key, v) if dtype(heads) != kind), None):
+        return Reject(f"an input is {other}, and the result {kind}")
+    if mask and mask.fill is None and not holds(kind, dtype(mask.node)):
+        return Reject(f"what is added to the scores is {dtype(mask.node)}, and the inputs are {kind}")
+    if mask and mask.fill is not None and -math.inf < mask.fill < torch.finfo(value(node).dtype).min:
+        return Reject(f"a masked score becomes {mask.fill:g}, which {kind} does not hold")
+    tokens, keys = value(node).shape[2], value(v).shape[2]
+    causal = False
+    if not _torch.certainly(tokens == 1):
+        if found.softcap is not None or found.sinks:
+            return Reject("no kernel takes a soft cap or sinks for more than one token")
+        if mask and (mask.fill is None or not mask.fills_where):
+            square = same_shape((*value(mask.node).shape[-2:], keys), (tokens,) * 3) and value(mask.node).dim() <= 4
+            causal = square and is_causal(mask.node) and (mask.fill or -math.inf) < -1e30
+        if mask and not causal and mask.fill != -math.inf:
+            return Reject("a finite mask may hide all keys from a token, and PyTorch's kernels treat that differently")
+
+    def build(query: Any, key: Any, values: Any, chosen: Any, sinks: Any) -> Any:
+        if mask is None or causal:
+            chosen = None
+        elif mask.fill is None:
+            chosen = chosen if dtype(mask.node) == kind else chosen.to(kind)
+        elif mask.fill == -math.inf:
+            chosen = ~chosen if mask.fills_where else chosen
+        else:
+            # This swallows any score that it is added to, as a fill does. The lowest value would overflow on a GPU.
+            hidden = chosen if mask.fills_where else ~chosen
+            chosen = torch.zeros_like(chosen, dtype=kind).masked_fill(hidden, torch.finfo(value(node).dtype).min / 2)
+        options = {"softcap": found.softcap, "sinks": None if sinks is None else sinks[0, :, 0, 0]}
+        key = key.transpose(2, 3) if found.key_is_transposed else key
+        return ops.attention(query, key, values, chosen, causal, found.scale, **options)
+
+    inputs = found.query, found.key, v, mask and mask.node, found.sinks
+    return Replace(found.nodes + found.shared, [node], build, inputs)
 
 
 def _causal(node: Node, q: Node, k: Node, v: Node, scale: Any, grouped: Any) -> Replace:
@@ -108,8 +155,9 @@ def _lifted(
         return Reject("is_causal or the scale is not a constant")
     if mask is not None and (causal or value(mask).dim() < 2 or dtype(mask) not in (torch.bool, dtype(q))):
         return Reject("the mask has another dtype or under two dimensions, or comes with is_causal")
-    call = Call(node, ops.attention, (q, k, v, mask, causal, number(scale)))
-    return Reject(reason) if (reason := obstacle(call)) else Replace([], [node], call.op, call.args)
+    given = q, k, v, mask, causal, number(scale)
+    call = Call(node, ops.attention, (*given, None, None))
+    return Reject(reason) if (reason := obstacle(call)) else Replace([], [node], call.op, given)
 
 
 @attrs.frozen
@@ -141,7 +189,7 @@ def drop_repeated_heads(node: Node) -> Replace | Reject | None:
         return Reject("the keys and the values are not repeated alike")
 
     def build(query: Any, key: Any, value: Any, *rest: Any) -> Any:
-        return ops.attention(query, keys.unrepeated(key), values.unrepeated(value), *rest)
+        return library.call(ops.attention, query, keys.unrepeated(key), values.unrepeated(value), *rest)
 
     return Replace(
         keys.nodes + values.nodes, [node], build, (call["query"], keys.source, values.source, *call.args[3:])

@@ -239,13 +239,20 @@ def _under_autocast(call: Call) -> str | None:
     return None
 
 
+def obstacle_for(op: Op, result: Node) -> str | None:
+    """Why no call of the op had better compute this result."""
+    if op.role and not op.rowwise and needs_gradient(result):
+        return "a gradient is needed, and the op's backward would compute the products again"
+    if registry.is_built_in(op) and dtype(result) not in LIFTED_DTYPES:
+        return f"the inputs are {dtype(result)}"
+    return None
+
+
 def obstacle(call: Call) -> str | None:
     """Why the graph had better keep its own spelling of this call."""
-    op, result = call.op, dtype(call.node)
-    if op.role and not op.rowwise and needs_gradient(call.node):
-        return "a gradient is needed, and the op's backward would compute the products again"
-    if registry.is_built_in(op) and result not in LIFTED_DTYPES:
-        return f"the inputs are {result}"
+    op = call.op
+    if reason := obstacle_for(op, call.node):
+        return reason
     try:
         op.check(call.values())
     except OpirError as error:

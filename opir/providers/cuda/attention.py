@@ -19,6 +19,8 @@ from opir.providers.skeletons.provider import Launch, architecture
 
 _PARTIAL_FLOATS = 12
 _MERGE_THREADS = 128
+_MOST_COLUMNS = 1152
+"""Of all the heads that a block takes. Their partial results must fit in its shared memory."""
 
 
 @attrs.frozen
@@ -37,15 +39,16 @@ class Tiling:
     """How many of those it brings into L2 before the wait."""
 
 
-def _team(size: int) -> int:
+def _team(program: DecodeProgram) -> int:
     """The threads that take one head through the stages."""
-    return 1 << (size // VECTOR - 1).bit_length()
+    return min(1 << (max(program.size, program.value_size) // VECTOR - 1).bit_length(), 32)
 
 
 def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     """And the number of blocks that share a head's keys. Measured on an H100, in whole decode steps."""
-    size, group = plan.program.size, plan.program.group
-    heads = max(n for n in range(1, 9) if group % n == 0 and n * _team(size) <= 128)
+    program = plan.program
+    size, most = max(program.size, program.value_size), min(128 // _team(program), 8)
+    heads = max(n for n in range(1, most + 1) if program.group % n == 0 and n * size <= _MOST_COLUMNS)
     keys, teams, largest = 32 if size <= 64 else 16, plan.batch * plan.heads // heads, 8 if arch >= 90 else 1
     chunks = math.ceil(plan.tokens / keys)
     # Over a short context, a second launch would cost more than it saves.
@@ -64,7 +67,7 @@ def launcher(plan: DecodePlan, stages: Mapping[Op, StageSource], device: torch.d
     program, arch = plan.program, architecture(device)
     tiling, splits = choose_tiling(plan, arch)
     code = parts.stages_of(plan.ops, stages)
-    columns, clusters = plan.batch * plan.heads * program.size, splits // tiling.cluster
+    columns, clusters = plan.batch * plan.heads * program.value_size, splits // tiling.cluster
 
     def bind(name: str, blocks: int, threads: int) -> Launch:
         return launch.bind(
@@ -97,9 +100,10 @@ def launcher(plan: DecodePlan, stages: Mapping[Op, StageSource], device: torch.d
 def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages) -> str:
     """The whole translation unit. After the plan's parameters come the partials, the splits and the output's size."""
     pointers, ints, floats = program.counts
-    element, team = TYPES[program.keys.dtype], _team(program.size)
+    element, team = TYPES[program.keys.dtype], _team(program)
     shape = {
         "SIZE": program.size,
+        "VALUE_SIZE": program.value_size,
         "GROUP": program.group,
         "HEADS": tiling.heads,
         "KEYS": tiling.keys,
@@ -122,10 +126,14 @@ def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages
     output, partials = f"({element}*)a.p[{program.output}]", f"(Partial*)a.p[{pointers}]"
     call = [
         f"Decode<{element}>{{(int)a.n[0], (int)a.n[1], (int)a.n[{ints}], a.f[0], {output}, {partials}}}",
-        *map(heads, (program.keys, program.values, program.mask)),
+        "None{}" if program.softcap is None else f"SoftCap{{a.f[{program.softcap}]}}",
+        *map(heads, (program.keys, program.values, program.mask, program.sinks)),
         f"({TYPES[program.index[1]]}*)a.p[{program.index[0]}]" if program.index else "(None*)0",
     ]
-    makers = [PartWriter(part, Geometry(team, 1), aligned, stages).closure(program.size) for part in program.parts]
+    makers = [
+        PartWriter(part, Geometry(team, math.ceil(size / VECTOR / team)), aligned, stages).closure(size)
+        for part, size in zip(program.parts, (program.size, program.size, program.value_size), strict=False)
+    ]
     makers += ["Part{[](auto...) { return NOTHING; }}"] * (3 - len(makers))
     lines = [
         *parts.preamble(stages, pointers + 1, ints + 2, floats, "mma.cuh", "cluster.cuh", "attention.cuh"),

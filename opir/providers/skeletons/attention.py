@@ -20,7 +20,9 @@ from opir.providers.skeletons.flow import Accumulator, Flow
 from opir.providers.skeletons.plan import KernelArguments, Part
 from opir.providers.skeletons.provider import RowKernels
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 576
+_MAX_STAGED_SIZE = 32 * VECTOR
+"""A stage needs its head within one warp."""
 
 
 @attrs.frozen
@@ -30,6 +32,8 @@ class _Call:
     values: Memory
     mask: Memory | None
     scale: float | None
+    softcap: float | None
+    sinks: Memory | None
     fresh: tuple[Rows, ...] = ()
     """The key and the value to write into the caches."""
     index: Memory | None = None
@@ -43,8 +47,9 @@ def _attention_form(op: Op, _: CallStage, *args: Any) -> Any:
     if given.get("is_causal"):
         raise Decline("does not take is_causal, which leaves one token only the first key")
     stored = ("key_cache", "value_cache") if op.updates else ("key", "value")
-    keys, values, mask, index = (view and in_memory(view) for view in map(given.get, (*stored, "mask", "index")))
-    call = _Call(query, keys, values, mask, given["scale"], fresh, index)  # type: ignore[arg-type]
+    views: list[Any] = [view and in_memory(view) for view in map(given.get, (*stored, "mask", "sinks", "index"))]
+    keys, values, mask, sinks, index = views
+    call = _Call(query, keys, values, mask, given["scale"], given["softcap"], sinks, fresh, index)
     result = Accumulator(op.name, query.dtype, (*query.shape[:-1], call.values.shape[-1]), (call,))
     return (result, keys, values) if op.updates else result
 
@@ -65,12 +70,16 @@ class DecodeProgram:
 
     name: str
     size: int
+    value_size: int
     group: int
     """Query heads for each key head."""
     keys: Heads
     values: Heads
     mask: Heads | None
     mask_by_head: bool
+    softcap: int | None
+    """Its place among the floats."""
+    sinks: Heads | None
     index: tuple[int, torch.dtype] | None
     output: int
     parts: tuple[Part, ...]
@@ -91,6 +100,8 @@ class DecodePlan(KernelArguments):
         self.tokens = call.keys.shape[2]
         self.ints += [self.heads, self.tokens]
         self.floats.append(1 / math.sqrt(size) if call.scale is None else float(call.scale))
+        softcap = None if call.softcap is None else self.real(float(call.softcap))
+        sinks = call.sinks and self._heads(call.sinks, (0, call.sinks.strides[0], 0))
         self.mask_strides = _broadcast(call.mask) if call.mask else (0, 0, 0)
         mask = call.mask and self._heads(call.mask, self.mask_strides)
         index = call.index and (self.pointer(call.index), call.index.dtype)
@@ -99,10 +110,23 @@ class DecodePlan(KernelArguments):
         keys, values = (self._heads(view, view.strides[:3]) for view in (call.keys, call.values))
         output = self.pointer(Memory(len(flow.op.signature.names), result.name, result.dtype, (), ()))
         parts = tuple(self.part(flow.steps_for(rows), rows) for rows in (call.query, *call.fresh))
-        counts = len(self.slots), len(self.ints), len(self.floats)
-        group, by_head = self.heads // call.keys.shape[1], bool(self.mask_strides[1])
         self.ops = list(dict.fromkeys(step.op for step in flow.steps))
-        self.program = DecodeProgram(self.name, size, group, keys, values, mask, by_head, index, output, parts, counts)
+        self.program = DecodeProgram(
+            name=self.name,
+            size=size,
+            value_size=call.values.shape[-1],
+            group=self.heads // call.keys.shape[1],
+            keys=keys,
+            values=values,
+            mask=mask,
+            mask_by_head=bool(self.mask_strides[1]),
+            softcap=softcap,
+            sinks=sinks,
+            index=index,
+            output=output,
+            parts=parts,
+            counts=(len(self.slots), len(self.ints), len(self.floats)),
+        )
 
     def _heads(self, view: Memory, strides: Sequence[int]) -> Heads:
         first, _ = map(self.integer, strides[:2])
@@ -127,11 +151,15 @@ class DecodeKernels(RowKernels):
 
     def check(self, flow: Flow) -> None:
         call: _Call = flow.outputs[0].inputs[0]
-        size, made = call.query.shape[-1], (call.query, *call.fresh)
+        made = call.query, *call.fresh
         if call.query.dtype not in self.dtypes:
             raise Decline(f"does not take {call.query.dtype}")
-        if size != call.values.shape[-1] or not 0 < size <= MAX_HEAD_SIZE or size % VECTOR:
-            raise Decline(f"needs one head size for keys and values, a multiple of {VECTOR} up to {MAX_HEAD_SIZE}")
+        if call.sinks and call.sinks.dtype not in FLOATS:
+            raise Decline(f"does not take sinks in {call.sinks.dtype}")
+        if any(not 0 < size <= MAX_HEAD_SIZE or size % VECTOR for size in (call.keys.shape[-1], call.values.shape[-1])):
+            raise Decline(f"needs head sizes that are multiples of {VECTOR}, up to {MAX_HEAD_SIZE}")
+        if any(step.shape[-1] > _MAX_STAGED_SIZE for step in flow.steps):
+            raise Decline(f"runs stages only on heads of up to {_MAX_STAGED_SIZE} columns")
         for view in (call.keys, call.values, *made):
             if isinstance(view, Memory) and view.strides[-1] != 1:
                 raise Decline(f"needs a contiguous last dimension in {view.name}")

@@ -1,4 +1,7 @@
-"""Attention for one token in Triton. A program takes up to 16 query heads of one key head, and some of the keys."""
+"""Attention for one token in Triton.
+
+A program takes up to 16 query heads of one key head, some of the keys, and up to 256 of the values' columns.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,6 +21,7 @@ from opir.providers.triton.launch import declining
 
 _PROGRAMS = 512
 """About as many as keep an H100 busy."""
+_MOST_COLUMNS = 256
 
 
 @triton.jit
@@ -27,6 +31,15 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     else:
         product = tl.dot(a, b)
     return product
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the formula cancels, and a large cap would magnify that. There the series takes over."""
+    square = x * x
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835 - square * (1382 / 155925))))
+    decay = tl.exp(-2 * tl.abs(x))
+    return tl.where(square < 0.1, x + x * square * series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
 
 
 @triton.jit
@@ -69,6 +82,15 @@ def _quotient(sums: tl.tensor, denominator: tl.tensor, dtype: tl.constexpr) -> t
 
 
 @triton.jit
+def _own_columns(size: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
+    """The program's share of the values' columns."""
+    column = tl.arange(0, columns)[None, :]
+    if size > columns:
+        column += tl.program_id(1) * columns
+    return column
+
+
+@triton.jit
 def _reference(running_max: tl.tensor) -> tl.tensor:
     return tl.where(running_max == -float("inf"), 0.0, running_max)
 
@@ -79,19 +101,24 @@ def opir_attention(
     keys: tl.tensor,
     values: tl.tensor,
     mask: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     partials: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
     mask_strides: tl.tuple,
+    sink_stride: tl.tensor,
     tokens: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,
     all_heads: tl.constexpr,
     group: tl.constexpr,
     heads: tl.constexpr,
     mask_rows: tl.constexpr,
+    key_size: tl.constexpr,
+    key_columns: tl.constexpr,
     size: tl.constexpr,
     columns: tl.constexpr,
     chunk: tl.constexpr,
@@ -100,18 +127,24 @@ def opir_attention(
     program = tl.program_id(0).to(tl.int64)
     split, first = program % splits, program // splits * heads
     batch, head = first // all_heads, first % all_heads
-    row, column = tl.arange(0, 16)[:, None], tl.arange(0, columns)[None, :]
+    row, key_column = tl.arange(0, 16)[:, None], tl.arange(0, key_columns)[None, :]
+    column = _own_columns(size, columns)
     own = (row < heads) & (column < size)
+    query += batch * query_strides[0] + (head + row) * query_strides[1] + key_column
     keys += batch * key_strides[0] + head // group * key_strides[1]
     values += batch * value_strides[0] + head // group * value_strides[1]
     mask_row = tl.arange(0, mask_rows)[:, None]
     mask_starts = batch * mask_strides[0] + (head + mask_row) * mask_strides[1]
     _overlap(pdl)
-    q = tl.load(query + batch * query_strides[0] + (head + row) * query_strides[1] + column, own, 0.0)
+    q = tl.load(query, (row < heads) & (key_column < key_size), 0.0)
     floor = _floor(mask, mask_starts, mask_strides[2], tokens, mask_row < heads)
 
     running_max = tl.full((16, 1), -float("inf"), tl.float32)
     denominator, sums = tl.zeros((16, 1), tl.float32), tl.zeros((16, columns), tl.float32)
+    if sinks is not None:
+        running_max = widen(tl.load(sinks + (head + row) * sink_stride, row < heads, 0.0))
+        running_max = tl.where(split == 0, running_max, -float("inf"))
+        denominator += (split == 0).to(tl.float32)
     start = split * chunk
     while start < tokens:
         key = start + tl.arange(0, chunk)
@@ -119,10 +152,18 @@ def opir_attention(
         added = _bias(mask, mask_starts + key[None, :] * mask_strides[2], inside)
         live = tl.min((added <= floor).to(tl.int32), 0) == 0
         if tl.max(live.to(tl.int32)) > 0:
-            wanted = live[:, None] & (column < size)
-            k = tl.load(keys + key[:, None] * key_strides[2] + column, wanted, 0.0)
-            v = tl.load(values + key[:, None] * value_strides[2] + column, wanted, 0.0)
-            scores = tl.where(added <= floor, -float("inf"), _dot(q, tl.trans(k)) * scale + added)
+            key_rows = keys + key[:, None] * key_strides[2] + key_column
+            k = tl.load(key_rows, live[:, None] & (key_column < key_size), 0.0)
+            v = tl.load(values + key[:, None] * value_strides[2] + column, live[:, None] & (column < size), 0.0)
+            scores = _dot(q, tl.trans(k))
+            for offset in tl.static_range(key_columns, key_size, key_columns):
+                more_q = tl.load(query + offset, (row < heads) & (key_column < key_size - offset), 0.0)
+                more_k = tl.load(key_rows + offset, live[:, None] & (key_column < key_size - offset), 0.0)
+                scores += _dot(more_q, tl.trans(more_k))
+            scores *= scale
+            if softcap is not None:
+                scores = softcap * _tanh(scores / softcap)
+            scores = tl.where(added <= floor, -float("inf"), scores + added)
             highest = tl.maximum(running_max, tl.max(scores, 1, keep_dims=True))
             weights, decay = tl.exp(scores - _reference(highest)), tl.exp(running_max - _reference(highest))
             denominator = denominator * decay + tl.sum(weights, 1, keep_dims=True)
@@ -150,7 +191,7 @@ def opir_attention_merge(
     pdl: tl.constexpr,
 ) -> None:
     head = tl.program_id(0).to(tl.int64)
-    split, column = tl.arange(0, most_splits)[:, None], tl.arange(0, columns)[None, :]
+    split, column = tl.arange(0, most_splits)[:, None], _own_columns(size, columns)
     partial = partials + (head * splits + split) * (size + 8)
     _overlap(pdl)
     running_max = tl.load(partial + size, split < splits, -float("inf"))
@@ -163,23 +204,27 @@ def opir_attention_merge(
 def launcher(plan: DecodePlan, _: Mapping[Op, Any], device: torch.device) -> Launch:
     program, call = plan.program, plan.call
     heads = max(n for n in range(1, 17) if program.group % n == 0)
-    teams, columns = plan.batch * plan.heads // heads, max(triton.next_power_of_2(program.size), 16)
-    chunk = 64 if columns * program.keys.dtype.itemsize <= 256 else 32
+    teams, size = plan.batch * plan.heads // heads, program.value_size
+    key_columns, columns = (min(max(triton.next_power_of_2(n), 16), _MOST_COLUMNS) for n in (program.size, size))
+    shares = math.ceil(size / columns)
+    chunk = 64 if max(key_columns, columns) * program.keys.dtype.itemsize <= 256 else 32
     splits = min(math.ceil((4 if INTERPRETED else _PROGRAMS) / teams), math.ceil(plan.tokens / chunk / 2), 64)
     overlaps = not INTERPRETED and pdl_enabled(architecture(device))
-    shared = {"size": program.size, "columns": columns, "pdl": overlaps, "launch_pdl": overlaps}
+    shared = {"size": size, "columns": columns, "pdl": overlaps, "launch_pdl": overlaps}
     views: list[Any] = [call.query, call.keys, call.values]
-    numbers = (*(view.strides[:3] for view in views), plan.mask_strides, plan.tokens, splits, plan.floats[0])
-    shape = plan.heads, program.group, heads, 16 if program.mask_by_head else 1
+    strides = *(view.strides[:3] for view in views), plan.mask_strides, call.sinks and call.sinks.strides[0]
+    softcap = None if program.softcap is None else plan.floats[program.softcap]
+    numbers = *strides, plan.tokens, splits, plan.floats[0], softcap
+    shape = plan.heads, program.group, heads, 16 if program.mask_by_head else 1, program.size, key_columns
+    views += [call.mask, call.sinks]
 
     def run(tensors: Sequence[Any]) -> None:
-        output, mask = tensors[-1], call.mask and tensors[call.mask.slot]
-        floats = plan.batch * plan.heads * splits * (program.size + 8)
+        output, floats = tensors[-1], plan.batch * plan.heads * splits * (size + 8)
         partials = output.new_empty(floats, dtype=torch.float32) if splits > 1 else None
-        inputs = [tensors[view.slot] for view in views]
-        opir_attention[(teams * splits,)](*inputs, mask, output, partials, *numbers, *shape, chunk=chunk, **shared)
+        inputs = [view and tensors[view.slot] for view in views]
+        opir_attention[teams * splits, shares](*inputs, output, partials, *numbers, *shape, chunk=chunk, **shared)
         if partials is not None:
             most = triton.next_power_of_2(splits)
-            opir_attention_merge[(plan.batch * plan.heads,)](output, partials, splits, most, **shared)
+            opir_attention_merge[plan.batch * plan.heads, shares](output, partials, splits, most, **shared)
 
     return declining(run)

@@ -2,8 +2,9 @@
 // chunks of KEYS to the warps of its `splits` blocks, and each warp keeps a softmax of its own. The CLUSTER blocks
 // of a cluster merge theirs through shared memory; with more splits than that, `merge_splits` does the rest.
 //
-// The shape S has: T, SIZE (of a head), GROUP, HEADS, KEYS, WARPS, CLUSTER, VECTOR, TEAM (the threads that take a
-// head through the stages), BY_HEAD (whether the mask differs between heads), and Tiling's FINAL, AHEAD and FETCHED.
+// The shape S has: T, SIZE (of a query or a key), VALUE_SIZE, GROUP, HEADS, KEYS, WARPS, CLUSTER, VECTOR, TEAM (the
+// threads that take a head through the stages), BY_HEAD (whether the mask differs between heads), and Tiling's FINAL,
+// AHEAD and FETCHED.
 
 #define INFINITY __uint_as_float(0x7f800000)
 
@@ -48,13 +49,22 @@ template <class T> INLINE void merge_splits(T* output, const Partial* partials, 
   if (column < columns) store_quotient(output + column, merge<1>(partials + column / 8 * count, count, column % 8));
 }
 
-// What a mask's entry adds to a score. It is read past L1, since one read comes before the wait.
+// A stage on the scaled scores, before the mask.
+struct SoftCap {
+  float limit;
+  INLINE float operator()(float score) const { return limit * tanhf(score / limit); }
+};
+
+// What a mask's entry adds to a score, or a sink's logit. It is read past L1, since one read comes before the wait.
 template <class M> INLINE float bias(const M* entry) {
   if constexpr (same<M, None>) return 0.f;
   unsigned bits;
   if constexpr (same<M, bool>) {
     asm volatile("ld.global.cg.u8 %0, [%1];" : "=r"(bits) : "l"(entry));
     return bits ? 0.f : -INFINITY;
+  } else if constexpr (same<M, float>) {
+    asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(bits) : "l"(entry));
+    return __uint_as_float(bits);
   } else if constexpr (!same<M, None>) {
     asm volatile("ld.global.cg.u16 %0, [%1];" : "=r"(bits) : "l"(entry));
     return Values<M, Layout<8, 1, 1, 1>>{{bits}}[0];
@@ -100,31 +110,40 @@ template <class S, class H> struct Mask {
 // One warp's softmax. A lane holds, for its quad's head, 16 neighbouring columns of each slab of 64.
 template <class S> struct Softmax {
   using T = typename S::T;
-  static constexpr int SPANS = (S::SIZE + 31) / 32, SLABS = (S::SIZE + 63) / 64, OCTETS = S::KEYS / 8;
+  static constexpr int SPANS = (S::SIZE + 31) / 32, SLABS = (S::VALUE_SIZE + 63) / 64, OCTETS = S::KEYS / 8;
+  // The registers hold a whole chunk of heads up to this size. Larger ones are loaded as they are needed.
+  static constexpr bool AT_ONCE = S::SIZE <= 256 && S::VALUE_SIZE <= 256;
   float running_max = -INFINITY, denominator = 0.f, sums[SLABS][16] = {};
+
+  // Starts from a key that has this score and a value of zero.
+  INLINE void start_with(float logit) { running_max = logit, denominator = place_in_quad() == 0; }
 
   // Takes in the chunk that starts at `keys` and `values`. Bit k of `live` says whether key k is to be read.
   INLINE void add(const Run* query, auto keys, auto values, unsigned live, const auto& score) {
     const int place = place_in_quad();
     Run k[OCTETS][SPANS], v[OCTETS][2][SLABS];
-    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+    const auto load_keys = [&](int octet) {
       const int key = 8 * octet + quad();
       UNROLL for (int span = 0; span < SPANS; span++) {
         const int column = 32 * span + 8 * place;
         k[octet][span] = stream_run<S::VECTOR>(keys.row(key) + column, live >> key & 1 && column < S::SIZE);
       }
-    }
-    UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
-      const int key = 8 * (i / 2) + 2 * place + i % 2;
-      UNROLL for (int slab = 0; slab < SLABS; slab++) {
-        const int column = 64 * slab + 8 * quad();
-        v[i / 2][i % 2][slab] = stream_run<S::VECTOR>(values.row(key) + column, live >> key & 1 && column < S::SIZE);
+    };
+    const auto load_value = [&](int i, int slab) {
+      const int key = 8 * (i / 2) + 2 * place + i % 2, column = 64 * slab + 8 * quad();
+      v[i / 2][i % 2][slab] = stream_run<S::VECTOR>(values.row(key) + column, live >> key & 1 && column < S::VALUE_SIZE);
+    };
+    if constexpr (AT_ONCE) {
+      UNROLL for (int octet = 0; octet < OCTETS; octet++) load_keys(octet);
+      UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+        UNROLL for (int slab = 0; slab < SLABS; slab++) load_value(i, slab);
       }
+      issue_loads();
     }
-    issue_loads();
 
     float scores[OCTETS][2], highest = running_max;
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+      if constexpr (!AT_ONCE) load_keys(octet);
       float dots[4] = {};
       UNROLL for (int span = 0; span < SPANS; span++) {
         multiply_runs<T>(dots, 32 * span + 8 * place < S::SIZE ? query[4 * span + place] : Run{}, Run{}, k[octet][span]);
@@ -144,6 +163,7 @@ template <class S> struct Softmax {
       denominator += first + second, weights[octet] = narrow_pair<T>(first, second);
     }
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
+      UNROLL for (int i = 0; i < 2 * OCTETS && !AT_ONCE; i++) load_value(i, slab);
       UNROLL for (int i = 0; i < 8; i++) {
         // Each quad gives column i of its run, so a lane gets that column of runs 2 * place and the next.
         float pair[4] = {sums[slab][i] * decay, sums[slab][8 + i] * decay};
@@ -162,7 +182,7 @@ template <class S> struct Softmax {
 
 // Where a block collects the partials of its share of the runs: run r of the heads goes to block r % CLUSTER.
 template <class S> struct Inbox {
-  static constexpr int RUNS = S::HEADS * S::SIZE / 8, OWN = (RUNS + S::CLUSTER - 1) / S::CLUSTER;
+  static constexpr int RUNS = S::HEADS * S::VALUE_SIZE / 8, OWN = (RUNS + S::CLUSTER - 1) / S::CLUSTER;
   static constexpr int COUNT = S::CLUSTER * S::WARPS;
   Partial partials[OWN][COUNT];
   Mailbox<S::CLUSTER> mailbox;
@@ -184,7 +204,7 @@ INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto* output,
     const int within = 8 * (i / 2) + 2 * place_in_quad() + i % 2;
     Partial partial = {{}, softmax.running_max, denominator};
     UNROLL for (int column = 0; column < 8; column++) partial.sums[column] = softmax.sums[i / 2][8 * (i % 2) + column];
-    if (quad() < S::HEADS && within < S::SIZE / 8) inbox.send(quad() * (S::SIZE / 8) + within, rank, partial);
+    if (quad() < S::HEADS && within < S::VALUE_SIZE / 8) inbox.send(quad() * (S::VALUE_SIZE / 8) + within, rank, partial);
   }
   inbox.mailbox.await();
   UNROLL for (int first = 0; first < OWN * 8 * LANES; first += S::WARPS * 32) {
@@ -203,17 +223,24 @@ INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto* output,
 
 template <class T> struct Decode { int heads, tokens, splits; float scale; T* output; Partial* partials; };
 
+// Calls f(number, run) for each of the thread's runs of a head, which one of the warp's teams holds.
+template <class T, class L> INLINE void for_each_run(const Values<T, L>& head, const auto& f) {
+  UNROLL for (int i = 0; i < L::COUNT; i += 8) {
+    const unsigned* words = head.words + i / 2;
+    if (L::column(i) < L::WIDTH) f(L::column(i) / 8, Run{words[0], words[1], words[2], words[3]});
+  }
+}
+
 // The parts make one head of the query and, with an index, one of the key and the value to be cached.
 template <class S, class I>
-INLINE void decode(auto call, auto keys, auto values, auto masks, const I* index, const auto& query,
-                   const auto& key, const auto& value) {
-  constexpr int RUNS = S::SIZE / 8;
-  __shared__ Run queries[S::HEADS][RUNS];
+INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto masks, auto sinks, const I* index,
+                   const auto& query, const auto& key, const auto& value) {
+  __shared__ Run queries[S::HEADS][S::SIZE / 8];
   __shared__ Inbox<S> inbox;
   let_next_kernel_start();
 
   const int splits = S::FINAL ? S::CLUSTER : call.splits, split = blockIdx.x % splits;
-  const int warp = threadIdx.x / 32, team = threadIdx.x / S::TEAM, run = threadIdx.x % S::TEAM;
+  const int warp = threadIdx.x / 32, team = threadIdx.x / S::TEAM, own_head = min(quad(), S::HEADS - 1);
   const unsigned first_head = blockIdx.x / splits * S::HEADS;  // counted through the whole batch
   const int batch = first_head / call.heads, head = first_head % call.heads;
   keys = keys.from(batch, head / S::GROUP), values = values.from(batch, head / S::GROUP);
@@ -234,9 +261,9 @@ INLINE void decode(auto call, auto keys, auto values, auto masks, const I* index
   // The mask may not be final yet, but a wrong guess only fetches the wrong rows.
   const unsigned guess = look_ahead(first_key, mask.CLOSED);
   UNROLL for (int i = 0; i < S::FETCHED; i++) {
-    UNROLL for (int column = 0; column < S::SIZE && guess >> i & 1; column += 64) {
-      prefetch_line(keys.row(first_key + i * stride + own_key) + column);
-      prefetch_line(values.row(first_key + i * stride + own_key) + column);
+    UNROLL for (int column = 0; (column < S::SIZE || column < S::VALUE_SIZE) && guess >> i & 1; column += 64) {
+      if (column < S::SIZE) prefetch_line(keys.row(first_key + i * stride + own_key) + column);
+      if (column < S::VALUE_SIZE) prefetch_line(values.row(first_key + i * stride + own_key) + column);
     }
   }
   inbox.open(split % S::CLUSTER);
@@ -247,15 +274,16 @@ INLINE void decode(auto call, auto keys, auto values, auto masks, const I* index
   const auto loaded_value = placed_value.load();
   long long position = 0;
   if constexpr (!same<I, None>) position = *(const volatile I*)index;
-  const float floor = mask.floor();
+  const float sink = bias(sinks.from(0, head + own_head).at), floor = mask.floor();
   unsigned wanted = look_ahead(first_key, floor);
   issue_loads();
 
   Softmax<S> softmax;
-  const auto as_run = [](const auto& x) { return Run{x.words[0], x.words[1], x.words[2], x.words[3]}; };
+  if (!same<typename decltype(sinks)::Element, None> && split == 0 && warp == 0) softmax.start_with(sink);
   if (warp * 32 < S::HEADS * S::TEAM) {
-    const Run row = as_run(loaded_query.compute());
-    if (team < S::HEADS && run < RUNS) queries[team][run] = row;
+    for_each_run(loaded_query.compute(), [&](int number, const Run& run) {
+      if (team < S::HEADS) queries[team][number] = run;
+    });
   }
   if constexpr (!same<I, None>) {
     position += position < 0 ? call.tokens : 0;
@@ -263,28 +291,34 @@ INLINE void decode(auto call, auto keys, auto values, auto masks, const I* index
       softmax.denominator = INFINITY - INFINITY;
     } else if (warp == S::WARPS - 1 && (int)position / S::KEYS % splits == split) {
       // No block reads this row but those that write it.
-      const Run new_key = as_run(loaded_key.compute()), new_value = as_run(loaded_value.compute());
-      UNROLL for (int i = 0; i < 8 && threadIdx.x % 32 < RUNS; i += S::VECTOR) {
-        write<2 * S::VECTOR>(new_key.words, 2 * i, keys.row(position) + 8 * run + i);
-        write<2 * S::VECTOR>(new_value.words, 2 * i, values.row(position) + 8 * run + i);
-      }
+      const auto store = [](const auto& fresh, auto* row) {
+        for_each_run(fresh, [&](int number, const Run& run) {
+          UNROLL for (int i = 0; i < 8 && threadIdx.x % 32 < S::TEAM; i += S::VECTOR) {
+            write<2 * S::VECTOR>(run.words, 2 * i, row + 8 * number + i);
+          }
+        });
+      };
+      const auto new_key = loaded_key.compute();
+      const auto new_value = loaded_value.compute();
+      store(new_key, keys.row(position)), store(new_value, values.row(position));
     }
   }
   __syncthreads();
 
-  const int own_head = min(quad(), S::HEADS - 1);
   _Pragma("unroll 1") for (int start = first_key, i = 0; start < call.tokens; start += stride, i++) {
     if (i == S::AHEAD) wanted = look_ahead(start, floor), i = 0;
     const unsigned live = __ballot_sync(~0u, wanted >> i & 1);
     if (!live) continue;
     softmax.add(queries[own_head], keys.from(0, 0, start), values.from(0, 0, start), live, [&](float dot, int key) {
-      if constexpr (sizeof(*masks.at) == 1 && !S::BY_HEAD) return dot * call.scale;
+      float scale = call.scale;
+      if constexpr (!is_none<decltype(score_stage)>) dot = score_stage(dot * scale), scale = 1.f;
+      if constexpr (sizeof(*masks.at) == 1 && !S::BY_HEAD) return dot * scale;
       const float added = mask(own_head, start + key);
-      return added == -INFINITY ? added : fmaf(dot, call.scale, added);
+      return added == -INFINITY ? added : fmaf(dot, scale, added);
     });
   }
 
   const int clusters = splits / S::CLUSTER;
-  Partial* partials = call.partials + (long long)first_head * RUNS * clusters + split / S::CLUSTER;
-  finish(softmax, inbox, split % S::CLUSTER, call.output + (long long)first_head * S::SIZE, partials, clusters);
+  Partial* partials = call.partials + (long long)first_head * (S::VALUE_SIZE / 8) * clusters + split / S::CLUSTER;
+  finish(softmax, inbox, split % S::CLUSTER, call.output + (long long)first_head * S::VALUE_SIZE, partials, clusters);
 }
