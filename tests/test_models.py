@@ -60,8 +60,9 @@ def step(model, run, tokens, decode):
 def check_family(family, decode, dynamic=False):
     settings, expected_counts = FAMILIES[family]
     model = tiny_model(family, **settings)
-    if family == "gemma2" and model.config._attn_implementation == "eager":
-        # Later releases of transformers write its attention out, to cap the scores.
+    # Later releases of transformers write Gemma 2's attention out, to cap the scores.
+    written_out = model.config._attn_implementation == "eager"
+    if written_out and not decode:
         expected_counts = (*expected_counts[:-1], 0)
     tokens, backend = torch.randint(100, (2, 7), device=DEVICE), PassesOnly(LiftPass(), FusionPass())
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
@@ -78,14 +79,15 @@ def check_family(family, decode, dynamic=False):
         assert all(call["query"] in [rotary.node for rotary in rotaries] for call in attentions)
         assert all(call["key"].op == call["value"].op == "placeholder" for call in attentions)
 
-    assert_same_result(actual, step(model, model, tokens, decode))
+    assert_same_result(actual, step(model, model, tokens, decode), exactly=not (written_out and decode))
 
 
-def assert_same_result(actual, expected):
-    if DEVICE == "cpu":
+def assert_same_result(actual, expected, exactly=True):
+    if DEVICE == "cpu" and exactly:
         assert_identical(actual, expected)
     else:
-        # PyTorch may pick another attention kernel for the op than for the model's own call.
+        # PyTorch may pick another attention kernel for the op than for the model's own call, and the op keeps
+        # in fp32 the scores that written-out attention rounds.
         assert relative_error(actual, expected.float()) < 0.02
 
 

@@ -5,7 +5,7 @@ from opir.ir import ops
 from opir.lowering import FusionPass, LiftPass
 from opir.lowering.effects import function_name
 from opir.lowering.nodes import Call
-from tests.helpers import DEVICE, DTYPES, assert_identical, randn, run_passes
+from tests.helpers import DEVICE, DTYPES, assert_agrees, assert_identical, randn, run_passes
 from tests.lowering.test_lift import EXACT, calls_of, run_without_new_guards
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -266,4 +266,95 @@ def test_the_norm_of_each_head_fuses_with_no_copy(tokens, norm_first):
     assert call.op.name == "rms_norm__apply_rotary"
     assert call.values()[0].is_contiguous()
     assert "contiguous" not in names(backend)
+    assert_identical(result, model(*args))
+
+
+def as_complex(x):
+    return torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+
+
+def turned(x, table):
+    return torch.view_as_real(as_complex(x) * table).flatten(3).type_as(x)
+
+
+COMPLEX = {
+    "usual": turned,
+    "table_first": lambda x, table: torch.view_as_real(table * as_complex(x)).view(x.shape).to(x.dtype),
+    "cast_last": lambda x, table: (
+        torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (8, 2)).float()) * table).flatten(-2).type_as(x)
+    ),
+    "conjugate": lambda x, table: turned(x, table.conj()),
+    "real_table": lambda x, table: turned(x, torch.view_as_complex(torch.stack([table.imag, table.real], -1))),
+    "partial": lambda x, table: torch.cat([turned(x[..., :8], table[..., :4]), x[..., 8:]], -1),
+    "last_columns": lambda x, table: turned(x[..., 8:], table[..., 4:]),
+    "transposed": lambda x, table: turned(x.transpose(1, 2), table.transpose(0, 1)),
+}
+NOT_ROTATIONS = {
+    "scaled": lambda x, table: turned(x, table.real),
+    "one_angle": lambda x, table: turned(x, table[..., :1]),
+    "conjugate_input": lambda x, table: torch.view_as_real(as_complex(x).conj() * table).flatten(3).type_as(x),
+    "wider_table": lambda x, table: turned(x, table.to(torch.complex128)),
+    "broadcast_input": lambda x, table: turned(x[:, :1], table),
+}
+
+
+def complex_inputs(dtype):
+    angles = 6 * torch.rand(5, 1, 8, device=DEVICE)
+    return randn(2, 5, 3, 16, dtype=dtype), torch.polar(torch.full_like(angles, 1.2), angles)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", COMPLEX)
+def test_a_complex_product_is_a_rotation(name, dtype):
+    args = complex_inputs(dtype)
+    result, backend = run_passes(COMPLEX[name], [LiftPass()], *args)
+    (call,) = calls_of(backend, ops.apply_rotary)
+    assert call.values()[0].dtype == dtype
+    assert "mul" not in map(function_name, backend.graph_post_pass.nodes)
+    assert_agrees(ops.apply_rotary, result, COMPLEX[name](*args))
+
+
+@pytest.mark.parametrize("name", NOT_ROTATIONS)
+def test_other_complex_products_stay(name):
+    args = complex_inputs(torch.bfloat16)
+    result, backend = run_passes(NOT_ROTATIONS[name], [LiftPass()], *args)
+    assert calls_of(backend, ops.apply_rotary) == []
+    assert_identical(result, NOT_ROTATIONS[name](*args))
+
+
+def test_layers_share_the_parts_of_a_complex_table():
+    def model(x, table):
+        return turned(turned(x, table[None]) + 1, table[None])
+
+    args = complex_inputs(torch.float32)
+    result, backend = run_passes(model, [LiftPass()], *args)
+    first, second = calls_of(backend, ops.apply_rotary)
+    assert (first["cos"], first["sin"]) == (second["cos"], second["sin"])
+    torch.testing.assert_close(result, model(*args))
+
+
+def test_gradients_of_a_complex_product():
+    args = [arg.requires_grad_() for arg in complex_inputs(torch.float32)]
+    result, backend = run_passes(turned, [LiftPass()], *args)
+    assert len(calls_of(backend, ops.apply_rotary)) == 1
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), args) for y in (result, turned(*args))))
+
+
+def stacked(x, table):
+    even, odd = x[..., ::2], x[..., 1::2]
+    cos, sin = table.real.contiguous(), table.imag.contiguous()
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1)
+
+
+@pytest.mark.parametrize("product", [stacked, lambda x, table: as_complex(x) * table])
+def test_a_write_into_the_pairs_reaches_their_flattened_view(product):
+    def model(x, table):
+        pairs = product(x, table)
+        flat = (torch.view_as_real(pairs) if pairs.is_complex() else pairs).flatten(3)
+        pairs.mul_(2)
+        return flat
+
+    args = complex_inputs(torch.float32)
+    result, backend = run_passes(model, [LiftPass()], *args)
+    assert "shares its memory with the result" in str(backend.report)
     assert_identical(result, model(*args))

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from opir.ir import Reject, ops
-from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, holds, only_reader, written_as
+from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, holds, only_reader, widened, written_as
 from opir.lowering.lift.columns import Columns, columns, width
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.rewrite import Replace
@@ -28,18 +28,21 @@ class _Rotation:
     sin: Node
     is_neox: bool
     half_tables: bool
-    """Whether the tables have one value for each pair of columns."""
+    """Whether the tables have one value for each pair of columns. `cos` and `sin` may then be one complex table."""
 
 
 def lift_rotary(node: Node) -> Replace | Reject | None:
-    """`x * cos + rotate_half(x) * sin`, or its halves computed apart; with the casts and other columns around it."""
+    """`x * cos + rotate_half(x) * sin`, also by halves or as a complex product; and the casts and columns around it."""
     if written_as(node) not in ("add", "sub", "cat", *RESHAPES):
         return None
     match = Match(node)
-    found = _whole(node, match) if written_as(node) in ("add", "sub") else _by_halves(node, match)
+    if written_as(node) in ("add", "sub"):
+        found = _whole(node, match)
+    else:
+        found = _as_complex(node, match) or _by_halves(node, match)
     if not isinstance(found, _Rotation):
         return found
-    arithmetic = {dtype(taken) for taken in match.nodes if canonical(taken)[0] in ("add", "sub", "mul")}
+    arithmetic = {value(step).dtype.to_real() for step in match.nodes if canonical(step)[0] in ("add", "sub", "mul")}
     if len(arithmetic) > 1 or not arithmetic <= set(LIFTED_DTYPES):
         return Reject(f"it computes in {' and '.join(sorted(map(str, arithmetic)))}")
     count = len(found.turning.picks) // (2 if found.half_tables else 1)
@@ -88,6 +91,29 @@ def _by_halves(node: Node, match: Match) -> _Rotation | Reject | None:
         if found and signs == (1, -1, 1, 1) and same_shape(value(first).shape, value(parts[0]).shape):
             return found
     return verdict
+
+
+def _as_complex(node: Node, match: Match) -> _Rotation | None:
+    """`view_as_real(view_as_complex(pairs) * table)`, with the pairs of columns flattened again."""
+    trial, turned = Match(), node.args[0] if node.args else None
+    if written_as(turned) != "view_as_real" or not is_reshape(node):
+        return None
+    product = trial.take(turned, "view_as_real")
+    factors = product and trial.take(product[0], "mul")
+    if not factors or not same_shape(value(node).shape[:-1], value(turned).shape[:-2]):
+        return None
+    for factor, table in (factors, factors[::-1]):
+        steps = Match()
+        (x,) = steps.take(factor, "view_as_complex") or (None,)
+        if x is None or dtype(table) != dtype(factor) or not same_shape(value(x).shape, value(turned).shape):
+            continue
+        while not same_shape(value(x).shape, value(node).shape) and (is_reshape(x) or widened(x)):
+            steps.nodes.append(x)
+            x = x.args[0]
+        if same_shape(value(x).shape, value(node).shape) and (own := columns(x)) and own.picks and own.picks.step == 1:
+            match.nodes += trial.nodes + steps.nodes
+            return _Rotation(own, [own], table, table, is_neox=False, half_tables=True)
+    return None
 
 
 def _readings(node: Node, match: Match) -> Iterator[tuple[Any, ...]]:
@@ -209,6 +235,9 @@ def _replacement(result: Node, match: Match, found: _Rotation, head: Columns, co
     def build(rows: Any, cos: Any, sin: Any, _root: Any) -> Any:
         if picks != head.picks:
             rows = rows.narrow(-1, head.picks.start - picks.start, len(head.picks))
+        if value(found.cos).is_complex():
+            parts = torch.view_as_real(cos.resolve_conj() if value(found.cos).is_conj() else cos)
+            cos, sin = parts[..., 0], parts[..., 1]
         tables = [_full_table(table, found, computed) for table in (cos, sin)]
         if not reorders:
             return ops.apply_rotary(rows, *tables, found.is_neox)

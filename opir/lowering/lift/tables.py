@@ -17,7 +17,8 @@ from opir.lowering.views import is_view
 
 # Each gives the same values whenever its operands are the same and its result has the same dtype.
 _PURE_KINDS = ("cast", "cat", "stack", "repeat_interleave", "add", "mul", "neg")
-_PURE_NAMES = ("getitem", "expand", "repeat", "narrow", "chunk", "split", "unbind", "index_select", "cos", "sin")
+_PURE_NAMES = {"getitem", "expand", "repeat", "narrow", "chunk", "split", "unbind", "index_select", "cos", "sin"}
+_PURE_NAMES |= {"view_as_real", "resolve_conj"}
 
 
 def share_tables(graph: fx.Graph, report: Report) -> None:
