@@ -17,7 +17,7 @@ from opir.distributed import sharding
 from opir.errors import OpirError, PriorityFileError, UnknownNameError
 from opir.ir import Reject, registry
 from opir.lowering import shards
-from opir.lowering.effects import Effects, function_name, storages, view_chain, written
+from opir.lowering.effects import Effects, function_name, storages, viewed, written
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, same_shape, value, value_key
 from opir.lowering.views import Sizes
 
@@ -40,7 +40,7 @@ class Replace:
     build: Callable[..., Any]
     args: tuple[Any, ...]
     keep_strides: bool = True
-    """False only where the rule has made sure that nothing relies on the results' strides."""
+    """False only where the rule has made sure that nothing relies on the results' strides or shared memory."""
 
     @property
     def covered(self) -> list[Node]:
@@ -84,7 +84,7 @@ class Editor:
             return Reject("an input is a tensor subclass or is not strided")
         if obstacle := self.effects.obstacle(covered, inputs):
             return Reject(obstacle)
-        if twin := _shares_a_results_memory(change):
+        if change.keep_strides and (twin := _shares_a_results_memory(change)):
             return Reject(f"{twin.name} shares its memory with the result, and is also used elsewhere")
         outcome = self.force(change, source_of)
         if isinstance(outcome, Applied):
@@ -155,7 +155,7 @@ class Editor:
 def _shares_a_results_memory(change: Replace) -> Node | None:
     """A covered node that would stay in the graph, and would no longer see a write into the result."""
     inner = set(change.covers).difference(change.results)
-    if not (memory := storages(result for result in change.results if view_chain(result)[-1] in inner)):
+    if not (memory := storages(change.results) & storages(node for node in inner if viewed(node) is None)):
         return None
     inside = inner.union(change.results)
     staying = (node for node in inner if any(function_name(user) != "size" for user in node.users.keys() - inside))

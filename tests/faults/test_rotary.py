@@ -67,7 +67,7 @@ def test_a_partial_rotation(provider, form):
     call = make(form, width=16)
 
     def turning(size):
-        tables = {name: tensor for name, tensor in call.tensors.items() if "cos" in name or "sin" in name}
+        tables = {name: tensor for name, tensor in call.tensors.items() if {"cos", "sin"} & {*name.split("_")}}
         return call.replace(**{name: placed(torch.cat([t, t], -1)[..., :size]) for name, t in tables.items()})
 
     turning(6).assert_right()
