@@ -17,7 +17,7 @@ from opir.distributed import sharding
 from opir.errors import OpirError, PriorityFileError, UnknownNameError
 from opir.ir import Reject, registry
 from opir.lowering import shards
-from opir.lowering.effects import Effects, function_name, storages, viewed, written
+from opir.lowering.effects import Effects, function_name, storages, written
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, same_shape, value, value_key
 from opir.lowering.views import Sizes
 
@@ -155,7 +155,8 @@ class Editor:
 def _shares_a_results_memory(change: Replace) -> Node | None:
     """A covered node that would stay in the graph, and would no longer see a write into the result."""
     inner = set(change.covers).difference(change.results)
-    if not (memory := storages(change.results) & storages(node for node in inner if viewed(node) is None)):
+    owned = {storage for node in inner for storage in storages([node]) - storages(node.args[:1])}
+    if not (memory := owned & storages(change.results)):
         return None
     inside = inner.union(change.results)
     staying = (node for node in inner if any(function_name(user) != "size" for user in node.users.keys() - inside))

@@ -42,16 +42,10 @@ def storages(nodes: Iterable[Any]) -> set[int]:
     return found
 
 
-def viewed(node: Node, memory: set[int] | None = None) -> Node | None:
-    """The node's first argument, if that holds the same memory."""
-    source = node.args[0] if node.args else None
-    return source if isinstance(source, Node) and (memory or storages([node])) & storages([source]) else None
-
-
 def view_chain(node: Node) -> list[Node]:
     """The node, what it is a view of, and so on to the one that owns the memory."""
     chain, memory = [node], storages([node])
-    while source := viewed(chain[-1], memory):
+    while chain[-1].args and isinstance(source := chain[-1].args[0], Node) and memory & storages([source]):
         chain.append(source)
     return chain
 
