@@ -16,7 +16,7 @@ from opir.dispatch.impl import NATIVE, Impl
 from opir.errors import ArgumentError, OpirError, RegistrationError, choices
 from opir.ir.operands import default_form
 from opir.ir.patterns import Pattern
-from opir.ir.roles import Role, Rowwise
+from opir.ir.roles import Role, Router, Rowwise
 from opir.ir.schemas import Variant
 from opir.ir.signature import Signature
 
@@ -136,7 +136,7 @@ class Definition(Dispatcher):
 
     def register_form(self, form: F) -> F:
         """Decorate a function `(stage, *args)` that calls the op's stage, where its kinds do not say how."""
-        if self.rowwise is None:
+        if not isinstance(self.role, Rowwise | Router):
             raise RegistrationError(f"{self.name} has no stage to call. Declare it with role=ir.Rowwise(...).")
         self.form = form
         table.forget_orders()

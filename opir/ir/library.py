@@ -206,8 +206,9 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
     op, first = order.op, choice.candidates[0]
     rest = order.impls[order.impls.index(first) :]
     needs_gradient = any(tensor.requires_grad for tensor in tensors_in(args))
-    native_code = _native_code(op, args) if first.provider == NATIVE or needs_gradient else None
-    visible = first.provider == NATIVE and native_code is not None
+    traced = first.provider == NATIVE and (op.role is None or op.role.traces_native)
+    native_code = _native_code(op, args) if traced or needs_gradient else None
+    visible = traced and native_code is not None
     certain = len(choice.candidates) == 1
     schema = op.signature.schemas.whole(op.signature.variant(args) or ())
     fingerprint = [schema, native_code]

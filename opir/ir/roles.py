@@ -2,8 +2,8 @@
 
 import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import attrs
 
@@ -50,6 +50,8 @@ class Role:
     """The kinds of tensor arguments that are not rows. One that is left out is inferred from its shape."""
     result_dtype: str | None = attrs.field(default=None, kw_only=True)
     """The parameter that holds the dtype of the results. The stage does not take it."""
+    traces_native: ClassVar[bool] = True
+    """Whether Inductor compiles the op's function where `native` serves. If not, it runs as in eager."""
 
     @property
     def rows(self) -> tuple[str, ...]:
@@ -131,6 +133,64 @@ class Product(Role):
     @property
     def tensors(self) -> tuple[str, ...]:
         return (*super().tensors, self.weight, *filter(None, [self.x_scale]))
+
+
+@attrs.frozen
+class IndexedProduct(Product):
+    """A product with a stack of matrices. Each token has some slots, and each slot multiplies by one of the matrices.
+
+    `x` holds a row for each token, or one for each slot. The parameters that the fields name are all that the op
+    takes: its stage gets the finished sums alone.
+    """
+
+    index: str | None = attrs.field(default=None, kw_only=True)
+    """For each token and slot, the number of its matrix. Without it, slot `i` takes matrix `i`."""
+    bias: str | None = attrs.field(default=None, kw_only=True)
+    """A row for each matrix, which is added to its sums."""
+    shares: str | None = attrs.field(default=None, kw_only=True)
+    """A weight for each token and slot. With it, the op returns each token's weighted sum over its slots."""
+    k_outer: str | None = attrs.field(default=None, kw_only=True)
+    """The bool that says that each matrix is (K, N)."""
+    interleaved: str | None = attrs.field(default=None, kw_only=True)
+    """The bool that says to return the even columns of the sums first, and then the odd ones."""
+    traces_native: ClassVar[bool] = False
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return (*super().tensors, *filter(None, [self.index, self.bias, self.shares]))
+
+
+@attrs.frozen
+class Router(Role):
+    """The op picks `count` columns from each row of `logits`. It returns a weight for each, and their numbers."""
+
+    logits: str = "logits"
+    count: str = "k"
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return (self.logits,)
+
+
+@attrs.frozen
+class Composite(Role):
+    """The op is a chain of other ops, in several launches. `parts(call, *args)` computes it by `call(op, *args)`.
+
+    A provider with stages for the parts serves the whole, and in a graph the parts then join the ops around them.
+    """
+
+    parts: Callable[..., Any]
+    x: str = "x"
+    weights: tuple[str, ...] = attrs.field(default=(), converter=as_names)
+    traces_native: ClassVar[bool] = False
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return (self.x,)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return (*super().tensors, *self.weights)
 
 
 @attrs.frozen

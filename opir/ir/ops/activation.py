@@ -41,6 +41,17 @@ def gelu_and_mul(gate: Tensor, up: Tensor | None = None, approximate: str = "non
     return F.gelu(gate, approximate=approximate) * up
 
 
+@register_op(role=_GATED)
+def clamped_silu_and_mul(gate: Tensor, up: Tensor | None = None, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
+    """`(up + 1) * (gate * sigmoid(gate * alpha))`, with `gate` at most `limit`, and `up` within `limit` of zero.
+
+    Each step is rounded to the input dtype.
+    """
+    gate, up = halves(gate, up)
+    gate = gate.clamp(max=limit)
+    return (up.clamp(-limit, limit) + 1) * (gate * torch.sigmoid(gate * alpha))
+
+
 _UNGATED = Rowwise("x", span=1)
 
 
@@ -102,7 +113,8 @@ def _(stage: CallStage, gate: Rows, up: Rows | None, approximate: str) -> Value:
 
 @silu_and_mul.register_fake
 @gelu_and_mul.register_fake
-def _(gate: Tensor, up: Tensor | None, *_: str) -> Tensor:
+@clamped_silu_and_mul.register_fake
+def _(gate: Tensor, up: Tensor | None, *_: str | float) -> Tensor:
     return empty(gate, width=gate.shape[-1] // 2 if up is None else None)
 
 
@@ -120,6 +132,11 @@ def _check_gated(op: str, gate: Tensor, up: Tensor | None) -> None:
 @silu_and_mul.register_check
 def _(gate: Tensor, up: Tensor | None) -> None:
     _check_gated("silu_and_mul", gate, up)
+
+
+@clamped_silu_and_mul.register_check
+def _(gate: Tensor, up: Tensor | None, alpha: float, limit: float) -> None:
+    _check_gated("clamped_silu_and_mul", gate, up)
 
 
 @gelu_and_mul.register_check
@@ -150,6 +167,7 @@ for _op in (gelu, silu, relu, squared_relu):
 
 @silu_and_mul.register_input_generator
 @gelu_and_mul.register_input_generator
+@clamped_silu_and_mul.register_input_generator
 def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Tensor, ...]:
     # Halves of one projection: strided and offset, as real models pass them.
     return torch.randn(tokens, 2 * width, dtype=dtype, device=device).chunk(2, dim=-1)

@@ -37,6 +37,13 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, formats.K_OUTER.dequantise(weight), bias)
 
 
+@register_op(role=Product(format=formats.DENSE, kinds={"bias": Kind.PER_COLUMN}, result_dtype="dtype"))
+def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`linear` of arguments that are first cast to the wider `dtype`, as a router does to keep its logits exact."""
+    wide = torch.promote_types(dtype, x.dtype)
+    return F.linear(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide))
+
+
 linear.register_pattern(lambda x, weight: x @ weight.mT if weight.dim() == 2 else None)
 linear.register_pattern(lambda x, weight, bias: torch.addmm(bias, x, weight.mT))
 matmul.register_pattern(lambda x, weight: x @ weight if weight.dim() == 2 else None)
@@ -94,6 +101,7 @@ def residual_add(x: Tensor, residual: Tensor) -> Tensor:
 residual_add.register_pattern(residual_add.native, where="in_launch")
 linear.register_fake(lambda x, weight, _: empty(x, width=weight.shape[0]))
 matmul.register_fake(lambda x, weight, _: empty(x, width=weight.shape[1]))
+widened_linear.register_fake(lambda x, weight, _, dtype: empty(x, torch.promote_types(dtype, x.dtype), weight.shape[0]))
 scaled_linear.register_fake(lambda x, _, weight, *rest: empty(x, rest[-1], weight.shape[0]))
 residual_add.register_fake(lambda x, _: empty(x))
 
@@ -119,6 +127,18 @@ def _check_dense(op: str, k_outer: bool, x: Tensor, weight: Tensor, bias: Tensor
 
 linear.register_check(functools.partial(_check_dense, "linear", False))
 matmul.register_check(functools.partial(_check_dense, "matmul", True))
+
+
+@widened_linear.register_check
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    op = "widened_linear"
+    check_one_device(op, x=x, weight=weight, bias=bias)
+    for name, given in (("x", x), ("weight", weight), ("bias", bias)):
+        if given is not None:
+            check_rows(op, name, given)
+    _check_shapes(op, x, weight, bias)
+    if dtype not in (torch.float32, torch.float64):
+        raise ArgumentError(f"{op}: dtype is {dtype}. Pass float32, or call linear.")
 
 
 @scaled_linear.register_check
@@ -150,6 +170,7 @@ def _(x: Tensor, residual: Tensor) -> None:
 
 
 @linear.register_input_generator
+@widened_linear.register_input_generator
 def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
     x, weight, bias = (torch.randn(shape, device=device) for shape in ((tokens, width), (80, width), (80,)))
     return x.to(dtype), (weight / max(width, 1) ** 0.5).to(dtype), bias.to(dtype)

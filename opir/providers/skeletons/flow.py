@@ -96,12 +96,16 @@ class Flow:
         *operands: Any,
         results: Sequence[tuple[torch.dtype, int | None]] = (),
         shuffles: bool = False,
+        columns: int | None = None,
     ) -> tuple[Value, ...]:
-        """Each result is a dtype and a group (None: the whole row). By default each is like the first operand."""
+        """Each result is a dtype and a group (None: the whole row). By default each is like the first operand.
+
+        A router's results have `columns` of their own.
+        """
         rows = operands[0]
         for operand in operands:
             self._check_operand(operand, rows)
-        *leading, width = rows.shape
+        *leading, width = rows.shape if columns is None else (*rows.shape[:-1], columns)
         values = tuple(
             Value(len(self.steps), index, op.name, dtype, (*leading, width // group if group else 1), group or width)
             for index, (dtype, group) in enumerate(results or [(rows.dtype, 1)] * len(op.signature.outputs))

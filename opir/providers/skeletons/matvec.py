@@ -18,6 +18,7 @@ from opir.ir import Op, Product
 from opir.ir.dtypes import HALVES, has_fp8
 from opir.ir.formats import Format
 from opir.ir.operands import CallStage, Decline, Memory, Rows, Value, by_kind, in_memory
+from opir.ir.roles import IndexedProduct
 from opir.providers.skeletons.flow import Accumulator, Flow, Step
 from opir.providers.skeletons.plan import KernelArguments, Part, connected
 from opir.providers.skeletons.provider import RowKernels, architecture
@@ -128,7 +129,9 @@ def _divided(flow: Flow) -> tuple[tuple[Rows, ...], list[Step], list[list[Step]]
 
 class MatvecKernels(RowKernels):
     def form_of(self, op: Op) -> Callable[..., Any]:
-        return functools.partial(_product_form, op, op.role) if isinstance(op.role, Product) else super().form_of(op)
+        if isinstance(op.role, Product) and not isinstance(op.role, IndexedProduct):
+            return functools.partial(_product_form, op, op.role)
+        return super().form_of(op)
 
     def check(self, flow: Flow) -> None:
         (x, *scale), before, groups = _divided(flow)

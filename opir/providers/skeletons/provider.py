@@ -12,7 +12,7 @@ from torch import Tensor
 from opir import _torch
 from opir.dispatch import plugins, table
 from opir.dispatch.arguments import Args, tensors_in, with_tensors
-from opir.dispatch.impl import KernelFailure, Runner, Verdict
+from opir.dispatch.impl import KernelFailure, Kernels, Runner, Verdict
 from opir.errors import KernelError, RegistrationError
 from opir.ir import Impl, Op, Reject, Rowwise, registry
 from opir.ir.fused import FusedOp
@@ -33,7 +33,7 @@ class RowProvider(abc.ABC):
     max_shuffled_width: int
     """The widest row for a stage that moves values between columns."""
 
-    def __init__(self, skeletons: "dict[type[Role], type[RowKernels]]") -> None:
+    def __init__(self, skeletons: "dict[type[Role], Callable[[RowProvider, Op], Kernels]]") -> None:
         self.stages: dict[Op, Any] = {}
         """Each op's code, in the provider's own language."""
         self.failures: dict[tuple[Any, torch.device], KernelFailure] = {}
@@ -87,9 +87,9 @@ class RowProvider(abc.ABC):
             )
 
     def impl_for(self, op: Op) -> Impl:
-        """In the skeleton of the first member that is not rowwise, if there is one."""
+        """In the skeleton of the last member that is not rowwise, if there is one."""
         roles = [type(member.role) for member in op._members if not isinstance(member.role, Rowwise)]
-        kernels = self._skeletons[roles[0]] if roles else RowKernels
+        kernels = self._skeletons[roles[-1]] if roles else RowKernels
         return Impl(op.signature, self.name, kernels=kernels(self, op), support=self.availability)
 
 
@@ -133,7 +133,7 @@ class RowKernels:
     op: Op
 
     def form_of(self, op: Op) -> Callable[..., Any]:
-        if op.form is None:
+        if op.rowwise is None:
             raise Decline(f"cannot run {op.name} in the launch of {self.op._members[0].name}")
         return op.form
 
