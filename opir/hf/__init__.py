@@ -3,9 +3,20 @@
 import importlib
 from typing import Any
 
+from opir.hf.experts import use_experts
 from opir.hf.generate import accelerate, reports, restore
 
-__all__ = ["SHAPES", "DecodeStep", "accelerate", "fp32_logits", "load", "load_decoder", "reports", "restore"]
+__all__ = [
+    "SHAPES",
+    "DecodeStep",
+    "accelerate",
+    "fp32_logits",
+    "load",
+    "load_decoder",
+    "reports",
+    "restore",
+    "use_experts",
+]
 
 # The benchmark fixtures are tools, which import this package, so they load on first use.
 _FIXTURES = {

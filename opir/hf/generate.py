@@ -8,8 +8,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from opir.errors import ArgumentError
-from opir.hf import loop, support
+from opir.hf import experts, loop, support
 from opir.hf.decoder import Decoders
 from opir.hf.library import transformers
 from opir.hf.support import Unsupported
@@ -36,11 +38,13 @@ def accelerate(model: M, config: CompilationConfig | None = None) -> M:
         raise ArgumentError(f"Something has replaced this {name}'s generate. To drop that, run: del model.generate")
     if present is None or (config is not None and config != present.config):
         vars(model)["generate"] = _Generate(model, checked)
-    return model
+    return experts.use_experts(model)
 
 
 def restore(model: M) -> M:
-    """Undo `accelerate`, which frees its caches and graphs, and return the model."""
+    """Undo `accelerate` or `use_experts`, which frees the caches and graphs, and return the model."""
+    if isinstance(model, torch.nn.Module):
+        experts.restore_experts(model)
     if isinstance(getattr(model, "generate", None), _Generate):
         del vars(model)["generate"]
     return model

@@ -22,7 +22,8 @@ Evaluate = Callable[[Any, Any, Any], Any]
 """Gives the value of a node from its target, arguments and keywords."""
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
-_RANKS = (2, 3, 4, 1)
+_STAND_INS = (*((rank, torch.float32) for rank in (2, 3, 4, 1)), (2, torch.bfloat16), (2, torch.float16))
+"""The ranks and dtypes that an outline is traced with, until the pattern takes one."""
 _MOST_OUTLINES = 256
 _ANY_TENSOR = object()
 _PROPERTIES = {"shape", "size", "ndim", "dim", "numel", "stride", "dtype", "device", "itemsize", "element_size"}
@@ -53,6 +54,26 @@ class Outline:
     """The values of the other parameters: None, bools and defaults."""
 
 
+@attrs.frozen
+class Hints:
+    """What a built-in pattern says about itself. It is a decorator of the pattern's function."""
+
+    needs: frozenset[Any] = attrs.field(default=frozenset(), converter=frozenset)
+    """Kinds of call. For a graph that lacks one, the pattern is not even traced.
+
+    A kind is a function's canonical name or an op. `(kind, "cast")` is such a call with a cast as an operand.
+    """
+    fitted: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """For `opir.check`: gives generated arguments the shapes that their options call for."""
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        vars(function)["opir_hints"] = self
+        return function
+
+
+_NO_HINTS = Hints()
+
+
 @attrs.frozen(eq=False, slots=False)
 class Pattern:
     signature: Signature
@@ -73,6 +94,10 @@ class Pattern:
 
     def __str__(self) -> str:
         return f"the pattern {getattr(self.function, '__name__', self.function)!r} of {self.signature.name}"
+
+    @property
+    def hints(self) -> Hints:
+        return _NO_HINTS if self.is_users else getattr(self.function, "opir_hints", _NO_HINTS)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -117,9 +142,9 @@ class Pattern:
         options = {p.name: self._options(place, p) for place, p in enumerate(self.signature.parameters)}
         found, errors = False, []
         for values in itertools.islice(itertools.product(*options.values()), _MOST_OUTLINES):
-            for rank in _RANKS:
+            for rank, dtype in _STAND_INS:
                 try:
-                    outline = self._outline(dict(zip(options, values, strict=True)), rank)
+                    outline = self._outline(dict(zip(options, values, strict=True)), rank, dtype)
                 except Exception as error:  # a user's function may fail in any way
                     errors.append(error)
                     continue
@@ -150,7 +175,9 @@ class Pattern:
         }
         literals = [v for kind in kinds if typing.get_origin(kind) is Literal for v in typing.get_args(kind)]
         found = [*literals, *(value for kind in kinds for value in known.get(kind, ()))]
-        if parameter.default is not Parameter.empty and parameter.default not in found:
+        # No built-in pattern branches on a number or a string, and each such default would double its outlines.
+        may_steer = self.is_users or not any(isinstance(option, _Marker) for option in found)
+        if may_steer and parameter.default is not Parameter.empty and parameter.default not in found:
             found.append(parameter.default)
         if not found:
             raise RegistrationError(
@@ -159,8 +186,8 @@ class Pattern:
             )
         return found
 
-    def _outline(self, chosen: dict[str, Any], rank: int) -> Outline | None:
-        stand_in = torch.empty((48,) * rank, dtype=torch.float32, device="meta")
+    def _outline(self, chosen: dict[str, Any], rank: int, dtype: torch.dtype) -> Outline | None:
+        stand_in = torch.empty((48,) * rank, dtype=dtype, device="meta")
         markers = {given.value: name for name, given in chosen.items() if isinstance(given, _Marker)}
         tensors = {name: stand_in for name, given in chosen.items() if given is _ANY_TENSOR}
         fixed = {name: given for name, given in chosen.items() if name not in tensors and name not in markers.values()}

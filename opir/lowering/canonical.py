@@ -40,6 +40,8 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     **{kind: {"dim": _REQUIRED, "dtype": None} for kind in ("softmax", "log_softmax")},
     "dropout": {"p": 0.5, "training": True},
     "masked_fill": {"mask": _REQUIRED, "value": _REQUIRED},
+    "max": {"dim": None, "keepdim": False},
+    "scatter": {"dim": _REQUIRED, "index": _REQUIRED, "src": _REQUIRED},
     "where": {"self": _REQUIRED, "other": _REQUIRED},
     "pow": {"exponent": _REQUIRED},
     "layer_norm": {"normalized_shape": _REQUIRED, "weight": None, "bias": None, "eps": 1e-5},
@@ -55,6 +57,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     },
 }
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "mat2": "other", "tensors": "input", "query": "input"}
+_KEYWORDS |= {"value": "src"}
 COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import attrs
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from opir import _torch
 from opir.dispatch.arguments import tensors_in
 from opir.ir.patterns import Outline, Trace
-from opir.lowering.canonical import COMMUTATIVE, LIFTED_DTYPES, canonical, dtype, widened
+from opir.lowering.canonical import COMMUTATIVE, LIFTED_DTYPES, canonical, dtype, holds, widened
 from opir.lowering.effects import function_name, written
 from opir.lowering.nodes import needs_gradient, same_shape, tensor, value
 from opir.lowering.views import RESHAPES, transposed
@@ -28,7 +28,10 @@ _MOST_CASTS = 8
 
 
 def term(node: Node) -> tuple[Any, ...]:
-    """The canonical form, in which all reshapes are of one kind, and all transpositions."""
+    """The canonical form, in which all reshapes are of one kind, and all transpositions.
+
+    It leaves out the options that the shape and the dtype of the result show.
+    """
     if order := transposed(node):
         return "permute", node.args[0], order
     if function_name(node) in RESHAPES and node.args and dtype(node) == dtype(node.args[0]):
@@ -37,7 +40,10 @@ def term(node: Node) -> tuple[Any, ...]:
         index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
         if all(part is None or part is ... or part == slice(None) for part in index):
             return "reshape", node.args[0]
-    return canonical(node)
+    found = canonical(node)
+    if function_name(node) == "expand" and node.args:
+        return "expand", node.args[0]
+    return (*found[:3], None) if found[0] == "softmax" and holds(dtype(node), dtype(found[1])) else found
 
 
 def _orders(kind: Any, operands: Sequence[Any]) -> list[Sequence[Any]]:
@@ -194,6 +200,13 @@ class Aligner:
             chain.append(found[1])
         return chain, found
 
+    def kinds(self, graph: Graph) -> set[Any]:
+        """The kinds of call in the graph, and `(kind, "cast")` where one has a cast as an operand."""
+        calls = {node: self._term(node) for node in graph.nodes if node.op.startswith("call_")}
+        casts = {node for node, (found, _) in calls.items() if found[0] == "cast"}
+        readers = {(calls[user][0][0], "cast") for cast in casts for user in cast.users if user in calls}
+        return {found[0] for found, _ in calls.values()} | readers
+
     def sketch(self, node: Node, depth: int = 3) -> Sketch:
         if depth == 0:
             return ()
@@ -292,6 +305,8 @@ class Comparison:
         (kind, *operands), (other_kind, *others) = term(own), term(given)
         if argument is not None or kind != other_kind or len(operands) != len(others):
             return _difference(own, given, place)
+        if kind == "topk" and operands[-1] is True:
+            others[-1] = True  # a model that asks for no order takes any
         start, attempts = len(self.pairs), []
         for order in _orders(kind, others):
             del self.pairs[start:]
@@ -315,7 +330,7 @@ def _kind_of(operand: Any) -> Any:
 
 def _is_idle(node: Node, reader: Any) -> bool:
     """Arithmetic widens its operands by itself. That it works in the same dtype is seen from its result."""
-    if reader in ("add", "sub", "mul", "div") and widened(node) is not None and value(node).dim() > 0:
+    if reader in ("add", "sub", "mul", "div", "softmax") and widened(node) is not None and value(node).dim() > 0:
         return True
     kind, *operands = term(node)
     if kind not in ("cast", "reshape"):

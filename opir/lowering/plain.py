@@ -17,7 +17,7 @@ from opir import _torch
 from opir.dispatch.arguments import tensors_in
 from opir.ir import Op, registry
 from opir.ir.fused import FusedOp
-from opir.ir.roles import Attention, Kind, Product
+from opir.ir.roles import Attention, Composite, Kind, Product
 from opir.lowering.canonical import only_reader, written_as
 from opir.lowering.effects import is_unknown, storages, written
 from opir.lowering.nodes import Call, source_line, subgraphs, tensor, value
@@ -32,6 +32,7 @@ _KINDS = {
     "convolution": r"conv(_transpose)?\dd|convolution|conv_tbc",
     "norm": r"(layer|rms|group|batch|instance|response)_?norm|normalize",
     "softmax": r"^(safe_)?softmax",
+    "choice": r"^topk$",
     "spread": r"^(std|norm$|linalg_(vector_)?norm)",
     "moment": r"^(mean|sum|var)",
     "lookup": r"^embedding",
@@ -230,6 +231,8 @@ def _heavy_work(kinds: dict[Node, str], weights: _Weights) -> dict[Node, _Work]:
         if kind == "softmax" and (products := _products_around(node, kinds, weights)):
             calls = {node: f"attention's {name}"} | {product: _name(product.target) for product in products}
             found |= {n: _Work(call, "attention that is written out", set(), [n]) for n, call in calls.items()}
+        elif kind == "choice" and _routes(node, kinds):
+            found[node] = _Work(f"router's {name}", "this router", set(), _steps_after(node))
         elif kind in ("moment", "spread") and (normed := _normalised_by(node)):
             found[normed] = _norm("written-out norm", normed, set(), weights)
         elif kind in _HEAVY and node not in found:
@@ -275,6 +278,30 @@ def _products_around(softmax: Node, kinds: dict[Node, str], weights: _Weights) -
     before = _nearest(softmax, lambda node: node.all_input_nodes, is_product)
     after = before and _nearest(softmax, lambda node: node.users, is_product)
     return [before, after] if before and after else []
+
+
+def _routes(choice: Node, kinds: dict[Node, str]) -> bool:
+    """Is it the last choice before a product? One that picks groups of experts leads to another choice."""
+
+    def is_product(node: Node) -> bool:
+        call = Call.of(node)
+        members = call.op._members if call else ()
+        return kinds.get(node) == "product" or any(isinstance(op.role, Product | Composite) for op in members)
+
+    def onwards(node: Node) -> Iterable[Node]:
+        # Tokens that were chosen go on to an embedding lookup.
+        return [user for user in node.users if kinds.get(user) not in ("choice", "lookup")]
+
+    return _nearest(choice, onwards, is_product) is not None
+
+
+def _steps_after(start: Node) -> list[Node]:
+    """The node and the plain calls that soon follow it, nearest first."""
+    nodes = [start]
+    for node in nodes:
+        if len(nodes) < _MOST_STEPS:
+            nodes += [user for user in node.users if not Call.of(user) and _kind(_name(user.target)) not in _HEAVY]
+    return nodes
 
 
 def _normalised_by(statistic: Node) -> Node | None:

@@ -1,6 +1,6 @@
-"""Dropping the copy that `op.inplace` leaves, where only the written tensor itself is read afterwards.
+"""Dropping writes where only the written tensor itself is read afterwards.
 
-The copy would cost a kernel, and would keep the op from fusing with the one before it.
+The copy that `op.inplace` leaves would cost a kernel, and would keep the op from fusing with the one before it.
 """
 
 import functools
@@ -17,6 +17,7 @@ from opir.lowering.effects import Effects, function_name, storages, view_chain
 from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass
+from opir.lowering.temporaries import take_out_of_place
 from opir.lowering.views import (
     is_view,
     read_sizes_from_inputs,
@@ -30,11 +31,12 @@ _DIVISIONS = ("split", "split_with_sizes", "chunk", "unbind")
 
 
 class WriteForwardingPass(Pass):
-    """Drops the copy after `op.inplace` where nothing can tell."""
+    """Drops the copy after `op.inplace`, and takes steps on temporaries out of place, where nothing can tell."""
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
+            take_out_of_place(graph, report)
             copies = [copy for copy in graph.find_nodes(op="call_method", target="copy_") if _source_call(copy)]
             if not copies:
                 continue

@@ -2,6 +2,7 @@
 
 from opir.ir import registry as _registry
 from opir.ir.ops import backward as _backward  # noqa: F401
+from opir.ir.ops import mixture_patterns as _mixture_patterns  # noqa: F401
 from opir.ir.ops.activation import clamped_silu_and_mul, gelu, gelu_and_mul, relu, silu, silu_and_mul, squared_relu
 from opir.ir.ops.attention import attention
 from opir.ir.ops.experts import experts, experts_down, experts_up, head_linear

@@ -8,7 +8,7 @@ from torch.fx import Node
 from opir.dispatch import plugins
 from opir.ir.patterns import Where
 from opir.lowering.edit import Editor
-from opir.lowering.lift.attention import attention_rules, drop_repeated_heads
+from opir.lowering.lift.attention import attend_to_latent, attention_rules, drop_repeated_heads
 from opir.lowering.lift.norm import lift_builtin_norm, lift_written_norm
 from opir.lowering.lift.patterns import Patterns, shapes_of
 from opir.lowering.lift.rotary import lift_rotary
@@ -30,7 +30,7 @@ def lift_pattern(node: Node) -> Iterator[Named] | None:
 class LiftPass(RewritePass):
     """Replaces plain PyTorch with ops: those that have patterns, and those that need a rule of their own."""
 
-    rules = (lift_pattern, lift_written_norm, lift_builtin_norm, lift_rotary, drop_repeated_heads)
+    rules = (lift_pattern, lift_written_norm, lift_builtin_norm, lift_rotary, drop_repeated_heads, attend_to_latent)
 
     _source: PrioritySource | None = None
 
@@ -45,8 +45,7 @@ class LiftPass(RewritePass):
             for graph in graphs:
                 read_sizes_from_inputs(graph)
                 editor, aligner = Editor(graph, selector.require_provider), Aligner()
-                present = {aligner.read(node)[1][0] for node in graph.nodes if node.op.startswith("call_")}
-                shapes = shapes_of(_PLACES if lift_pattern in self.rules else (), present)
+                shapes = shapes_of(_PLACES if lift_pattern in self.rules else (), aligner.kinds(graph))
                 # A pattern that calls an op may need the rules to have lifted that one.
                 plain, on_ops = (
                     Patterns([s for s in shapes if s.calls_an_op == late], aligner) for late in (False, True)

@@ -72,7 +72,11 @@ def shapes_of(places: Collection[Where], present: set[Any] | None = None) -> lis
     The largest come first, and among equals the one that was declared last.
     """
     pairs = [(op, pattern) for op in reversed(registry.all_ops()) for pattern in op.patterns if pattern.where in places]
-    possible = (pair for pair in pairs if present is None or _needed_kinds(*pair) <= present)
+    possible = (
+        (op, pattern)
+        for op, pattern in pairs
+        if present is None or (pattern.hints.needs <= present and _needed_kinds(op, pattern) <= present)
+    )
     return sorted((shape for pair in possible for shape in _shapes(*pair)), key=lambda shape: -shape.size)
 
 
@@ -234,7 +238,12 @@ def _under_autocast(call: Call) -> str | None:
     """The plain reason why a product differs from its pattern, if that is it."""
     role, result = call.op.role, dtype(call.node)
     factors = [value(call[name]) for name in (role.x, role.weight)] if isinstance(role, Product) else []
-    if factors and factors[1].dim() == 2 and any(factor.dtype != result for factor in factors):
+    if (
+        factors
+        and not role.result_dtype
+        and factors[1].dim() == 2
+        and any(factor.dtype != result for factor in factors)
+    ):
         return f"autocast casts an input to {result}"
     return None
 

@@ -87,8 +87,12 @@ def _calls(op: Op, pattern: Pattern, label: str, device: torch.device) -> Iterat
     """Named calls for each outline. Where the op takes none of an outline's, the reason stands in for them."""
 
     def build(case: Case, guess: Guess) -> Args | Reject:
+        def generate(*given: Any) -> Args:
+            named = dict(zip(op.signature.names, guesses.generate(guess, *given), strict=True))
+            return tuple(pattern.hints.fitted(named | dict(case.options)).values())
+
         try:
-            args = case.build(op, device, generate=functools.partial(guesses.generate, guess))
+            args = case.build(op, device, generate=generate)
             reference.native(op, args)
         except Exception as error:
             return Reject(f"{op.name} has no such call ({described(error).splitlines()[0]})")

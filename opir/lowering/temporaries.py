@@ -1,0 +1,88 @@
+"""Taking a step in place, such as `weights /= total`, out of place where its tensor is a temporary.
+
+Patterns have no writes, so this lets one spelling serve for both.
+"""
+
+import collections
+import operator
+from typing import Any
+
+from torch import fx
+from torch.fx import Node
+
+from opir import _torch
+from opir.lowering.effects import Effects, function_name, storages, written
+from opir.lowering.nodes import Call, evaluate, needs_gradient, same_shape, source_line, tensor, value, value_key
+from opir.lowering.report import Note, Report
+from opir.lowering.views import reads_addresses
+
+_OUT_OF_PLACE: dict[Any, Any] = {operator.imul: operator.mul, operator.itruediv: operator.truediv}
+_OUT_OF_PLACE |= {f"{name}_": name for name in ("mul", "div", "scatter")}
+
+
+def take_out_of_place(graph: fx.Graph, report: Report) -> None:
+    """Give each such step a result of its own, which the later readers of its tensor then take."""
+    steps = [node for node in graph.nodes if node.op.startswith("call_") and node.target in _OUT_OF_PLACE]
+    if not steps:
+        return
+    effects, holders = Effects(graph), collections.defaultdict(collections.deque[Node])
+    for node in graph.nodes:
+        for memory in storages([node] if tensor(node) is not None else []):
+            holders[memory].append(node)
+    for step in steps:
+        target: Any = step.args[0]
+        if report.at_limit or not _is_temporary(target, step, effects):
+            continue
+        # The nodes that hold the memory, in order. Any between these two is a view, through which the write would show.
+        held = holders[_torch.storage_id(value(target))]
+        if len(held) > 1 and held[0] is target and held[1] is step and _gives_the_same(step):
+            report.record(Note("out_of_place", f"{function_name(step)} of a temporary", source_line(step)))
+            _detach(target, step)
+            held.popleft()
+            effects.follow([step], [step])
+
+
+def _producer(target: Node) -> Any:
+    """The call that makes `target`, alone or as one of several results."""
+    is_part = target.target is operator.getitem and isinstance(value(target.args[0]), tuple)
+    return target.args[0] if is_part else target
+
+
+def _is_temporary(target: Any, step: Node, effects: Effects) -> bool:
+    """Is it new memory, which nothing outside the graph or in autograd has seen by `step`?"""
+    if tensor(target) is None:
+        return False
+    producer, memory = _producer(target), storages([target])
+    # Outside training, dropout returns its input, though the example value is a copy.
+    name = function_name(producer)
+    if not (name or Call.of(producer)) or "dropout" in (name or "") or written(producer):
+        return False
+    if memory & storages(producer.all_input_nodes) or memory & effects.reshaped:
+        return False
+    if any(effects.lasting.get(storage, step) < step for storage in memory) or any(map(reads_addresses, target.users)):
+        return False
+    # A part that is picked again later would be the written tensor.
+    if producer is not target and any(user > step for user in producer.users):
+        return False
+    tensors = [fake for fake in map(tensor, (step, *step.all_input_nodes)) if fake is not None]
+    plain = all(_torch.is_plain_fake(fake) and _torch.known_values(fake) is None for fake in tensors)
+    return plain and not any(map(needs_gradient, (step, *step.all_input_nodes, *target.users)))
+
+
+def _gives_the_same(step: Node) -> bool:
+    """Out of place, a call may promote its dtype, or lay its result out as another operand is."""
+    old, new = value(step), evaluate(_OUT_OF_PLACE[step.target], step.args, step.kwargs)
+    if (old.dtype, old.device) != (new.dtype, new.device) or not same_shape(old.shape, new.shape):
+        return False
+    return same_shape((*old.stride(), old.storage_offset()), (*new.stride(), new.storage_offset()))
+
+
+def _detach(target: Node, step: Node) -> None:
+    """The step keeps the example value, whose memory later views share, and `target` gets a new one."""
+    old, producer = value(target), _producer(target)
+    target.meta[value_key(target)] = new = _torch.fake_like(old)
+    if producer is not target:
+        parts = value(producer)
+        producer.meta[value_key(producer)] = tuple(new if storages([p]) == storages([old]) else p for p in parts)
+    step.target = _OUT_OF_PLACE[step.target]
+    target.replace_all_uses_with(step, lambda reader: reader > step)
