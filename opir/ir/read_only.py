@@ -30,9 +30,17 @@ class Run:
     def _written_memory(self) -> set[int]:
         return {_torch.storage_id(self._inputs[place]) for place in self._written}
 
+    @functools.cached_property
+    def _input_memory(self) -> set[int]:
+        return {_torch.storage_id(given) for given in self._inputs if isinstance(given, Tensor)}
+
     def only_reads(self, tensors: Iterable[Tensor]) -> bool:
-        """Is each an input of this call that shares no memory with one that the graph writes?"""
-        return all(id(t) in self._input_ids and _torch.storage_id(t) not in self._written_memory for t in tensors)
+        """Is each an input of this call, or a view of one, that shares no memory with one that the graph writes?"""
+        pairs = ((id(tensor), _torch.storage_id(tensor)) for tensor in tensors)
+        return all(
+            memory not in self._written_memory and (own in self._input_ids or memory in self._input_memory)
+            for own, memory in pairs
+        )
 
 
 class _Current(threading.local):

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from opir import OpirError, ir
+from opir.ir import ops
 from opir.providers.cuda import attention, compiler, launch, matvec, rows
 from tests.helpers import assert_identical, run_python
+from tests.mixtures import experts_call
 from tests.providers.build_kernels import cuda_source, plans, skeleton_source
 from tests.providers.cases import CASES, MORE_CASES, build
 from tests.providers.launches import (
@@ -18,6 +20,7 @@ from tests.providers.launches import (
     assert_as_exact_as_native,
     attention_call,
     fp8_call,
+    joined,
     linear_call,
 )
 
@@ -63,6 +66,30 @@ def test_the_kernels_of_a_decode_step_build_and_wait_before_they_write(arch):
         ptx = compiler.compile_source(skeleton_source(plan, arch, aligned=number % 3 > 0), arch, ptx=True).decode()
         assert "ld.global.nc" not in ptx
         assert (0 < ptx.find("griddepcontrol.wait") < ptx.index("st.global")) == (arch == 90)
+
+
+def mixture_calls():
+    routed = joined([ops.route, ops.experts_up, ops.silu_and_mul], [((1, "indices"), (0, 1)), ((2, "gate"), (1, 0))])
+    for transposed in (False, True):
+        (x, indices, shares, gate_up, down, *biases), _ = experts_call(
+            2, torch.bfloat16, "cpu", biased=True, transposed=transposed
+        )
+        layout = {"transposed": transposed, "interleaved": True, "experts_up_bias": biases[0]}
+        yield routed, (x[:, :6], 2, x, gate_up), layout | {"groups": 1 + transposed}
+        yield ops.experts_down, (x.new_empty(2, 2, 24), indices, shares, down, biases[1], transposed), {}
+    yield ops.head_linear, ops.head_linear.generate_inputs(2, 64, torch.float16), {}
+    yield ops.route, (torch.empty(3, 300), 8, torch.empty(300)), {"dtype": torch.float16}
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_kernels_of_a_mixture_build_and_wait_before_they_write(arch):
+    for number, (op, args, options) in enumerate(mixture_calls()):
+        plan = op.impls["cuda"].kernels.plan(op.signature.bind(*args, **options))
+        if arch == 90 or not getattr(plan.program, "k_outer", False):
+            source = cuda_source(plan) if op is ops.route else skeleton_source(plan, arch, aligned=number != 1)
+            ptx = compiler.compile_source(source, arch, ptx=True).decode()
+            assert "ld.global.nc" not in ptx
+            assert (0 < ptx.find("griddepcontrol.wait") < ptx.index("st.global")) == (arch == 90)
 
 
 @pytest.mark.gpu

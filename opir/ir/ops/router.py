@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opir.dispatch.impl import Reject
 from opir.errors import ArgumentError
 from opir.ir.dtypes import ALL_FLOATS
 from opir.ir.op import register_op
@@ -61,6 +62,8 @@ def _(logits: Tensor, k: int, *_: Any, dtype: torch.dtype, **__: Any) -> tuple[T
 @route.register_form
 def _(stage: CallStage, logits: Rows, k: int, bias: Rows | None, scoring: str, *options: Any) -> Any:
     renormalise, epsilon, scale, groups, top_groups, group_score, masked, dtype = options
+    if groups > 32 or (groups > 1 and group_score > 4):
+        return Reject("takes up to 32 groups, scored by up to 4 experts each")
     numbers = float(epsilon), float(scale), -math.inf if masked is None else float(masked)
     constants = scoring == "sigmoid", bool(renormalise), groups, top_groups, group_score
     results = [(dtype, 1), (torch.int64, 1)]

@@ -9,6 +9,7 @@ from torch.fx import Node
 from opir.ir import Op, Reject
 from opir.lowering.edit import Editor
 from opir.lowering.fusion.attention import AttentionRules
+from opir.lowering.fusion.mixtures import MixtureRules
 from opir.lowering.fusion.products import ProductRules
 from opir.lowering.fusion.rows import CheapOps, join_epilogue, share_quantisation
 from opir.lowering.report import Report
@@ -71,5 +72,7 @@ class LaunchFusionPass(_Driver):
     def _rounds(self, selector: Selector) -> Iterator[Sequence[Rule]]:
         cheap = CheapOps(selector)
         products, attention = ProductRules(selector, cheap), AttentionRules(selector)
-        yield cheap.join_before_reduction, products.rejoin_halves, attention.join_cache_writes
+        mixtures = MixtureRules(selector)
+        yield cheap.join_before_reduction, products.rejoin_halves, mixtures.take_apart, attention.join_cache_writes
         yield products.join_products, attention.join_attention
+        yield (mixtures.join_router,)

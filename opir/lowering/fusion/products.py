@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import Product, Reject, library
+from opir.ir.roles import Composite, IndexedProduct
 from opir.lowering.effects import view_chain, written
 from opir.lowering.fusion.join import launches, read_elsewhere, rowwise_producer, view_path
 from opir.lowering.fusion.rows import CheapOps
@@ -55,11 +56,14 @@ class ProductRules:
         first = self._on_kernel(node)
         if first is None:
             return None
+        if isinstance(first.op.role, IndexedProduct):  # it takes its rows from memory, and has no siblings
+            return launches(([first, *self._stages_after([first], cheap)] for cheap in (True, False)), self.selector)
         calls = map(self._on_kernel, readers_around(rows := _rows(first), node)[1][1:])
-        alike = (call for call in calls if call and _rows(call) is rows and _partners(call) == _partners(first))
+        dense = (call for call in calls if call and not isinstance(call.op.role, IndexedProduct))
+        alike = (call for call in dense if _rows(call) is rows and _partners(call) == _partners(first))
         siblings = [first, *itertools.islice(alike, _MOST_SIBLINGS - 1)]
         producer = rowwise_producer(rows)
-        miss = read_elsewhere(producer, siblings) if producer else None
+        miss = read_elsewhere(producer, _served_by(producer, siblings)) if producer else None
         groups = launches(self._candidates(siblings, [first]), self.selector)
         return groups if miss is None else itertools.chain([miss], groups)
 
@@ -110,13 +114,20 @@ def _layout(view: Any) -> tuple[Any, ...]:
     return view.storage_offset(), *view.shape, *steps
 
 
+def _served_by(producer: Call, consumers: Sequence[Call]) -> list[Call]:
+    """The consumers, and the products after them that could read the producer's rows once their launch stores those."""
+    others = (Call.of(reader) for number, out in producer.outputs() if number == 0 for reader in readers(out))
+    later = (call for call in others if call and call.node > consumers[0].node)
+    return [*consumers, *(call for call in later if isinstance(call.op._members[0].role, Product | Composite))]
+
+
 def _stages_before(products: Sequence[Call]) -> list[Call]:
     """Nearest first. An activation of a product stays out: every block would repeat it, and it can follow that one."""
     found: list[Call] = []
     consumers, sources = products, [_rows(products[0])]
     while len(found) < _MOST_STAGES_BEFORE:
         producers = (call for call in map(rowwise_producer, sources) if call)
-        alone = (call for call in producers if read_elsewhere(call, consumers) is None)
+        alone = (call for call in producers if read_elsewhere(call, _served_by(call, consumers)) is None)
         call = next((call for call in alone if not _is_activation(call)), None)
         if call is None:
             break

@@ -7,10 +7,14 @@ import torch
 from opir.dispatch.impl import Verdict
 from opir.errors import RegistrationError
 from opir.ir import Attention, Op, Product, Reject, Rowwise, registry
+from opir.ir.roles import Composite, IndexedProduct, Router
 from opir.providers.cuda.parts import SOURCES, StageSource
 from opir.providers.skeletons.attention import DecodeKernels
+from opir.providers.skeletons.composite import CompositeKernels
+from opir.providers.skeletons.indexed import IndexedMatvecKernels
 from opir.providers.skeletons.matvec import MatvecKernels
 from opir.providers.skeletons.provider import RowProvider, architecture, gpu_availability
+from opir.providers.skeletons.router import RouterKernels
 
 __all__ = ["register_stage"]
 
@@ -41,7 +45,15 @@ class _Cuda(RowProvider):
         return bool(re.search(r"__sync(?!warp)|__shared__|\bbar(rier)?\.", self.stages[op].text))
 
 
-PROVIDER = _Cuda({Product: MatvecKernels, Attention: DecodeKernels})
+PROVIDER = _Cuda(
+    {
+        Product: MatvecKernels,
+        IndexedProduct: IndexedMatvecKernels,
+        Router: RouterKernels,
+        Attention: DecodeKernels,
+        Composite: CompositeKernels,
+    }
+)
 
 
 def register_stage(op: Op, source: str) -> None:
@@ -55,11 +67,11 @@ def register_stage(op: Op, source: str) -> None:
 
 
 def _add_built_in_stages() -> None:
-    """A file in `csrc/stages` serves each built-in op that it has a function for. Attention needs no stage."""
+    """A file in `csrc/stages` serves each built-in op that it has a function for. Some roles need no stage."""
     texts = [path.read_text() for path in (SOURCES / "stages").glob("*.cuh")]
     defined = {name: text for text in texts for name in re.findall(r"INLINE auto (\w+)\(", text)}
     for op in registry.all_ops():
-        if op.name in defined or isinstance(op.role, Attention):
+        if op.name in defined or isinstance(op.role, Attention | Composite):
             PROVIDER.add_stage(op, StageSource(defined.get(op.name, ""), op.name))
 
 

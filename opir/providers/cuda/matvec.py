@@ -15,6 +15,8 @@ from opir.providers.skeletons import pdl
 from opir.providers.skeletons.matvec import MatvecPlan, MatvecProgram
 from opir.providers.skeletons.provider import Launch, architecture
 
+HEADERS = "mma.cuh", "formats.cuh", "cluster.cuh", "matvec.cuh"
+
 
 @attrs.frozen
 class Tiling:
@@ -46,10 +48,10 @@ def choose_tiling(program: MatvecProgram) -> Tiling:
     loads = min(loads, spans)
     # Every block repeats the stages before the product, so fewer and wider blocks pay, as long as they fill the chip.
     wide = bool(program.prologue.calls) and not gated and 384 <= tiles < 4096 and program.dtype.itemsize == 2
-    return Tiling(_even_warps(spans, loads, most), loads, (1 + paired) * (1 + (paired and wide)))
+    return Tiling(even_warps(spans, loads, most), loads, (1 + paired) * (1 + (paired and wide)))
 
 
-def _even_warps(spans: int, loads: int, most: int) -> int:
+def even_warps(spans: int, loads: int, most: int) -> int:
     """The fewest warps that take no more steps than `most` would, so that few idle in the last step."""
     return math.ceil(spans / loads / math.ceil(spans / loads / most))
 
@@ -62,7 +64,7 @@ def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
     loads = 2 if share > 8 and matrices == 1 and program.rows <= 8 else 1
     # Each warp leaves 256 bytes in shared memory for each row and matrix, and each row of a tile needs a thread.
     most = min(8, (64 if program.prologue.calls else 128) // (program.rows * matrices))
-    return Tiling(max(_even_warps(share, loads, most), math.ceil(program.rows / cluster / 4)), loads, 8, cluster)
+    return Tiling(max(even_warps(share, loads, most), math.ceil(program.rows / cluster / 4)), loads, 8, cluster)
 
 
 def launcher(plan: MatvecPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
@@ -94,6 +96,7 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages
     shape = {
         "K": program.k,
         "K_OUTER": program.format.k_outer,
+        "PAIRED": False,
         "CLUSTER": tiling.cluster,
         "ROWS": program.rows,
         "WARPS": tiling.warps,
@@ -115,7 +118,7 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages
         )
         arguments.append(f"epilogue<{epilogue.width}>({{{matrices}}}, {writer.closure(epilogue.width)})")
     lines = [
-        *parts.preamble(stages, pointers, ints + 1, floats, "mma.cuh", "formats.cuh", "cluster.cuh", "matvec.cuh"),
+        *parts.preamble(stages, pointers, ints + 1, floats, *HEADERS),
         parts.shape(element, shape),
         parts.entry(program.name, threads, tiling.cluster),
         f"matrix_vector<Shape, {program.format.decoder}<{element}>>(" + ",\n".join(arguments) + ");",

@@ -9,6 +9,7 @@ import torch
 
 from opir.ir import Op
 from opir.ir.operands import VECTOR
+from opir.ir.roles import Router
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import Geometry, PartWriter, Stages, StageSource
 from opir.providers.skeletons import pdl
@@ -20,7 +21,9 @@ def choose_geometry(plan: Plan) -> Geometry:
     """The thresholds were measured on an H100. No choice here changes a result."""
     program = plan.program
     runs = math.ceil(program.width / VECTOR)
-    if runs <= 32:
+    if isinstance(program.ops[0].role, Router):
+        geometry = Geometry(32, math.ceil(runs / 32), teams=4)
+    elif runs <= 32:
         threads = 1 << (runs - 1).bit_length()
         shared = math.gcd(2, *(sizes[-1] for sizes in plan.sizes)) if sum(plan.rows) * threads >= 1 << 19 else 1
         geometry = Geometry(threads, 1, teams=128 // threads, rows=shared)

@@ -189,7 +189,7 @@ class GroupedKernels(RowKernels):
                 raise Decline(f"takes float16, bfloat16 and float32, and {given.name} is {given.dtype}")
         if any(step.span != 1 and not step.accumulators for step in after):
             raise Decline("takes only elementwise stages after a product")
-        if factors.interleaved and len(sums) != 2:
+        if factors.interleaved and (len(sums) != 2 or sums[0].inputs[0].offset >= sums[1].inputs[0].offset):
             raise Decline("takes an interleaved product only with its gated activation")
         if 0 in factors.x.shape[1:]:
             raise Decline("needs at least one slot, and rows that are not empty")
@@ -230,6 +230,8 @@ class IndexedMatvecKernels(GroupedKernels):
             raise Decline(f"sums over up to {MAX_SLOTS} slots")
         if before:
             check_router(before)
+            if before[0].shape[-1] != count:
+                raise Decline("needs the router to have one logit for each matrix")
             if factors.shares:
                 raise Decline("runs a router only before a product that does not sum over its slots")
         if tokens > MAX_ROWS or (factors.index and tokens > _FEW_TOKENS and tokens * slots > count):

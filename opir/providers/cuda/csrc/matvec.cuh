@@ -6,7 +6,8 @@
 //
 // The shape S has: T, K, K_OUTER, ROWS, CLUSTER, WARPS, LOADS, TILES, MATRICES (of an epilogue), VECTOR and X_VECTOR
 // (how many elements move at once), STAGED (whether the rows go through stages, and shared memory) and SCALED (whether
-// those also make a scale for each row). F is the weights' format, which the rows have too.
+// those also make a scale for each row). With PAIRED, the two matrices are the even and the odd columns of one that has
+// K outermost. F is the weights' format, which the rows have too.
 
 template <class T> struct Matrix { const T* at; long long stride; };
 
@@ -121,9 +122,15 @@ template <class S> struct Weights {
     UNROLL for (int set = 0; set < SETS; set++) {
       const auto matrix = share.matrices[set / S::TILES];
       strides[set / S::TILES] = matrix.stride;
-      if constexpr (S::K_OUTER) at[set] = matrix.at + min((share.first_tile + quad()) * 8, share.width - 8);
+      if constexpr (S::K_OUTER) at[set] = matrix.at + first_column(share, set);
       else at[set] = matrix.at + min((share.first_tile + set % S::TILES) * 8 + quad(), share.width - 1) * matrix.stride;
     }
+  }
+
+  // With K outermost: where the quad's tile starts. Paired matrices are read as they lie, as 16 tiles in a row.
+  static INLINE int first_column(const Share<S>& share, int set) {
+    if constexpr (S::PAIRED) return min((2 * share.first_tile + set / 8 * 8 + quad()) * 8, 2 * share.width - 8);
+    else return min((share.first_tile + quad()) * 8, share.width - 8);
   }
 
   // With K outermost, what is stored for set s is row k + s of the tile.
@@ -172,7 +179,8 @@ template <class S> struct Partials {
         if constexpr (S::K_OUTER) {
           Tile own;
           UNROLL for (int i = 0; i < 8; i++) own.sums[i] = sum(set / 8 * 8 + i / 2 * 2 + half, i % 2 * 2 + odd);
-          mailbox.send(tiles[warp][set / 8][quad() % OWN_TILES<S>][row], quad() / OWN_TILES<S>, own);
+          const int matrix = S::PAIRED ? quad() % 2 : set / 8, tile = S::PAIRED ? set / 8 * 4 + quad() / 2 : quad();
+          mailbox.send(tiles[warp][matrix][tile % OWN_TILES<S>][row], tile / OWN_TILES<S>, own);
         } else {
           float2* to = (float2*)tiles[warp][set / S::TILES][set % S::TILES][row].sums;
           to[place_in_quad()] = {sum(set, 2 * half), sum(set, 2 * half + 1)};
@@ -193,6 +201,18 @@ template <class S> struct Partials {
     }
     __syncthreads();
     return 1;
+  }
+
+  // Adds up so many of `tiles`, for the tile and row that this thread takes through the epilogue.
+  INLINE void add_up(float (&totals)[S::MATRICES][8], int count) const {
+    UNROLL for (int m = 0; m < S::MATRICES; m++) {
+      UNROLL for (int from = 0; from < count; from++) {
+        UNROLL for (int i = 0; i < 8; i++) {
+          float& total = S::PAIRED ? totals[i % S::MATRICES][4 * m + i / 2] : totals[m][i];
+          total += tiles[from][m][own_tile<S>()][own_row<S>()].sums[i];
+        }
+      }
+    }
   }
 };
 
@@ -277,10 +297,8 @@ template <class S, class F> INLINE void matrix_vector(bool early, const auto& pr
   const int count = partials.await();
   if (own_tile<S>() >= OWN_TILES<S>) return;
   float totals[S::MATRICES][8] = {};
+  partials.add_up(totals, count);
   UNROLL for (int m = 0; m < S::MATRICES; m++) {
-    UNROLL for (int from = 0; from < count; from++) {
-      UNROLL for (int i = 0; i < 8; i++) totals[m][i] += partials.tiles[from][m][own_tile<S>()][own_row<S>()].sums[i];
-    }
     UNROLL for (int i = 0; i < 8 && S::SCALED; i++) totals[m][i] *= staged.scales[own_row<S>()];
   }
   loaded_epilogue.compute(totals);

@@ -129,8 +129,12 @@ template <class T, class L, int VECTOR, int PERIOD, int REPEAT> struct Place {
     return x;
   }
 
+  template <int N> INLINE void store(const PerLane<T, N>& x) const {
+    if (threadIdx.x % 32 < N) at[threadIdx.x % 32 - first] = x.value;
+  }
+
   // With REPEAT above 1, so many columns hold one value, and it is stored once.
-  INLINE void store(const Values<T, L>& x) const {
+  template <class U> INLINE void store(const Values<U, L>& x) const {
     UNROLL for (int i = 0; i < L::COUNT; i += REPEAT > 1 ? 8 : VECTOR) {
       if (REPEAT == 1) {
         if (inside(i)) write<VECTOR * sizeof(T)>(x.words, i * sizeof(T), at + L::step(i));

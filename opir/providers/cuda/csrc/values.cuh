@@ -56,6 +56,9 @@ template <class T, class L> struct Integers {
   INLINE T operator[](int i) const { return at[i]; }
 };
 
+// A router's result: each of a warp's first N lanes holds one element.
+template <class T, int N> struct PerLane { T value; };
+
 // Values of float, the i-th being f(i).
 template <class L, class F> INLINE Values<float, L> generate(F f) {
   Values<float, L> y;
@@ -114,6 +117,11 @@ template <class T, class U, class L> INLINE Values<T, L> to(const Values<U, L>& 
     }
     return y;
   }
+}
+
+template <class T, class U, int N> INLINE PerLane<T, N> to(const PerLane<U, N>& x) {
+  if constexpr (sizeof(T) == 2) return {{(unsigned short)narrow_pair<T>(x.value, 0.f)}};
+  else return {x.value};
 }
 
 INLINE auto widen(const auto& x) { return to<float>(x); }

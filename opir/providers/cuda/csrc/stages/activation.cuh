@@ -5,6 +5,12 @@ INLINE auto squared_relu(auto x) { return relu(x) * relu(x); }
 INLINE auto silu(auto x) { return map([](float value) { return value * sigmoid(value); }, x); }
 INLINE auto silu_and_mul(auto gate, auto up) { return round_like(gate, silu(gate)) * up; }
 
+INLINE auto clamped_silu_and_mul(auto gate, auto up, float alpha, float limit) {
+  const auto g = round_like(gate, map([=](float x) { return minimum(x, limit); }, gate));
+  const auto u = round_like(up, map([=](float x) { return minimum(maximum(x, -limit), limit); }, up));
+  return (u + 1.f) * (g * round_like(g, map([](float x) { return sigmoid(x); }, g * alpha)));
+}
+
 // The normal distribution function to within 1e-7, in half the instructions of erff. The polynomial is a
 // minimax fit to the base-2 logarithm of the tail on [0, 6.5], and falls to minus infinity beyond.
 INLINE float normal_cdf(float x) {

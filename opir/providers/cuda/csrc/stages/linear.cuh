@@ -6,6 +6,12 @@ INLINE auto linear(auto sums, auto bias) {
 }
 
 INLINE auto matmul(auto sums, auto bias) { return linear(sums, bias); }
+INLINE auto widened_linear(auto sums, auto bias) { return linear(sums, bias); }
+
+// An indexed product's sums already hold its biases and routing weights.
+INLINE auto experts_up(auto sums) { return sums; }
+INLINE auto experts_down(auto sums) { return sums; }
+INLINE auto head_linear(auto sums) { return sums; }
 
 // A scale that the stages before the product made is already in the sums.
 INLINE auto scaled_linear(auto sums, auto x_scale, auto weight_scale, auto bias) {

@@ -1,0 +1,111 @@
+"""The matrix-vector skeleton with an index, in CUDA: launch geometry, and the kernel around `csrc/indexed.cuh`."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+import torch
+
+from opir.ir import Op, formats
+from opir.ir.operands import VECTOR
+from opir.providers.cuda import launch, parts
+from opir.providers.cuda.matvec import HEADERS, Tiling, even_warps
+from opir.providers.cuda.parts import TYPES, Geometry, PartWriter, Stages, StageSource
+from opir.providers.skeletons import pdl
+from opir.providers.skeletons.indexed import IndexedPlan, IndexedProgram, Strided
+from opir.providers.skeletons.plan import Part
+from opir.providers.skeletons.provider import Launch, architecture
+
+
+def choose_tiling(program: IndexedProgram) -> Tiling:
+    """Measured on an H100. It does not depend on the number of tokens, so neither do a token's results."""
+    spans, tiles = math.ceil(program.k / 32), math.ceil(program.width / VECTOR)
+    together = program.slots if program.shares else 1
+    if program.k_outer:
+        clusters = math.ceil(tiles / 8) * program.slots // together
+        cluster = next((n for n in (1, 2, 4) if n * clusters >= 256 or 8 * n > spans * together), 8)
+        least = together // math.gcd(together, cluster)
+        return Tiling(least * max(even_warps(math.ceil(spans * together / cluster), 1, 8) // least, 1), 1, 8, cluster)
+    loads = min(8, spans)
+    return Tiling(together * even_warps(spans, loads, max(8 // together, 1)), loads, 1)
+
+
+def launcher(plan: IndexedPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
+    program, tiling, arch = plan.program, choose_tiling(plan.program), architecture(device)
+    code, rows = parts.stages_of(plan.ops, stages), plan.tokens * (1 if program.shares else program.slots)
+    early, waiting = [
+        launch.bind(
+            lambda aligned: launch.load(source(program, tiling, aligned, code), program.name, arch, device.index),
+            device.index,
+            blocks=rows * tiling.cluster * math.ceil(program.width / VECTOR / tiling.tiles),
+            threads=32 * tiling.warps,
+            pdl=pdl.enabled(arch),
+            slots=tuple(plan.slots),
+            ints=(*plan.ints, loads_early),
+            floats=plan.floats,
+        )
+        for loads_early in (True, False)
+    ]
+    return pdl.early_where_proven(early, waiting, [list(plan.slots)[program.weights[0].pointer]], device.index)
+
+
+def _start(view: Strided) -> str:
+    return f"({TYPES[view.dtype]}*)a.p[{view.pointer}] + a.n[{view.offset}]"
+
+
+def _of_slot(view: Strided | None, read: str, otherwise: str = "") -> str:
+    """A function of a token and a slot, which applies `read` to their address."""
+    value = view and f"{read}({_start(view)} + token * a.n[{view.strides[0]}] + slot * a.n[{view.strides[1]}])"
+    return f"[&](int token, int slot) {{ return {value or otherwise}; }}"
+
+
+def _stacks(views: tuple[Strided, ...], along: int, paired: bool, halved: bool = False) -> str:
+    """Paired ones both stand for the tensor that holds them, whose columns lie half as far apart."""
+    stride = " / 2" * (paired and halved)
+    stacks = [f"{{{{{_start(v)}, a.n[{v.strides[along]}]{stride}}}, a.n[{v.strides[0]}]}}" for v in views]
+    return f"{{{', '.join(stacks[:1] * 2 if paired else stacks)}}}"
+
+
+@functools.cache
+def source(program: IndexedProgram, tiling: Tiling, aligned: bool, stages: Stages) -> str:
+    """The whole translation unit. After the plan's integers comes whether to load the weights early."""
+    element, (pointers, ints, floats) = TYPES[program.x.dtype], program.counts
+    paired, index = program.k_outer and program.interleaved, program.index
+    shape = {
+        "K": program.k,
+        "WIDTH": program.width,
+        "K_OUTER": program.k_outer,
+        "PAIRED": paired,
+        "CLUSTER": tiling.cluster,
+        "ROWS": 1,
+        "WARPS": tiling.warps,
+        "LOADS": tiling.loads,
+        "TILES": tiling.tiles,
+        "MATRICES": len(program.weights),
+        "VECTOR": VECTOR if aligned else 1,
+        "X_VECTOR": program.vector if aligned else 1,
+        "SLOTS": program.slots,
+        "COUNT": program.matrices,
+        "SUMMED": program.shares is not None,
+        "BIASED": bool(program.biases),
+        "ROUTED": isinstance(index, Part),
+    }
+    if isinstance(index, Part):
+        router = PartWriter(index, Geometry(32, math.ceil(program.matrices / VECTOR / 32)), aligned, stages)
+    epilogue = PartWriter(program.epilogue, Geometry(1, 1, math.ceil(program.width / VECTOR)), aligned, stages)
+    arguments = [
+        f"a.n[{ints}], a.n[0]",
+        _of_slot(program.x, ""),
+        router.closure(program.matrices) if isinstance(index, Part) else _of_slot(index, "peek", "slot"),
+        _of_slot(program.shares, "read_number", "1.f"),
+        _stacks(program.weights, 1 + program.k_outer, paired),
+        _stacks(program.biases, 1, paired, halved=True),
+        epilogue.closure(program.width),
+    ]
+    lines = [
+        *parts.preamble(stages, pointers, ints + 1, floats, *HEADERS, "indexed.cuh"),
+        parts.shape(element, shape),
+        parts.entry(program.name, 32 * tiling.warps, tiling.cluster),
+        f"indexed_matrix_vector<Shape, {formats.DENSE.decoder}<{element}>>(" + ",\n".join(arguments) + ");",
+    ]
+    return "\n".join([*lines, "}", ""])
