@@ -295,8 +295,10 @@ def scaled_linear(x, x_scale, weight, weight_scale, bias, dtype, library):
     return _with_bias(sums.roughly(), bias, dtype, library)
 
 
-def attention(query, key, value, mask, is_causal, scale, softcap, sinks, library):
+def attention(query, key, value, mask, is_causal, scale, softcap, sinks, value_query, library):
     group = query.shape[1] // key.shape[1]
+    if value_query is not None:
+        query, key = _cat([query, value_query]), _cat([key, value])
     key, value = (heads.each(lambda end: end.repeat_interleave(group, 1)) for heads in (key, value))
     scores = _product(query, key.each(lambda end: end.mT)) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
@@ -324,13 +326,15 @@ def attention(query, key, value, mask, is_causal, scale, softcap, sinks, library
     return (_product(weights.give_or_take(rounding), value) + overflows).roughly().to(query.dtype)
 
 
-def cached_attention(query, key, value, key_cache, value_cache, index, mask, scale, softcap, sinks, library):
+def cached_attention(
+    query, key, value, key_cache, value_cache, index, mask, scale, softcap, sinks, value_query, library
+):
     def written(cache, rows):
         ends = (getattr(cache, end).index_copy(2, index.long(), getattr(rows, end)) for end in ("low", "high"))
         return Bounds(*ends, cache.dtype)
 
     keys, values = written(key_cache, key), written(value_cache, value)
-    return attention(query, keys, values, mask, False, scale, softcap, sinks, library), keys, values
+    return attention(query, keys, values, mask, False, scale, softcap, sinks, value_query, library), keys, values
 
 
 def bounds_of(op, args, library=False):

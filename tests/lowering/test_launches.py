@@ -212,6 +212,16 @@ def test_cache_writes_join_attention_and_nothing_is_copied(model):
     assert not re.search("copy_|setitem", str(backend.graph_post_pass))
 
 
+def test_parameters_do_not_keep_the_caches_from_being_written_in_place():
+    def model(query, key, value, keys, values, index, norm, sinks):
+        keys[:, :, index], values[:, :, index] = ops.rms_norm(key, norm, 1e-6), value
+        return ops.attention(query, keys, values, sinks=sinks)
+
+    backend = joined(model, *cache_arguments(), torch.nn.Parameter(randn(16)), torch.nn.Parameter(randn(4)))
+    assert launches(backend.report) == {"rms_norm cached_attention from0_0_to1_key": 1}
+    assert not re.search("copy_|setitem", str(backend.graph_post_pass))
+
+
 @pytest.mark.parametrize(
     "model", [with_a_read_between, with_the_index_changed, at_two_indices, into_copies, into_one_cache]
 )

@@ -57,6 +57,11 @@ def by_pairs(x, cos, sin):
     return torch.stack(turned, -1).flatten(3).type_as(x)
 
 
+def sorting_pairs(x, cos, sin):
+    first, second, cos, sin = x[..., 0::2], x[..., 1::2], cos[..., :8], sin[..., :8]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
 SPELLINGS = {
     "sliced": rotary,
     "chunked": chunked,
@@ -72,6 +77,7 @@ SPELLINGS = {
     "by_halves": by_halves,
     "partial_by_halves": partial_by_halves,
     "by_pairs": by_pairs,
+    "sorting_pairs": sorting_pairs,
 }
 
 
@@ -197,6 +203,16 @@ def test_a_near_miss_stays_as_it_is_and_says_why(name):
     result, backend = run_passes(model, [LiftPass()], *args)
     assert backend.report.rewrites == []
     assert reason is None or reason in str(backend.report)
+    assert_identical(result, model(*args))
+
+
+def test_columns_that_pass_are_not_sorted_with_the_pairs():
+    def model(x, cos, sin):
+        return torch.cat([sorting_pairs(x[..., :8], cos[..., :4], sin[..., :4]), x[..., 8:]], -1)
+
+    args = inputs()
+    result, backend = run_passes(model, [LiftPass()], *args)
+    assert backend.op_count(ops.apply_rotary) == 1
     assert_identical(result, model(*args))
 
 

@@ -115,6 +115,7 @@ K_OUTER = ["matmul", "matmuls", "matmul_halves", "layer_norm_matmul"]
 
 _ROTARY_CACHED = ir.compose(ops.apply_rotary, cached_attention, into=("query", "key"))
 _NORMED_CACHED = ir.compose(ir.compose(ops.rms_norm, ops.apply_rotary), cached_attention, into=("query", "key"))
+_LATENT_CACHED = ir.compose(ops.rms_norm, _ROTARY_CACHED, into="value")
 
 
 def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, position=None):
@@ -130,6 +131,12 @@ def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, p
     mask = {"mask": (torch.arange(tokens, device=device) <= position).expand(batch, 1, 1, tokens)}
     angles = 6 * torch.rand(batch, 1, 1, size // 2, device=device).repeat(1, 1, 1, 2)
     turn, norm = (angles.cos().to(dtype), angles.sin().to(dtype)), (1 + new(size) / 10, 1e-6)
+    if name == "rotary_latent":
+        narrow = [part[..., :64] for part in (query, *turn, key, *turn, caches[0])]
+        wide = min(4 * size, 512)
+        fresh, latents = new(batch, key_heads, 1, wide), new(batch, key_heads, tokens, wide)
+        options = mask | {"value_query": new(batch, 1, heads, wide).transpose(1, 2)}
+        return _LATENT_CACHED, (fresh, 1 + new(wide) / 10, 1e-6, *narrow, latents, index), options
     rest = (value, *caches, index)
     # With a soft cap and sinks, and with values of another size than the keys.
     capped = mask | {"softcap": 3.0, "sinks": new(heads) + 2}
@@ -146,7 +153,7 @@ def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, p
     }[name]
 
 
-ATTENTIONS = ["plain", "rotary", "cached", "rotary_cached", "normed_cached", "capped", "rotary_capped"]
+ATTENTIONS = ["plain", "rotary", "cached", "rotary_cached", "normed_cached", "capped", "rotary_capped", "rotary_latent"]
 
 
 def assert_as_exact_as_native(op, actual, args, options):

@@ -15,7 +15,9 @@ from tests.providers.launches import ATTENTIONS, assert_as_exact_as_native, atte
 gpu = pytest.mark.gpu
 
 
-def exact_attention(query, key, value, mask=None, scale=None, softcap=None, sinks=None):
+def exact_attention(query, key, value, mask=None, scale=None, softcap=None, sinks=None, value_query=None):
+    if value_query is not None:
+        query, key = torch.cat([query, value_query], -1), torch.cat([key, value], -1)
     group = query.shape[1] // key.shape[1]
     key, value = (heads.double().repeat_interleave(group, 1) for heads in (key, value))
     scores = query.double() @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -79,6 +81,51 @@ def test_large_heads_and_values_of_another_size(kernel, shape, value_size):
 def test_values_that_are_the_first_columns_of_the_keys(kernel):
     query, key, _ = heads(1, 4, 1, 576, 40)
     check(query * 3, key, key[..., :512])
+
+
+def latent_heads(batch, query_heads, key_heads, size, tokens, value_size, dtype=torch.bfloat16):
+    """The query, keys and values; and the query of the values."""
+    query, key, _ = heads(batch, query_heads, key_heads, size, tokens, dtype)
+    value_query = 2 * randn(batch, 1, query_heads, value_size, dtype=dtype).transpose(1, 2)
+    return (4 * query, key, randn(*key.shape[:-1], value_size, dtype=dtype)), value_query
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 16, 1, 64, 150, 512),
+        (2, 6, 2, 8, 1, 40),
+        pytest.param((1, 16, 1, 64, 1024, 512), marks=gpu),
+        pytest.param((1, 16, 1, 64, 16411, 512), marks=gpu),
+        pytest.param((1, 128, 1, 128, 3000, 512), marks=gpu),
+        pytest.param((5, 40, 1, 32, 700, 264), marks=gpu),
+        pytest.param((3, 7, 1, 72, 2500, 72), marks=gpu),
+        pytest.param((130, 16, 1, 64, 300, 512), marks=gpu),
+    ],
+)
+def test_values_that_are_part_of_the_keys(kernel, shape):
+    for dtype in (torch.bfloat16, torch.float16):
+        tensors, value_query = latent_heads(*shape, dtype)
+        check(*tensors, value_query=value_query)
+
+
+@pytest.mark.parametrize("tokens", [100, pytest.param(5000, marks=gpu)])
+def test_a_value_query_with_masks_a_soft_cap_and_sinks(provider, tokens):
+    tensors, value_query = latent_heads(3, 4, 1, 16, tokens, 72)
+    for mask in list(masks(tokens).values())[:: 1 if DEVICE == "cuda" else 2]:
+        check(*tensors, mask, value_query=value_query)
+        added = torch.where(mask, randn(*mask.shape), -torch.inf)
+        check(*tensors, added, value_query=value_query, softcap=2.0, sinks=randn(4) + 3)
+
+
+@pytest.mark.parametrize("hidden", [False, torch.finfo(torch.bfloat16).min])
+def test_a_value_query_reads_no_masked_row(kernel, hidden):
+    (query, key, value), value_query = latent_heads(1, 4, 1, 16, 200, 64)
+    seen = masks(200)["sliding window"]
+    mask = seen if hidden is False else torch.where(seen, 0.0, hidden).bfloat16()
+    expected = check(query, key, value, mask, value_query=value_query)
+    key[:, :, ~seen[0]] = value[:, :, ~seen[0]] = torch.nan
+    assert_identical(ops.attention(query, key, value, mask, value_query=value_query), expected)
 
 
 def test_heads_past_the_limit_are_left_to_native():
@@ -218,6 +265,8 @@ def test_impossible_arguments(provider, change, message):
         *(({"softcap": cap}, "number above 0") for cap in (0.0, -1.0, torch.inf, torch.nan)),
         ({"sinks": torch.zeros(2, device=DEVICE)}, r"shape \(4,\)"),
         ({"sinks": torch.zeros(4, dtype=torch.int32, device=DEVICE)}, "a float for each query head"),
+        ({"value_query": torch.zeros(1, 4, 1, 8, dtype=torch.bfloat16, device=DEVICE)}, r"\(1, 4, 1, 16\)"),
+        ({"value_query": torch.zeros(1, 4, 1, 16, device=DEVICE)}, "Pass torch.bfloat16"),
     ],
 )
 def test_impossible_options(provider, options, message):
@@ -260,10 +309,11 @@ def test_stages_and_cache_writes_in_the_same_launch(name, shape, position):
 
 
 @gpu
+@pytest.mark.parametrize("name", ["cached", "rotary_latent"])
 @pytest.mark.parametrize("index", [70, -71, 2**32 + 1])
-def test_an_index_outside_the_cache_writes_nothing_and_gives_nan(index):
-    op, (*args, _), options = attention_call("cached", 2, 4, 2, 64, 70, torch.bfloat16, "cuda")
-    before = [cache.clone() for cache in args[3:]]
+def test_an_index_outside_the_cache_writes_nothing_and_gives_nan(name, index):
+    op, (*args, _), options = attention_call(name, 2, 4, 2, 64, 70, torch.bfloat16, "cuda")
+    before = [cache.clone() for cache in args[-2:]]
     attended, *caches = op.inplace(*args, torch.tensor([index], device="cuda"), **options)
     assert attended.isnan().all()
     assert_identical(caches, before)

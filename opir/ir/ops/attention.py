@@ -30,6 +30,7 @@ def cached_attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    value_query: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`attention` over the caches with `key` and `value` put at the tokens `index`; and those new caches.
 
@@ -38,7 +39,8 @@ def cached_attention(
     """
     keys, values = key_cache.clone(), value_cache.clone()
     keys[:, :, index], values[:, :, index] = key, value
-    return attention.native(query, keys, values, mask, False, scale, softcap=softcap, sinks=sinks), keys, values
+    options = {"softcap": softcap, "sinks": sinks, "value_query": value_query}
+    return attention.native(query, keys, values, mask, False, scale, **options), keys, values
 
 
 @register_op(role=Attention(cached=cached_attention, kinds=_MASK))
@@ -52,6 +54,7 @@ def attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    value_query: Tensor | None = None,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` on tensors of shape (batch, heads, tokens, size), with no dropout.
 
@@ -62,10 +65,13 @@ def attention(
     With `softcap`, a scaled score becomes `softcap * tanh(score / softcap)` before the mask is added. `sinks` has a
     logit for each query head. It takes its share of the softmax, as a key whose value is zero would.
 
+    With `value_query`, which is shaped like the result, the values are also part of the keys, as in latent attention.
+    A score is then `query @ key.mT + value_query @ value.mT`, and the default scale counts the columns of both.
+
     A lone token that attends to nothing gives zeros. With more tokens, such a row is what PyTorch makes of it.
     """
-    if softcap is not None or sinks is not None:
-        return _written_out(query, key, value, mask, is_causal, scale, softcap, sinks)
+    if softcap is not None or sinks is not None or value_query is not None:
+        return _written_out(query, key, value, mask, is_causal, scale, softcap, sinks, value_query)
     if not fused_kernels_take(scale):
         query, scale = (-query, -scale) if fused_kernels_take(-scale) else (query * scale, 1.0)  # type: ignore[operator]
     query, key, value = map(_rows_aligned, (query, key, value))
@@ -97,14 +103,18 @@ def _written_out(
     scale: float | None,
     softcap: float | None,
     sinks: Tensor | None,
+    value_query: Tensor | None,
 ) -> Tensor:
     """For what PyTorch's fused kernels lack. It holds all the scores at once."""
     batch, heads, tokens, size = query.shape
     key_heads, keys = key.shape[1:3]
     # A group's heads are more rows of one product, so that no key is repeated.
     grouped = batch, key_heads, heads // key_heads * tokens
-    scores = (widen(query).reshape(*grouped, size) @ widen(key).mT).view(batch, heads, tokens, keys)
-    scores = scores * (max(size, 1) ** -0.5 if scale is None else scale)
+    scores, value = widen(query).reshape(*grouped, size) @ widen(key).mT, widen(value)
+    if value_query is not None:
+        scores = scores + widen(value_query).reshape(*grouped, value.shape[-1]) @ value.mT
+        size += value.shape[-1]
+    scores = scores.view(batch, heads, tokens, keys) * (max(size, 1) ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if is_causal:
@@ -115,7 +125,7 @@ def _written_out(
     # A row that attends to nothing gives all of its weight to the sink.
     sink = torch.where((scores == -torch.inf).all(-1, keepdim=True), 0.0, sink[:, None, None])
     weights = torch.cat([scores, sink], -1).softmax(-1)[..., :keys]
-    attended = weights.reshape(*grouped, keys) @ widen(value)
+    attended = weights.reshape(*grouped, keys) @ value
     return attended.view(batch, heads, tokens, value.shape[-1]).to(query.dtype)
 
 
@@ -203,9 +213,22 @@ def _check_softmax(op: str, query: Tensor, softcap: float | None, sinks: Tensor 
         )
 
 
+def _check_value_query(op: str, query: Tensor, value: Tensor, value_query: Tensor | None) -> None:
+    if value_query is None:
+        return
+    check_one_device(op, query=query, value_query=value_query)
+    wanted = (*query.shape[:3], value.shape[3])
+    if value_query.dtype != query.dtype or value_query.shape != wanted:
+        raise ArgumentError(
+            f"{op}: value_query is {value_query.dtype} of shape {tuple(value_query.shape)}. "
+            f"Pass {query.dtype} in the shape of the result, {wanted}."
+        )
+
+
 @attention.register_check
 def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, _: Any, **options: Any) -> None:
     _check_attention("attention", query, key, value, mask)
+    _check_value_query("attention", query, value, options.pop("value_query"))
     _check_softmax("attention", query, **options)
     if is_causal and mask is not None:
         raise ArgumentError("attention: is_causal is set, and there is a mask too. Make the mask causal instead.")
@@ -214,8 +237,9 @@ def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal:
 @cached_attention.register_check
 def _(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, index: Tensor, *rest: Any) -> None:
     op = "cached_attention"
-    mask, _, softcap, sinks = rest
+    mask, _, softcap, sinks, value_query = rest
     _check_attention(op, query, keys, values, mask)
+    _check_value_query(op, query, values, value_query)
     _check_softmax(op, query, softcap, sinks)
     check_one_device(op, query=query, key=key, value=value, index=index)
     if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):

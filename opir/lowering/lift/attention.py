@@ -1,8 +1,8 @@
-"""Rules that lift attention, and let it read grouped keys and values without their repeat."""
+"""Rules that lift attention, and let it read keys and values without their repeat or their expansion."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -18,15 +18,16 @@ from opir.ir.dtypes import HALVES
 from opir.ir.ops.attention import fused_kernels_take, takes_grouped_heads
 from opir.lowering.canonical import canonical, dtype, holds, written_as
 from opir.lowering.effects import Effects, function_name
-from opir.lowering.lift import masks
+from opir.lowering.lift import latent, masks
 from opir.lowering.lift.patterns import obstacle, obstacle_for
 from opir.lowering.lift.scores import Written, attention_before
-from opir.lowering.nodes import Call, number, same_shape, tensor, value
+from opir.lowering.nodes import Call, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace, Rule
 from opir.lowering.views import is_reshape, is_slicing, permutation
 
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
 _MOST_RESHAPES = 8
+_MOST_LATENT_TOKENS = 16
 
 
 def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
@@ -156,8 +157,59 @@ def _lifted(
     if mask is not None and (causal or value(mask).dim() < 2 or dtype(mask) not in (torch.bool, dtype(q))):
         return Reject("the mask has another dtype or under two dimensions, or comes with is_causal")
     given = q, k, v, mask, causal, number(scale)
-    call = Call(node, ops.attention, (*given, None, None))
+    call = Call(node, ops.attention, (*given, None, None, None))
     return Reject(reason) if (reason := obstacle(call)) else Replace([], [node], call.op, given)
+
+
+def attend_to_latent(node: Node) -> Iterator[Replace] | Reject | None:
+    """A few tokens attend to a latent itself. Its expansion moves onto their query and their result."""
+    call = Call.of(node)
+    if call is None or call.op is not ops.attention or call["value_query"] is not None or needs_gradient(node):
+        return None
+    (batch, heads, tokens, _), context = value(node).shape, value(call["key"]).shape[2]
+    if not _torch.certainly(tokens <= _MOST_LATENT_TOKENS) or _torch.certainly(tokens == context):
+        return None
+    if (joined := latent.halves(call["key"], node)) is None:
+        return None
+    keys, values = latent.expansion(joined.first), latent.expansion(call["value"])
+    if keys is None or values is None or keys.latent is not values.latent:
+        return None
+    repeat = [joined.second] if _broadcasts(joined.second, 1) else []
+    shared: Any = repeat[0].args[0] if repeat else joined.second
+    rows = (value(part).shape[:3] for part in (shared, joined.first, call["value"]))
+    if not all(map(same_shape, rows, [(batch, count, context) for count in (1, heads, heads)])):
+        return None
+    if any(found.product.op is not ops.linear or found.product["bias"] is not None for found in (keys, values)):
+        return Reject("the latent's expansion has a bias, or is not a plain linear")
+    covers = {*joined.nodes, *keys.nodes, *values.nodes}
+    if any(user not in covers and user is not node for step in covers for user in step.users):
+        return Reject("the expanded keys or values are also read elsewhere")
+    if dtype(node) == torch.float16:
+        return Reject("the query times the latent's expansion might overflow float16")
+    size, names = len(keys.picks), call.op.signature.names
+
+    def build(queries: Any, key: Any, source: Any, key_weight: Any, value_weight: Any, *args: Any) -> Any:
+        first, second = queries if len(queries) == 2 else (queries[0][..., :size], queries[0][..., size:])
+        absorbed = ops.head_linear(first.transpose(1, 2), keys.by_head(key_weight, heads), True).transpose(1, 2)
+        source = source if value(keys.latent).dim() == 4 else source.unsqueeze(1)
+        scale = value(call["key"]).shape[-1] ** -0.5 if call["scale"] is None else call["scale"]
+        given = dict(zip(names, (second, key, source, *args), strict=True)) | {"scale": scale, "value_query": absorbed}
+        attended = library.call(ops.attention, *given.values())
+        return ops.head_linear(attended.transpose(1, 2), values.by_head(value_weight, heads)).transpose(1, 2)
+
+    choices = [([], [call["query"]])]
+    if (query := latent.halves(call["query"], node)) and _is_cut_at(query, size, node):
+        choices.insert(0, (query.nodes, [query.first, query.second]))
+    args = shared, keys.latent, keys.weight, values.weight, *call.args[3:]
+    return (Replace([*covers, *repeat, *nodes], [node], build, (parts, *args)) for nodes, parts in choices)
+
+
+def _is_cut_at(query: latent.Halves, size: int, reader: Node) -> bool:
+    """Can the reader take the two parts in place of their join, the first with `size` columns?"""
+    rows = value(reader).shape[:3]
+    alone = all(user is reader or user in query.nodes for node in query.nodes for user in node.users)
+    shapes = value(query.first).shape, value(query.second).shape[:3]
+    return alone and all(map(same_shape, shapes, ((*rows, size), rows)))
 
 
 @attrs.frozen

@@ -29,6 +29,8 @@ class _Rotation:
     is_neox: bool
     half_tables: bool
     """Whether the tables have one value for each pair of columns. `cos` and `sin` may then be one complex table."""
+    sorts_pairs: bool = False
+    """Whether neighbours are paired, but the result has the first of every pair and then the second."""
 
 
 def lift_rotary(node: Node) -> Replace | Reject | None:
@@ -86,6 +88,8 @@ def _by_halves(node: Node, match: Match) -> _Rotation | Reject | None:
         if not all(map(_same, (second, first, cos, sin), (*swapped, *tables))):
             continue
         found = _rotation(first, second, cos, sin, is_neox, half_tables=True)
+        if not found and is_neox and len(parts) == 2 and (found := _rotation(first, second, cos, sin, False, True)):
+            found = attrs.evolve(found, is_neox=True, sorts_pairs=True)
         verdict = _NO_ROTATION
         # The formula is symmetric in the input and the tables, which may be halves of one tensor as well.
         if found and signs == (1, -1, 1, 1) and same_shape(value(first).shape, value(parts[0]).shape):
@@ -199,6 +203,8 @@ def _extended(node: Node, match: Match, found: _Rotation, computed: torch.dtype 
         if roundings <= {computed, dtype(link)} and holds(computed, dtype(link)):
             best = _replacement(link, match, attrs.evolve(found, reads=list(reads)), head, computed) or best
         link, passing = _continuation(link)
+        if passing and found.sorts_pairs:
+            break
     return best
 
 
@@ -235,6 +241,8 @@ def _replacement(result: Node, match: Match, found: _Rotation, head: Columns, co
     def build(rows: Any, cos: Any, sin: Any, _root: Any) -> Any:
         if picks != head.picks:
             rows = rows.narrow(-1, head.picks.start - picks.start, len(head.picks))
+        if found.sorts_pairs:
+            rows = rows.unflatten(-1, (len(head.picks) // 2, 2)).transpose(-1, -2).flatten(-2)
         if value(found.cos).is_complex():
             parts = torch.view_as_real(cos.resolve_conj() if value(found.cos).is_conj() else cos)
             cos, sin = parts[..., 0], parts[..., 1]

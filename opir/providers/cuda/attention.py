@@ -1,4 +1,4 @@
-"""The decoding skeleton in CUDA: launch geometry, and the kernels around `csrc/attention.cuh`."""
+"""The decoding skeleton in CUDA: launch geometry, and the kernels around `csrc/attention.cuh` and `csrc/latent.cuh`."""
 
 import functools
 import math
@@ -41,12 +41,29 @@ class Tiling:
 
 def _team(program: DecodeProgram) -> int:
     """The threads that take one head through the stages."""
-    return min(1 << (max(program.size, program.value_size) // VECTOR - 1).bit_length(), 32)
+    size = program.size if program.value_query else max(program.size, program.value_size)
+    return min(1 << (size // VECTOR - 1).bit_length(), 32)
+
+
+def _latent_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
+    """A block's scores, and the results that a cluster sends it, must fit in its shared memory."""
+    all_heads, clustered = plan.batch * plan.heads, arch >= 90
+    short = clustered and plan.tokens <= 2048 and all_heads <= 64
+    most = 4 if short else 8 if clustered and all_heads <= 128 else 16
+    heads = max(n for n in range(1, most + 1) if plan.program.group % n == 0)
+    keys, cluster = 128 if short else 64, 8 if most < 16 else 1
+    splits = cluster if short else min(max(128 * heads // all_heads, 1), math.ceil(plan.tokens / keys))
+    cluster = min(cluster, 1 << (splits.bit_length() - 1))
+    splits -= splits % cluster
+    ahead = min(math.ceil(plan.tokens / (splits * keys)), 4)
+    return Tiling(heads, keys, 8, cluster, splits == cluster, ahead, ahead), splits
 
 
 def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     """And the number of blocks that share a head's keys. Measured on an H100, in whole decode steps."""
     program = plan.program
+    if program.value_query:
+        return _latent_tiling(plan, arch)
     size, most = max(program.size, program.value_size), min(128 // _team(program), 8)
     heads = max(n for n in range(1, most + 1) if program.group % n == 0 and n * size <= _MOST_COLUMNS)
     keys, teams, largest = 32 if size <= 64 else 16, plan.batch * plan.heads // heads, 8 if arch >= 90 else 1
@@ -130,16 +147,21 @@ def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages
         *map(heads, (program.keys, program.values, program.mask, program.sinks)),
         f"({TYPES[program.index[1]]}*)a.p[{program.index[0]}]" if program.index else "(None*)0",
     ]
+    value_team = 32 * tiling.warps if program.value_query else team
+    shares = (program.size, team), (program.size, team), (program.value_size, value_team)
     makers = [
-        PartWriter(part, Geometry(team, math.ceil(size / VECTOR / team)), aligned, stages).closure(size)
-        for part, size in zip(program.parts, (program.size, program.size, program.value_size), strict=False)
+        PartWriter(part, Geometry(threads, math.ceil(size / VECTOR / threads)), aligned, stages).closure(size)
+        for part, (size, threads) in zip(program.parts, shares, strict=False)
     ]
     makers += ["Part{[](auto...) { return NOTHING; }}"] * (3 - len(makers))
+    headers, function = ["mma.cuh", "cluster.cuh", "attention.cuh"], "decode"
+    if program.value_query:
+        headers, function, makers = [*headers, "latent.cuh"], "decode_latent", [*makers, heads(program.value_query)]
     lines = [
-        *parts.preamble(stages, pointers + 1, ints + 2, floats, "mma.cuh", "cluster.cuh", "attention.cuh"),
+        *parts.preamble(stages, pointers + 1, ints + 2, floats, *headers),
         parts.shape(element, shape),
         parts.entry(program.name, 32 * tiling.warps, tiling.cluster),
-        "decode<Shape>(" + ",\n".join([*call, *makers]) + ");",
+        f"{function}<Shape>(" + ",\n".join([*call, *makers]) + ");",
         "}",
     ]
     if not tiling.final:

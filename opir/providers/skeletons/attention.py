@@ -22,7 +22,7 @@ from opir.providers.skeletons.provider import RowKernels
 
 MAX_HEAD_SIZE = 576
 _MAX_STAGED_SIZE = 32 * VECTOR
-"""A stage needs its head within one warp."""
+"""A stage needs its head within one warp. With a `value_query`, a whole block takes the value."""
 
 
 @attrs.frozen
@@ -34,6 +34,7 @@ class _Call:
     scale: float | None
     softcap: float | None
     sinks: Memory | None
+    value_query: Memory | None
     fresh: tuple[Rows, ...] = ()
     """The key and the value to write into the caches."""
     index: Memory | None = None
@@ -47,9 +48,10 @@ def _attention_form(op: Op, _: CallStage, *args: Any) -> Any:
     if given.get("is_causal"):
         raise Decline("does not take is_causal, which leaves one token only the first key")
     stored = ("key_cache", "value_cache") if op.updates else ("key", "value")
-    views: list[Any] = [view and in_memory(view) for view in map(given.get, (*stored, "mask", "sinks", "index"))]
-    keys, values, mask, sinks, index = views
-    call = _Call(query, keys, values, mask, given["scale"], given["softcap"], sinks, fresh, index)
+    names = *stored, "mask", "sinks", "value_query", "index"
+    views: list[Any] = [view and in_memory(view) for view in map(given.get, names)]
+    keys, values, mask, sinks, value_query, index = views
+    call = _Call(query, keys, values, mask, given["scale"], given["softcap"], sinks, value_query, fresh, index)
     result = Accumulator(op.name, query.dtype, (*query.shape[:-1], call.values.shape[-1]), (call,))
     return (result, keys, values) if op.updates else result
 
@@ -80,6 +82,7 @@ class DecodeProgram:
     softcap: int | None
     """Its place among the floats."""
     sinks: Heads | None
+    value_query: Heads | None
     index: tuple[int, torch.dtype] | None
     output: int
     parts: tuple[Part, ...]
@@ -99,7 +102,8 @@ class DecodePlan(KernelArguments):
         self.batch, self.heads, _, size = call.query.shape
         self.tokens = call.keys.shape[2]
         self.ints += [self.heads, self.tokens]
-        self.floats.append(1 / math.sqrt(size) if call.scale is None else float(call.scale))
+        summed = size + (call.values.shape[-1] if call.value_query else 0)
+        self.floats.append(1 / math.sqrt(summed) if call.scale is None else float(call.scale))
         softcap = None if call.softcap is None else self.real(float(call.softcap))
         sinks = call.sinks and self._heads(call.sinks, (0, call.sinks.strides[0], 0))
         self.mask_strides = _broadcast(call.mask) if call.mask else (0, 0, 0)
@@ -108,6 +112,7 @@ class DecodePlan(KernelArguments):
         self.narrow = len(self.slots)
         """How many pointers, at the front, are read an element at a time."""
         keys, values = (self._heads(view, view.strides[:3]) for view in (call.keys, call.values))
+        value_query = call.value_query and self._heads(call.value_query, (*call.value_query.strides[:2], 0))
         output = self.pointer(Memory(len(flow.op.signature.names), result.name, result.dtype, (), ()))
         parts = tuple(self.part(flow.steps_for(rows), rows) for rows in (call.query, *call.fresh))
         self.ops = list(dict.fromkeys(step.op for step in flow.steps))
@@ -122,6 +127,7 @@ class DecodePlan(KernelArguments):
             mask_by_head=bool(self.mask_strides[1]),
             softcap=softcap,
             sinks=sinks,
+            value_query=value_query,
             index=index,
             output=output,
             parts=parts,
@@ -141,6 +147,8 @@ def _broadcast(mask: Memory) -> tuple[int, ...]:
 
 class DecodeKernels(RowKernels):
     dtypes: tuple[torch.dtype, ...] = HALVES
+    latent_sizes = 128, 512
+    """The largest key and value in a call with a `value_query`."""
 
     def form_of(self, op: Op) -> Callable[..., Any]:
         *before, last = self.op._members
@@ -151,19 +159,23 @@ class DecodeKernels(RowKernels):
 
     def check(self, flow: Flow) -> None:
         call: _Call = flow.outputs[0].inputs[0]
-        made = call.query, *call.fresh
+        made, read = (call.query, *call.fresh), [view for view in (call.keys, call.values, call.value_query) if view]
         if call.query.dtype not in self.dtypes:
             raise Decline(f"does not take {call.query.dtype}")
         if call.sinks and call.sinks.dtype not in FLOATS:
             raise Decline(f"does not take sinks in {call.sinks.dtype}")
         if any(not 0 < size <= MAX_HEAD_SIZE or size % VECTOR for size in (call.keys.shape[-1], call.values.shape[-1])):
             raise Decline(f"needs head sizes that are multiples of {VECTOR}, up to {MAX_HEAD_SIZE}")
-        if any(step.shape[-1] > _MAX_STAGED_SIZE for step in flow.steps):
+        if call.value_query:
+            most_key, most_value = self.latent_sizes
+            if call.keys.shape[-1] > most_key or call.values.shape[-1] > most_value:
+                raise Decline(f"takes a value_query with keys of up to {most_key} and values of up to {most_value}")
+        elif any(step.shape[-1] > _MAX_STAGED_SIZE for step in flow.steps):
             raise Decline(f"runs stages only on heads of up to {_MAX_STAGED_SIZE} columns")
-        for view in (call.keys, call.values, *made):
+        for view in (*read, *made):
             if isinstance(view, Memory) and view.strides[-1] != 1:
                 raise Decline(f"needs a contiguous last dimension in {view.name}")
-        for view in (call.keys, call.values):
+        for view in read:
             if any(step % VECTOR and n != 1 for n, step in zip(view.shape[:3], view.strides, strict=False)):
                 raise Decline(f"needs the rows of {view.name} a multiple of {VECTOR} apart")
         if call.keys.shape[2] == 0:
@@ -195,6 +207,7 @@ class BareDecodeKernels(DecodeKernels):
     """For a provider that runs no stages before attention."""
 
     dtypes = FLOATS
+    latent_sizes = MAX_HEAD_SIZE, MAX_HEAD_SIZE
 
     def check(self, flow: Flow) -> None:
         if flow.steps:

@@ -102,6 +102,7 @@ def opir_attention(
     values: tl.tensor,
     mask: tl.tensor,
     sinks: tl.tensor,
+    value_query: tl.tensor,
     output: tl.tensor,
     partials: tl.tensor,
     query_strides: tl.tuple,
@@ -109,6 +110,7 @@ def opir_attention(
     value_strides: tl.tuple,
     mask_strides: tl.tuple,
     sink_stride: tl.tensor,
+    value_query_strides: tl.tuple,
     tokens: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
@@ -133,6 +135,8 @@ def opir_attention(
     query += batch * query_strides[0] + (head + row) * query_strides[1] + key_column
     keys += batch * key_strides[0] + head // group * key_strides[1]
     values += batch * value_strides[0] + head // group * value_strides[1]
+    if value_query is not None:
+        value_query += batch * value_query_strides[0] + (head + row) * value_query_strides[1]
     mask_row = tl.arange(0, mask_rows)[:, None]
     mask_starts = batch * mask_strides[0] + (head + mask_row) * mask_strides[1]
     _overlap(pdl)
@@ -160,6 +164,12 @@ def opir_attention(
                 more_q = tl.load(query + offset, (row < heads) & (key_column < key_size - offset), 0.0)
                 more_k = tl.load(key_rows + offset, live[:, None] & (key_column < key_size - offset), 0.0)
                 scores += _dot(more_q, tl.trans(more_k))
+            if value_query is not None:
+                for offset in tl.static_range(0, size, columns):
+                    at = offset + tl.arange(0, columns)[None, :]
+                    value_q = tl.load(value_query + at, (row < heads) & (at < size), 0.0)
+                    value_k = tl.load(values + key[:, None] * value_strides[2] + at, live[:, None] & (at < size), 0.0)
+                    scores += _dot(value_q, tl.trans(value_k))
             scores *= scale
             if softcap is not None:
                 scores = softcap * _tanh(scores / softcap)
@@ -214,9 +224,9 @@ def launcher(plan: DecodePlan, _: Mapping[Op, Any], device: torch.device) -> Lau
     views: list[Any] = [call.query, call.keys, call.values]
     strides = *(view.strides[:3] for view in views), plan.mask_strides, call.sinks and call.sinks.strides[0]
     softcap = None if program.softcap is None else plan.floats[program.softcap]
-    numbers = *strides, plan.tokens, splits, plan.floats[0], softcap
+    numbers = *strides, call.value_query and call.value_query.strides[:2], plan.tokens, splits, plan.floats[0], softcap
     shape = plan.heads, program.group, heads, 16 if program.mask_by_head else 1, program.size, key_columns
-    views += [call.mask, call.sinks]
+    views += [call.mask, call.sinks, call.value_query]
 
     def run(tensors: Sequence[Any]) -> None:
         output, floats = tensors[-1], plan.batch * plan.heads * splits * (size + 8)

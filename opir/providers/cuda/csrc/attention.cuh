@@ -181,24 +181,40 @@ template <class S> struct Softmax {
 };
 
 // Where a block collects the partials of its share of the runs: run r of the heads goes to block r % CLUSTER.
-template <class S> struct Inbox {
+// Each block sends one for each of its WARPS, or one for all.
+template <class S, int WARPS = S::WARPS> struct Inbox {
   static constexpr int RUNS = S::HEADS * S::VALUE_SIZE / 8, OWN = (RUNS + S::CLUSTER - 1) / S::CLUSTER;
-  static constexpr int COUNT = S::CLUSTER * S::WARPS;
-  Partial partials[OWN][COUNT];
+  static constexpr int COUNT = S::CLUSTER * WARPS, LANES = COUNT >= 16 ? 4 : 1;
+  Partial received[OWN][COUNT];
   Mailbox<S::CLUSTER> mailbox;
 
   INLINE void open(int rank) { mailbox.open((RUNS - rank + S::CLUSTER - 1) / S::CLUSTER * COUNT * sizeof(Partial)); }
 
   INLINE void send(int run, int rank, const Partial& partial) {
-    mailbox.send(partials[run / S::CLUSTER][rank * S::WARPS + threadIdx.x / 32], run % S::CLUSTER, partial);
+    mailbox.send(received[run / S::CLUSTER][rank * WARPS + (WARPS > 1 ? threadIdx.x / 32 : 0)], run % S::CLUSTER, partial);
+  }
+
+  // `output` and `partials` point at the block's first head, and the partials of neighbouring runs lie `clusters` apart.
+  INLINE void merge_into(int rank, auto* output, Partial* partials, int clusters) {
+    mailbox.await();
+    UNROLL for (int first = 0; first < OWN * 8 * LANES; first += S::WARPS * 32) {
+      const int item = (first + threadIdx.x) / LANES, own = item / 8, column = item % 8, run = own * S::CLUSTER + rank;
+      const Partial whole = merge<LANES>(received[min(own, OWN - 1)], COUNT, column);
+      if (run >= RUNS || threadIdx.x % LANES) continue;
+      if constexpr (S::FINAL) {
+        store_quotient(output + 8 * run + column, whole);
+      } else {
+        Partial& to = partials[run * clusters];
+        to.sums[column] = whole.sums[0];
+        if (column == 0) to.running_max = whole.running_max, to.denominator = whole.denominator;
+      }
+    }
   }
 };
 
-// Merges the softmaxes of the cluster's warps. `output` and `partials` point at the block's first head, and the
-// partials of neighbouring runs lie `clusters` apart.
+// Merges the softmaxes of the cluster's warps.
 template <class S>
 INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto* output, Partial* partials, int clusters) {
-  constexpr int RUNS = Inbox<S>::RUNS, OWN = Inbox<S>::OWN, COUNT = Inbox<S>::COUNT, LANES = COUNT >= 16 ? 4 : 1;
   const float denominator = reduce_lanes<4>([](float a, float b) { return a + b; }, softmax.denominator);
   UNROLL for (int i = 0; i < 2 * softmax.SLABS; i++) {
     const int within = 8 * (i / 2) + 2 * place_in_quad() + i % 2;
@@ -206,19 +222,7 @@ INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto* output,
     UNROLL for (int column = 0; column < 8; column++) partial.sums[column] = softmax.sums[i / 2][8 * (i % 2) + column];
     if (quad() < S::HEADS && within < S::VALUE_SIZE / 8) inbox.send(quad() * (S::VALUE_SIZE / 8) + within, rank, partial);
   }
-  inbox.mailbox.await();
-  UNROLL for (int first = 0; first < OWN * 8 * LANES; first += S::WARPS * 32) {
-    const int item = (first + threadIdx.x) / LANES, own = item / 8, column = item % 8, run = own * S::CLUSTER + rank;
-    const Partial whole = merge<LANES>(inbox.partials[min(own, OWN - 1)], COUNT, column);
-    if (run >= RUNS || threadIdx.x % LANES) continue;
-    if constexpr (S::FINAL) {
-      store_quotient(output + 8 * run + column, whole);
-    } else {
-      Partial& to = partials[run * clusters];
-      to.sums[column] = whole.sums[0];
-      if (column == 0) to.running_max = whole.running_max, to.denominator = whole.denominator;
-    }
-  }
+  inbox.merge_into(rank, output, partials, clusters);
 }
 
 template <class T> struct Decode { int heads, tokens, splits; float scale; T* output; Partial* partials; };
@@ -229,6 +233,13 @@ template <class T, class L> INLINE void for_each_run(const Values<T, L>& head, c
     const unsigned* words = head.words + i / 2;
     if (L::column(i) < L::WIDTH) f(L::column(i) / 8, Run{words[0], words[1], words[2], words[3]});
   }
+}
+
+// Stores a head that a team holds. `writes` is false for the threads of other teams.
+template <class S> INLINE void store_row(const auto& head, auto* row, bool writes) {
+  for_each_run(head, [&](int number, const Run& run) {
+    UNROLL for (int i = 0; i < 8 && writes; i += S::VECTOR) write<2 * S::VECTOR>(run.words, 2 * i, row + 8 * number + i);
+  });
 }
 
 // The parts make one head of the query and, with an index, one of the key and the value to be cached.
@@ -291,16 +302,10 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
       softmax.denominator = INFINITY - INFINITY;
     } else if (warp == S::WARPS - 1 && (int)position / S::KEYS % splits == split) {
       // No block reads this row but those that write it.
-      const auto store = [](const auto& fresh, auto* row) {
-        for_each_run(fresh, [&](int number, const Run& run) {
-          UNROLL for (int i = 0; i < 8 && threadIdx.x % 32 < S::TEAM; i += S::VECTOR) {
-            write<2 * S::VECTOR>(run.words, 2 * i, row + 8 * number + i);
-          }
-        });
-      };
       const auto new_key = loaded_key.compute();
       const auto new_value = loaded_value.compute();
-      store(new_key, keys.row(position)), store(new_value, values.row(position));
+      const bool writes = threadIdx.x % 32 < S::TEAM;
+      store_row<S>(new_key, keys.row(position), writes), store_row<S>(new_value, values.row(position), writes);
     }
   }
   __syncthreads();
