@@ -10,7 +10,10 @@ import torch
 from opir.dispatch.impl import Verdict
 from opir.errors import RegistrationError
 from opir.ir import Attention, Op, Reject, Rowwise, registry
+from opir.ir.roles import Composite, IndexedProduct
 from opir.providers.skeletons.attention import BareDecodeKernels
+from opir.providers.skeletons.composite import CompositeKernels
+from opir.providers.skeletons.indexed import GroupedKernels
 from opir.providers.skeletons.provider import RowProvider, gpu_availability
 
 __all__ = ["register_stage"]
@@ -43,7 +46,7 @@ class _Triton(RowProvider):
         return (device.type == "cpu" and _interpreter_requested()) or super().runs_on(device)
 
 
-PROVIDER = _Triton({Attention: BareDecodeKernels})
+PROVIDER = _Triton({Attention: BareDecodeKernels, IndexedProduct: GroupedKernels, Composite: CompositeKernels})
 
 
 def register_stage(op: Op) -> Callable[[F], F]:
@@ -61,6 +64,12 @@ def register_stage(op: Op) -> Callable[[F], F]:
     return register
 
 
+def _has_stage(op: Op) -> bool:
+    if isinstance(op.role, IndexedProduct):
+        return op.role.index is not None
+    return isinstance(op.role, Rowwise | Composite) or (isinstance(op.role, Attention) and not op.updates)
+
+
 for _op in registry.all_ops():
-    if _op.rowwise or (isinstance(_op.role, Attention) and not _op.updates):
+    if _has_stage(_op):
         PROVIDER.add_stage(_op, _op.name)  # its name in `stages.py`, so that Triton is not imported yet

@@ -6,6 +6,7 @@ arithmetic there.
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import JITFunction
 
 INTERPRETED = tl.constexpr(not isinstance(tl.zeros, JITFunction))
@@ -111,3 +112,11 @@ def quotient(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
         # Infinities and signed zeros do not survive the correction.
         result = tl.where(tl.abs(exact) > 0.0, exact, rough)
     return result
+
+
+@triton.jit
+def overlap(pdl: tl.constexpr) -> None:
+    """For skeletons: let the next kernel start, and wait for the last one's results."""
+    if pdl:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -17,7 +17,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from opir.ir import Op
 from opir.ir.operands import VECTOR
 from opir.providers.skeletons import pdl
-from opir.providers.skeletons.plan import Access, Part, Plan, Program, Ref
+from opir.providers.skeletons.plan import Access, KernelArguments, Part, Plan, Program, Ref
 from opir.providers.skeletons.provider import Launch, architecture
 from opir.providers.triton import language, stages
 from opir.providers.triton.launch import declining
@@ -62,16 +62,15 @@ def launcher(plan: Plan, registered: Mapping[Op, Any], device: torch.device) -> 
     start = kernel(program, geometry, arch, tuple(registered[op] for op in program.ops))[(sum(blocks),)]
     numbers = (*plan.ints, *plan.rows, *blocks, *plan.floats)
     options = launch_options(geometry, arch)
+    return declining(lambda tensors: start(*pointers(plan, tensors), *numbers, **options))
 
-    def run(tensors: Sequence[Any]) -> None:
-        # Triton refuses fp8 pointers before sm_89, so the kernel stores bytes.
-        pointers = [
-            tensors[slot].view(torch.uint8) if dtype == torch.float8_e4m3fn else tensors[slot]
-            for slot, dtype in plan.slots.items()
-        ]
-        start(*pointers, *numbers, **options)
 
-    return declining(run)
+def pointers(plan: KernelArguments, tensors: Sequence[Any]) -> list[Any]:
+    # Triton refuses fp8 pointers before sm_89, so the kernel stores bytes.
+    return [
+        tensors[slot].view(torch.uint8) if dtype == torch.float8_e4m3fn else tensors[slot]
+        for slot, dtype in plan.slots.items()
+    ]
 
 
 @functools.cache
@@ -85,19 +84,27 @@ def kernel(program: Program, geometry: Geometry, arch: int, code: tuple[Any, ...
     lines = ["gdc_launch_dependents()"] if arch >= 90 else []
     for number, part in enumerate(program.parts):
         lines.append(f"block = tl.program_id(0){''.join(f' - blocks{earlier}' for earlier in range(number))}")
-        body = list(_PartWriter(program, part, number, geometry, arch).lines())
+        writer = PartWriter(part, program.width, geometry, arch)
+        body = [*writer.tile(f"rows{number}"), *["gdc_wait()"] * (arch >= 90), *writer.stages()]
         lines += body if count == 1 else [f"if (block >= 0) & (block < blocks{number}):", *(f"    {b}" for b in body)]
-    text = f"def {program.name}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
+    return jit(program.name, parameters, ints, lines, dict(zip(program.ops, code, strict=True)))
+
+
+def jit(
+    name: str, parameters: list[str], ints: list[str], lines: list[str], code: Mapping[Op, Any], **helpers: Any
+) -> Any:
+    """A Triton function with these lines, which may call the stages in `code`. It is not specialised on `ints`."""
+    text = f"def {name}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
 
     # Triton reads a function's source through `inspect`, which finds it in the line cache.
-    filename = f"<{program.name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}>"
+    filename = f"<{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     scope = {"__name__": __name__, "tl": tl, "gdc_launch_dependents": gdc_launch_dependents, "gdc_wait": gdc_wait}
-    scope |= {name: getattr(language, name) for name in ("narrow", "widen", "to_fp8", "to_int8")}
-    for op, stage in zip(program.ops, code, strict=True):
+    scope |= {helper: getattr(language, helper) for helper in ("narrow", "widen", "to_fp8", "to_int8")} | helpers
+    for op, stage in code.items():
         scope[f"stage_{op.name}"] = getattr(stages, stage) if isinstance(stage, str) else _apart(stage, op)
     exec(compile(text, filename, "exec"), scope)
-    return triton.jit(scope[program.name], do_not_specialize=ints)
+    return triton.jit(scope[name], do_not_specialize=ints)
 
 
 def _apart(stage: Any, op: Op) -> Any:
@@ -108,26 +115,35 @@ def _apart(stage: Any, op: Op) -> Any:
 
 
 @attrs.frozen
-class _PartWriter:
-    program: Program
+class PartWriter:
+    """The source lines of one part, for rows of `width` columns."""
+
     part: Part
-    number: int
+    width: int
     geometry: Geometry
     arch: int
 
-    def lines(self) -> Iterator[str]:
-        part, geometry, width = self.part, self.geometry, self.program.width
+    def tile(self, rows: str) -> Iterator[str]:
+        """From `block`, the program's `row`s, which of them are `live`, and its `tile` of the columns."""
+        geometry = self.geometry
         yield f"wide_block = block.to({'tl.int64' if geometry.long_index else 'tl.int32'})"
         yield f"tile = wide_block % {geometry.tiles}"
         yield f"row = wide_block // {geometry.tiles} * {geometry.rows} + tl.arange(0, {geometry.rows})[:, None]"
-        yield f"live = row < rows{self.number}"
-        yield f"column = tile * {geometry.columns} + tl.arange(0, {geometry.columns})[None, :]"
-        for dim in range(len(part.sizes) - 1, 0, -1):
-            yield f"i{dim} = (row % n{part.sizes[dim]}).to(tl.int64)"
-            yield f"row = row // n{part.sizes[dim]}"
-        yield "i0 = row.to(tl.int64)"
-        if self.arch >= 90:
-            yield "gdc_wait()"
+        yield f"live = row < {rows}"
+        yield from self.coordinates()
+
+    def coordinates(self) -> Iterator[str]:
+        sizes, columns = self.part.sizes, self.geometry.columns
+        yield f"column = tile * {columns} + tl.arange(0, {columns})[None, :]"
+        yield "outer = row"
+        for dim in range(len(sizes) - 1, 0, -1):
+            yield f"i{dim} = (outer % n{sizes[dim]}).to(tl.int64)"
+            yield f"outer = outer // n{sizes[dim]}"
+        yield "i0 = outer.to(tl.int64)"
+
+    def stages(self) -> Iterator[str]:
+        """The loads, the calls and the stores."""
+        part, geometry, width = self.part, self.geometry, self.width
         for number, load in enumerate(part.loads):
             yield from self._load(f"load{number}", load)
         for call in part.calls:
@@ -148,7 +164,7 @@ class _PartWriter:
             yield f"{name} = tl.load({address})"
             return
         column = f"column // {access.repeat} % {access.period}" if access.period else "column"
-        mask = self._mask(by_row, None if access.period else f"(column < {self.program.width})")
+        mask = self._mask(by_row, None if access.period else f"(column < {self.width})")
         if lookup := access.lookup:
             yield f"{name}_row = tl.load({self._address(lookup.index)} + 0 * i0, live, 0).to(tl.int64)"
             yield f"{name}_inside = ({name}_row >= 0) & ({name}_row < n{lookup.limit})"
@@ -160,7 +176,7 @@ class _PartWriter:
     def _mask(self, by_row: bool, by_column: str | None) -> str:
         """Only the masks that can be false."""
         geometry = self.geometry
-        ragged = geometry.columns * geometry.tiles != self.program.width
+        ragged = geometry.columns * geometry.tiles != self.width
         masks = ["live" if by_row and geometry.rows > 1 else None, by_column if ragged else None]
         return " & ".join(filter(None, masks)) or "None"
 

@@ -112,6 +112,27 @@ def gelu_and_mul(gate: tl.tensor, up: tl.tensor, tanh: tl.constexpr, width: tl.c
 
 
 @triton.jit
+def clamped_silu_and_mul(
+    gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, limit: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    # Comparisons, so that NaN stays NaN.
+    capped = round_like(gate, tl.where(widen(gate) > limit, limit, widen(gate)))
+    raised = tl.where(widen(up) < -limit, -limit, widen(up))
+    clamped = round_like(up, tl.where(raised > limit, limit, raised))
+    share = round_like(gate, sigmoid(round_like(gate, capped * alpha)))
+    return round_like(up, clamped + 1.0) * round_like(gate, capped * share)
+
+
+@triton.jit
+def experts_up(sums: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """An indexed product's sums already hold its biases and routing weights."""
+    return sums
+
+
+experts_down = experts_up
+
+
+@triton.jit
 def static_quant(x: tl.tensor, scale: tl.tensor, width: tl.constexpr) -> tl.tensor:
     size = tl.abs(widen(scale))
     shift = tl.where(size < 2.0**-64, 2.0**64, tl.where(size > 2.0**64, 2.0**-64, 1.0))
