@@ -54,6 +54,14 @@ def in_fp32(q, k, v, seen, sinks):
     return torch.matmul(scores.softmax(3).to(v.dtype), expanded(v))
 
 
+def by_einsum(first, second, layout=lambda heads: heads):
+    def model(q, k, v, seen, sinks):
+        scores = torch.einsum(first, layout(q), layout(expanded(k)))
+        return torch.einsum(second, (scores * 0.25).softmax(-1), layout(expanded(v)))
+
+    return model
+
+
 def keys_by_token(q, k, v, seen, sinks):
     keys = expanded(k).transpose(1, 2).contiguous()
     return ((q * 0.25) @ keys.permute(0, 2, 3, 1)).softmax(-1) @ expanded(v)
@@ -77,11 +85,13 @@ SPELLINGS = {
     "one_key_head": lambda q, k, v, *_: (q @ k[:, :1].mT).softmax(-1) @ v[:, :1],
     "in_fp32": in_fp32,
     "keys_by_token": keys_by_token,
+    "einsum": by_einsum("b h i d, b h j d -> b h i j", "...ij,...jd->...id"),
+    "einsum_by_token": by_einsum("...qhd,...khd->...hqk", "bhqk,bkhd->qdbh", lambda heads: heads.transpose(1, 2)),
 }
 
 
 def assert_lifted(backend):
-    assert not {"matmul", "softmax", "tanh", "max"} & set(map(function_name, backend.graph_post_pass.nodes))
+    assert not {"matmul", "einsum", "softmax", "tanh", "max"} & set(map(function_name, backend.graph_post_pass.nodes))
     (call,) = calls_of(backend, ops.attention)
     return call
 
@@ -128,7 +138,7 @@ def causal(scores, *_):
     return (scores + torch.full((7, 7), torch.finfo(scores.dtype).min, device=DEVICE).triu(1)).softmax(-1)
 
 
-@pytest.mark.parametrize("name", ["bare", "masked_fill", "where", "causal"])
+@pytest.mark.parametrize("name", ["bare", "masked_fill", "where", "causal", "einsum_by_token"])
 def test_many_tokens_are_lifted_where_pytorch_has_a_kernel(name):
     model, args = (SPELLINGS | {"causal": attending(causal)})[name], inputs(tokens=7)
     result, backend = run_passes(model, [LiftPass()], *args)
@@ -196,6 +206,8 @@ NEAR_MISSES = {
     "finite_prefill": (SPELLINGS["finite_fill"], 5, "may hide all keys"),
 }
 OTHERS = {
+    "einsum_sums_apart": by_einsum("bhqd,bhke->bhqk", "bhqk,bhkd->bhqd"),
+    "einsum_keeps_the_keys": by_einsum("bhqd,bhkd->bhqk", "bhqk,bhkd->bhkd"),
     "over_heads": attending(lambda scores, *_: scores.softmax(1)),
     "scaled_weights": attending(lambda scores, *_: scores.softmax(-1) * 2),
     "scaled_mask": attending(lambda scores, seen, _: ((scores + seen.float()) * 2).softmax(-1)),

@@ -20,7 +20,7 @@ from opir.lowering.canonical import canonical, dtype, holds, written_as
 from opir.lowering.effects import Effects, function_name
 from opir.lowering.lift import latent, masks
 from opir.lowering.lift.patterns import obstacle, obstacle_for
-from opir.lowering.lift.scores import Written, attention_before
+from opir.lowering.lift.scores import AS_IT_IS, Written, attention_before
 from opir.lowering.nodes import Call, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace, Rule
 from opir.lowering.views import is_reshape, is_slicing, permutation
@@ -73,16 +73,16 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
 
 
 def _from_written(node: Node, found: Written, is_causal: Callable[[Node], bool]) -> Replace | Reject:
-    mask, kind, v = found.mask, dtype(node), canonical(node)[2]
+    mask, kind, (*orders, result_order) = found.mask, dtype(node), found.orders
     if reason := obstacle_for(ops.attention, node):
         return Reject(reason)
-    if other := next((dtype(heads) for heads in (found.query, found.key, v) if dtype(heads) != kind), None):
+    if other := next((dtype(heads) for heads in found.heads if dtype(heads) != kind), None):
         return Reject(f"an input is {other}, and the result {kind}")
     if mask and mask.fill is None and not holds(kind, dtype(mask.node)):
         return Reject(f"what is added to the scores is {dtype(mask.node)}, and the inputs are {kind}")
     if mask and mask.fill is not None and -math.inf < mask.fill < torch.finfo(value(node).dtype).min:
         return Reject(f"a masked score becomes {mask.fill:g}, which {kind} does not hold")
-    tokens, keys = value(node).shape[2], value(v).shape[2]
+    tokens, keys = value(node).shape[result_order[2]], value(found.heads[2]).shape[orders[2][2]]
     causal = False
     if not _torch.certainly(tokens == 1):
         if found.softcap is not None or found.sinks:
@@ -93,7 +93,7 @@ def _from_written(node: Node, found: Written, is_causal: Callable[[Node], bool])
         if mask and not causal and mask.fill != -math.inf:
             return Reject("a finite mask may hide all keys from a token, and PyTorch's kernels treat that differently")
 
-    def build(query: Any, key: Any, values: Any, chosen: Any, sinks: Any) -> Any:
+    def build(heads: Any, chosen: Any, sinks: Any) -> Any:
         if mask is None or causal:
             chosen = None
         elif mask.fill is None:
@@ -105,11 +105,15 @@ def _from_written(node: Node, found: Written, is_causal: Callable[[Node], bool])
             hidden = chosen if mask.fills_where else ~chosen
             chosen = torch.zeros_like(chosen, dtype=kind).masked_fill(hidden, torch.finfo(value(node).dtype).min / 2)
         options = {"softcap": found.softcap, "sinks": None if sinks is None else sinks[0, :, 0, 0]}
-        key = key.transpose(2, 3) if found.key_is_transposed else key
-        return ops.attention(query, key, values, chosen, causal, found.scale, **options)
+        attended = ops.attention(*map(_permuted, heads, orders), chosen, causal, found.scale, **options)
+        return _permuted(attended, tuple(map(result_order.index, range(4))))
 
-    inputs = found.query, found.key, v, mask and mask.node, found.sinks
+    inputs = found.heads, mask and mask.node, found.sinks
     return Replace(found.nodes + found.shared, [node], build, inputs)
+
+
+def _permuted(heads: Any, order: tuple[int, ...]) -> Any:
+    return heads if order == AS_IT_IS else heads.permute(order)
 
 
 def _causal(node: Node, q: Node, k: Node, v: Node, scale: Any, grouped: Any) -> Replace:
@@ -197,7 +201,7 @@ def attend_to_latent(node: Node) -> Iterator[Replace] | Reject | None:
         attended = library.call(ops.attention, *given.values())
         return ops.head_linear(attended.transpose(1, 2), values.by_head(value_weight, heads)).transpose(1, 2)
 
-    choices = [([], [call["query"]])]
+    choices = [(list[Node](), [call["query"]])]
     if (query := latent.halves(call["query"], node)) and _is_cut_at(query, size, node):
         choices.insert(0, (query.nodes, [query.first, query.second]))
     args = shared, keys.latent, keys.weight, values.weight, *call.args[3:]

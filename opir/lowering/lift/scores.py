@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from typing import Any
 
 import attrs
@@ -16,6 +17,9 @@ from opir.lowering.views import is_slicing, permutation
 
 _HIDING = -1e9
 """A score this low has no weight beside one that is not masked."""
+AS_IT_IS, _TRANSPOSED = (0, 1, 2, 3), (0, 1, 3, 2)
+Order = tuple[int, ...]
+"""The permutation that brings a tensor to (batch, heads, tokens, size)."""
 
 
 @attrs.frozen
@@ -32,9 +36,10 @@ class Written:
     """One attention, and the nodes that spell it out."""
 
     nodes: tuple[Node, ...]
-    query: Node
-    key: Node
-    key_is_transposed: bool
+    heads: tuple[Node, ...]
+    """The query, the keys and the values."""
+    orders: tuple[Order, ...]
+    """Theirs, and then the result's."""
     scale: float
     softcap: float | None
     shared: tuple[Node, ...]
@@ -50,9 +55,9 @@ class Written:
 def attention_before(node: Node) -> Written | Reject | None:
     """What the product `node` finishes, if its first factor is a softmax of another product's scores."""
     match = Match()
-    factors = match.take(node, "matmul") if written_as(node) == "matmul" else None
-    if factors is None or value(node).dim() != 4:
+    if (product := _product(node, match, scores=0)) is None or value(node).dim() != 4:
         return None
+    factors, (_, values_order, result_order) = product
     weights = _plainly(factors[0], match)
     sliced = weights if _drops_last_column(weights) else None
     if sliced:
@@ -68,8 +73,34 @@ def attention_before(node: Node) -> Written | Reject | None:
         logits, sinks = joined[0]
     if (found := _masked(logits, dtype(node))) is None:
         return None
-    found = found.covering(match, sinks=sinks)
+    orders = *found.orders, values_order, result_order
+    found = found.covering(match, sinks=sinks, heads=(*found.heads, factors[1]), orders=orders)
     return Reject(reason) if (reason := _difference(found, node)) else found
+
+
+def _product(node: Any, match: Match, scores: int) -> tuple[list[Node], list[Order]] | None:
+    """The two factors, and the orders in which they and the result are those of `matmul`.
+
+    `scores` says which of the three holds the scores. That one must be in order already.
+    """
+    if written_as(node) == "matmul":
+        factors = match.take(node, "matmul")
+        return None if factors is None else (factors, [AS_IT_IS] * 3)
+    if written_as(node) != "einsum" or node.kwargs or not isinstance(node.args[0], str):
+        return None
+    factors, letters = _torch.tree_leaves(node.args[1:]), re.split(",|->", "".join(node.args[0].split()))
+    letters = [own.replace("...", "0123"[len(own) - 3 :]) for own in letters]
+    if len(factors) != 2 or len(letters) != 3 or any(len(own) != 4 or len(set(own)) != 4 for own in letters):
+        return None
+    batch, row, last = letters[scores][:2], letters[scores][2], letters[scores][3]
+    if len(others := set("".join(letters)) - set(letters[scores])) != 1:
+        return None
+    inner, column = (others.pop(), last) if scores else (last, others.pop())
+    wanted = batch + row + inner, batch + inner + column, batch + row + column
+    if any(set(own) != set(order) for own, order in zip(letters, wanted, strict=True)):
+        return None
+    match.nodes.append(node)
+    return factors, [tuple(map(own.index, order)) for own, order in zip(letters, wanted, strict=True)]
 
 
 def _difference(found: Written, node: Node) -> str | None:
@@ -77,7 +108,7 @@ def _difference(found: Written, node: Node) -> str | None:
     inside = set(found.nodes)
     if any(user not in inside for step in inside - {node} for user in step.users):
         return "its scores or weights are also read elsewhere"
-    if any(value(heads).dim() != 4 for heads in (found.query, found.key, canonical(node)[2])):
+    if any(value(heads).dim() != 4 for heads in found.heads):
         return "the inputs are not of shape (batch, heads, tokens, size)"
     steps = [step for step in found.nodes if tensor(step) is not None and step.users]
     if other := next((step for step in steps if not holds(dtype(step), dtype(node))), None):
@@ -164,8 +195,10 @@ def _capped(node: Any, result: torch.dtype | None) -> Written | None:
     if (inner := match.take(node, "tanh")) is not None:
         node, factor = _scaled(inner[0], match)
         softcap, scale = scale, scale * factor
-    if (factors := match.take(node, "matmul")) is None or not math.isfinite(scale):
+    if (product := _product(node, match, scores=2)) is None or not math.isfinite(scale):
         return None
+    factors, (query_order, transposed_order, _) = product
+    key_order = tuple(transposed_order[dim] for dim in _TRANSPOSED)
 
     shared: list[Node] = []
 
@@ -176,10 +209,10 @@ def _capped(node: Any, result: torch.dtype | None) -> Written | None:
         return source
 
     query, key = map(narrowest, factors)
-    if swapped := permutation(key) == [0, 1, 3, 2]:
+    if key_order == _TRANSPOSED and permutation(key) == list(_TRANSPOSED):
         shared.append(key)
-        key = narrowest(key.args[0])  # type: ignore[arg-type]
-    return Written(tuple(match.nodes), query, key, not swapped, scale, softcap, tuple(shared))
+        key, key_order = narrowest(key.args[0]), AS_IT_IS  # type: ignore[arg-type]
+    return Written(tuple(match.nodes), (query, key), (query_order, key_order), scale, softcap, tuple(shared))
 
 
 def _scaled(node: Any, match: Match) -> tuple[Any, float]:
