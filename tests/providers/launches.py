@@ -133,7 +133,7 @@ def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, p
     turn, norm = (angles.cos().to(dtype), angles.sin().to(dtype)), (1 + new(size) / 10, 1e-6)
     if name == "rotary_latent":
         narrow = [part[..., :64] for part in (query, *turn, key, *turn, caches[0])]
-        wide = min(4 * size, 512)
+        wide = min(2 * size, 512)
         fresh, latents = new(batch, key_heads, 1, wide), new(batch, key_heads, tokens, wide)
         options = mask | {"value_query": new(batch, 1, heads, wide).transpose(1, 2)}
         return _LATENT_CACHED, (fresh, 1 + new(wide) / 10, 1e-6, *narrow, latents, index), options
