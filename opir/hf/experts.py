@@ -38,7 +38,8 @@ def use_experts(model: M) -> M:
         # Another registry would not know the name.
         if _is_stock(name) and all(_own_forward(type(module)) for module in modules):
             for module in modules:
-                vars(module)[_ATTRIBUTE] = _Previous(config, name, type(module))
+                if not (_is_on(config) and _ATTRIBUTE in vars(module)):
+                    vars(module)[_ATTRIBUTE] = _Previous(config, name, type(module))
             config._experts_implementation_internal = _NAME
     return model
 

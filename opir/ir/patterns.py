@@ -6,7 +6,7 @@ import itertools
 import operator
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -58,7 +58,7 @@ class Outline:
 class Hints:
     """What a built-in pattern says about itself. It is a decorator of the pattern's function."""
 
-    needs: frozenset[Any] = attrs.field(default=frozenset(), converter=frozenset)
+    needs: Collection[Any] = ()
     """Kinds of call. For a graph that lacks one, the pattern is not even traced.
 
     A kind is a function's canonical name or an op. `(kind, "cast")` is such a call with a cast as an operand.
@@ -82,6 +82,11 @@ class Pattern:
     fixed: Mapping[str, Any]
     """Values of parameters that the function does not take, where those are not the op's defaults."""
     is_users: bool
+    becomes: Callable[..., Any] | None = None
+    """For code whose op needs arguments that the graph does not hold: what replaces it, in ops and plain PyTorch.
+
+    `signature` is then this function's.
+    """
 
     def __attrs_post_init__(self) -> None:
         if self.where not in typing.get_args(Where):

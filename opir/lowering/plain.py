@@ -32,7 +32,7 @@ _KINDS = {
     "convolution": r"conv(_transpose)?\dd|convolution|conv_tbc",
     "norm": r"(layer|rms|group|batch|instance|response)_?norm|normalize",
     "softmax": r"^(safe_)?softmax",
-    "choice": r"^topk$",
+    "choice": r"^(topk|max|argmax|argsort|sort)$",
     "spread": r"^(std|norm$|linalg_(vector_)?norm)",
     "moment": r"^(mean|sum|var)",
     "lookup": r"^embedding",
@@ -281,16 +281,22 @@ def _products_around(softmax: Node, kinds: dict[Node, str], weights: _Weights) -
 
 
 def _routes(choice: Node, kinds: dict[Node, str]) -> bool:
-    """Is it the last choice before a product? One that picks groups of experts leads to another choice."""
+    """Does it choose for a product? One that picks groups of experts leads to another `topk` first."""
+
+    # The other functions have many uses, and count only where their indices go straight to an op.
+    is_topk = _name(choice.target) == "topk"
 
     def is_product(node: Node) -> bool:
-        call = Call.of(node)
-        members = call.op._members if call else ()
-        return kinds.get(node) == "product" or any(isinstance(op.role, Product | Composite) for op in members)
+        members = call.op._members if (call := Call.of(node)) else ()
+        return (is_topk and kinds.get(node) == "product") or any(
+            isinstance(op.role, Product | Composite) for op in members
+        )
 
     def onwards(node: Node) -> Iterable[Node]:
+        if not is_topk and all(result.is_floating_point() for result in _results(node)):
+            return ()
         # Tokens that were chosen go on to an embedding lookup.
-        return [user for user in node.users if kinds.get(user) not in ("choice", "lookup")]
+        return [user for user in node.users if kinds.get(user) != "lookup" and _name(user.target) != "topk"]
 
     return _nearest(choice, onwards, is_product) is not None
 

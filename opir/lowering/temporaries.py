@@ -25,7 +25,8 @@ def take_out_of_place(graph: fx.Graph, report: Report) -> None:
     steps = [node for node in graph.nodes if node.op.startswith("call_") and node.target in _OUT_OF_PLACE]
     if not steps:
         return
-    effects, holders = Effects(graph), collections.defaultdict(collections.deque[Node])
+    effects = Effects(graph)
+    holders: dict[int, collections.deque[Node]] = collections.defaultdict(collections.deque)
     for node in graph.nodes:
         for memory in storages([node] if tensor(node) is not None else []):
             holders[memory].append(node)
@@ -33,7 +34,7 @@ def take_out_of_place(graph: fx.Graph, report: Report) -> None:
         target: Any = step.args[0]
         if report.at_limit or not _is_temporary(target, step, effects):
             continue
-        # The nodes that hold the memory, in order. Any between these two is a view, through which the write would show.
+        # A node between these two that holds the memory is a view, through which the write would show.
         held = holders[_torch.storage_id(value(target))]
         if len(held) > 1 and held[0] is target and held[1] is step and _gives_the_same(step):
             report.record(Note("out_of_place", f"{function_name(step)} of a temporary", source_line(step)))
@@ -53,9 +54,11 @@ def _is_temporary(target: Any, step: Node, effects: Effects) -> bool:
     if tensor(target) is None:
         return False
     producer, memory = _producer(target), storages([target])
+    if not (function_name(producer) or Call.of(producer)) or written(producer):
+        return False
+    earlier = [user for user in target.users if user < step]
     # Outside training, dropout returns its input, though the example value is a copy.
-    name = function_name(producer)
-    if not (name or Call.of(producer)) or "dropout" in (name or "") or written(producer):
+    if memory & storages(earlier) or any("dropout" in (function_name(node) or "") for node in (producer, *earlier)):
         return False
     if memory & storages(producer.all_input_nodes) or memory & effects.reshaped:
         return False

@@ -11,13 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opir.ir import registry
 from opir.ir.dtypes import HALVES
 from opir.ir.op import Op
 from opir.ir.ops.activation import clamped_silu_and_mul
 from opir.ir.ops.experts import ACTIVATIONS, experts, experts_down, experts_up
 from opir.ir.ops.linear import widened_linear
 from opir.ir.ops.router import route
-from opir.ir.patterns import Hints
+from opir.ir.patterns import Hints, Pattern
+from opir.ir.signature import Signature
 
 Pair = tuple[Tensor, Tensor]
 
@@ -35,7 +37,7 @@ def _taking(names: tuple[str, ...], function: Callable[..., Any]) -> Callable[..
 @widened_linear.register_pattern
 @Hints(needs=[("linear", "cast")])
 def _widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    if weight.dtype not in HALVES or x.shape[-1] != weight.shape[-1]:
+    if x.dtype not in HALVES or x.shape[-1] != weight.shape[-1]:
         return None
     return F.linear(x.float(), weight.float(), None if bias is None else bias.float())
 
@@ -108,7 +110,7 @@ for _choose, _scorings, _needs in _CHOICES:
         route.register_pattern(_hints(_pattern), fixed={"scoring": _scoring, "renormalise": _divides})
 
 
-# Routers that take a softmax of the best logits. Of two that fit, the later one is lifted, and takes the cast in.
+# Routers that score only the best logits. Of two that fit, the later one is lifted, and takes the cast in.
 
 _after_the_choice = route.register_pattern(fixed={"renormalise": True})
 
@@ -132,6 +134,19 @@ def _wide_softmax(logits: Tensor, k: int, dtype: torch.dtype) -> Pair:
 def _wide_logits(logits: Tensor, k: int, dtype: torch.dtype) -> Pair:
     best = logits.float().topk(k)
     return best.values.softmax(-1).to(dtype), best.indices
+
+
+def _sigmoid_of_the_best(renormalise: bool, logits: Tensor, k: int, dtype: torch.dtype) -> Pair | None:
+    if dtype != logits.dtype or (renormalise and dtype != torch.float32):
+        return None
+    best = logits.topk(k)
+    weights = best.values.sigmoid()
+    return weights / weights.sum(-1, keepdim=True) if renormalise else weights, best.indices
+
+
+for _divides in (False, True):
+    _pattern = Hints(needs=["topk", "sigmoid"])(functools.partial(_sigmoid_of_the_best, _divides))
+    route.register_pattern(_pattern, fixed={"scoring": "sigmoid", "renormalise": _divides})
 
 
 # The experts
@@ -178,4 +193,34 @@ for _name, _activation in ACTIVATIONS.items():
     _names = (*experts.signature.tensor_names, "transposed", *_options(_activation))
     _names += ("interleaved",) * _is_gated(_activation)
     _pattern = _taking(_names, functools.partial(_between_products, _activation))
-    experts.register_pattern(Hints([experts_down], _fitted)(_pattern), fixed={"activation": _name})
+    experts.register_pattern(Hints([experts_up, experts_down], _fitted)(_pattern), fixed={"activation": _name})
+
+
+@Hints(needs=["topk", "scatter", "bmm"])
+def _through_every_expert(
+    x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor, k: int, dtype: torch.dtype
+) -> Tensor | None:
+    """Every expert gets every token, times a score. That is zero for all but `k`, and so are their results."""
+    if any(tensor.dtype != dtype for tensor in (x, logits, gate_up, down)) or x.dim() != 2:
+        return None
+    if logits.shape != (x.shape[0], count := gate_up.shape[0]) or x.shape[1] != gate_up.shape[1]:
+        return None
+    best = logits.topk(k)
+    scores = torch.full_like(logits, -math.inf).scatter(-1, best.indices, best.values).float().sigmoid().to(dtype)
+    rows = x.repeat(count, 1) * scores.transpose(0, 1).reshape(-1, 1)
+    halves = torch.bmm(rows.view(count, -1, x.shape[1]), gate_up).chunk(2, dim=-1)
+    return torch.bmm(F.silu(halves[0]) * halves[1], down).sum(0)
+
+
+def _through_the_chosen(x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor, k: int, dtype: torch.dtype) -> Tensor:
+    """Each of a token's experts has an input of its own, so each pair goes in as a token."""
+    routing = route(logits, k, scoring="sigmoid", dtype=dtype)
+    scores, indices = routing[0], routing[1]
+    if k == 1:
+        return experts(x * scores, indices, torch.ones_like(scores), gate_up, down, transposed=True)
+    rows, shares = (x.unsqueeze(1) * scores.unsqueeze(2)).flatten(0, 1), torch.ones_like(scores).reshape(-1, 1)
+    return experts(rows, indices.reshape(-1, 1), shares, gate_up, down, transposed=True).unflatten(0, (-1, k)).sum(1)
+
+
+_signature = Signature(experts.name, _through_the_chosen)
+registry.add_pattern(experts, Pattern(_signature, _through_every_expert, "anywhere", {}, False, _through_the_chosen))

@@ -35,13 +35,16 @@ def route(
 
     The scores are the "softmax" or the "sigmoid" of the logits, in fp32. `bias` is added to them for the choice, and
     not for the weights. With `renormalise`, the weights are divided by their sum plus `epsilon`; that also gives a
-    softmax over the best `k` logits. They are then multiplied by `scale`, and rounded to `dtype`.
+    softmax over the best `k` logits. They are then multiplied by `scale`, and rounded to `dtype`. With no
+    bias and no groups, the logits themselves decide the choice.
 
     With `groups`, the experts form so many runs. Each scores the sum of its best `group_score` experts, and only the
     best `top_groups` are open. The other groups' experts are left out, or compete with the score `masked`.
     """
     scores = widen(logits).softmax(-1) if scoring == "softmax" else widen(logits).sigmoid()
     choice = scores.detach() if bias is None else scores.detach() + bias.detach().to(scores.dtype)
+    if bias is None and groups == 1:
+        choice = logits.detach()  # scores that have saturated would tie
     if groups > 1:
         grouped = choice.reshape(*choice.shape[:-1], groups, choice.shape[-1] // groups)
         merits = grouped.topk(group_score).values.sum(-1)

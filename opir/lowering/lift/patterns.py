@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -58,10 +58,10 @@ def _shapes(op: Op, pattern: Pattern) -> list[_Shape]:
 def _needed_kinds(op: Op, pattern: Pattern) -> set[Any]:
     """A graph without these cannot hold the pattern, which spares tracing all its outlines.
 
-    The outlines of a built-in pattern differ only in adding or multiplying by an optional tensor.
+    The outlines of a built-in pattern differ only in adding or multiplying by an optional tensor, unless it has hints.
     """
-    if pattern.is_users:
-        return set()
+    if pattern.is_users or pattern.hints.needs:
+        return set(pattern.hints.needs)
     kinds = _shape(op, pattern, next(pattern.trace_outlines())).kinds
     return {kind for kind in kinds if isinstance(kind, str)} - {"add", "mul"}
 
@@ -72,11 +72,7 @@ def shapes_of(places: Collection[Where], present: set[Any] | None = None) -> lis
     The largest come first, and among equals the one that was declared last.
     """
     pairs = [(op, pattern) for op in reversed(registry.all_ops()) for pattern in op.patterns if pattern.where in places]
-    possible = (
-        (op, pattern)
-        for op, pattern in pairs
-        if present is None or (pattern.hints.needs <= present and _needed_kinds(op, pattern) <= present)
-    )
+    possible = (pair for pair in pairs if present is None or _needed_kinds(*pair) <= present)
     return sorted((shape for pair in possible for shape in _shapes(*pair)), key=lambda shape: -shape.size)
 
 
@@ -86,12 +82,14 @@ class Lift:
 
     call: Call
     results: dict[int, Node]
+    becomes: Callable[..., Any] | None = None
+    """If set, it takes the call's arguments in place of the op."""
 
     def replace(self) -> Replace:
         op, results = self.call.op, self.results
 
         def build(*args: Any) -> list[Any]:
-            result = library.call(op, *args)
+            result = self.becomes(*args) if self.becomes else library.call(op, *args)
             return [result[number] if op.signature.returns_tuple else result for number in results]
 
         return Replace(self.call.covers, list(results.values()), build, self.call.args)
@@ -151,17 +149,18 @@ class Patterns:
                     misses.append((matched, Named(f"lift_{shape.op.name}", Reject(f"not {shape.op.name}: {verdict}"))))
 
     def _verdict(self, shape: _Shape, found: dict[str, Any], node: Node) -> tuple[Lift | str | None, int]:
-        op, given = shape.op, shape.outline.fixed | found
-        if len(given) < len(op.signature.names):
+        op, signature, becomes = shape.op, shape.pattern.signature, shape.pattern.becomes
+        if len(given := shape.outline.fixed | found) < len(signature.names):
             return None, 0
-        call = Call(node, op, tuple(_present_value(given[name]) for name in op.signature.names))
-        if any(p.annotation is float and isinstance(call[p.name], Node) for p in op.signature.parameters):
+        named = {name: _present_value(given[name]) for name in signature.names}
+        call = Call(node, op, tuple(named.values()))
+        if any(p.annotation is float and isinstance(named[p.name], Node) for p in signature.parameters):
             return None, 0  # a dynamic size: the op would need a compile for each of its values
         if shape.pattern.where == "after_product" and not _lies_between_ops(call):
             return None, 0
         if (trace := self._trace(shape.pattern, call)) is None:
             return _under_autocast(call), 0
-        comparison = Comparison(trace, dict(zip(op.signature.names, call.args, strict=True)), node)
+        comparison = Comparison(trace, named, node)
         if comparison.difference:
             return _under_autocast(call) or comparison.difference, len(comparison.pairs)
         same = dict(comparison.pairs)
@@ -171,12 +170,13 @@ class Patterns:
         results = {place: result for place, result in enumerate(held) if result is not None}
         covers = [*(given for _, given in comparison.pairs), *comparison.views, *results.values()]
         covers += [user for step in covers if tensor(step) is None for user in step.users if not user.users]
-        if why := obstacle(call) or _read_elsewhere(covers, [*results.values(), *call.args]):
+        why = obstacle_for(op, node) if becomes else obstacle(call)
+        if why := why or _read_elsewhere(covers, [*results.values(), *call.args]):
             return why, len(covers) + 1
         for symbolic in (*comparison.numbers, *found.values()):
             if isinstance(value(symbolic), torch.SymFloat):
                 number(symbolic)
-        return Lift(attrs.evolve(call, covers=tuple(covers)), results), 0
+        return Lift(attrs.evolve(call, covers=tuple(covers)), results, becomes), 0
 
     def _trace(self, pattern: Pattern, call: Call) -> Trace | None:
         """None if the pattern does not take these arguments. Layers repeat, so each kind of call is traced once."""
@@ -184,9 +184,9 @@ class Patterns:
         if (key := (pattern, differentiated, described(values))) not in self._traces:
             self._traces[key] = None
             with contextlib.suppress(Exception):  # a user's function may refuse them in any way
-                call.op.signature.check_types(values)
+                pattern.signature.check_types(values)
                 with torch.set_grad_enabled(differentiated), _torch.no_autocast():
-                    self._traces[key] = pattern.trace(dict(zip(call.op.signature.names, values, strict=True)), evaluate)
+                    self._traces[key] = pattern.trace(dict(zip(pattern.signature.names, values, strict=True)), evaluate)
         return self._traces[key]
 
 
@@ -237,11 +237,10 @@ def _read_elsewhere(covers: list[Node], kept: list[Any]) -> str | None:
 def _under_autocast(call: Call) -> str | None:
     """The plain reason why a product differs from its pattern, if that is it."""
     role, result = call.op.role, dtype(call.node)
-    factors = [value(call[name]) for name in (role.x, role.weight)] if isinstance(role, Product) else []
-    if (
-        factors
-        and not role.result_dtype
-        and factors[1].dim() == 2
+    if not isinstance(role, Product) or role.result_dtype:
+        return None
+    factors = [value(call[name]) for name in (role.x, role.weight)]
+    if factors[1].dim() == 2
         and any(factor.dtype != result for factor in factors)
     ):
         return f"autocast casts an input to {result}"

@@ -71,7 +71,7 @@ def _labelled(op: Op) -> Iterator[tuple[str, str, Pattern]]:
     """Each pattern but native itself, after its name in cases and in messages. An edit leaves the first as it is."""
     seen: collections.Counter[str] = collections.Counter()
     for pattern in op.patterns:
-        if (function := pattern.function) is op.native:
+        if (function := pattern.function) is op.native or pattern.becomes:
             continue
         while isinstance(function, functools.partial):
             function = function.func
