@@ -240,9 +240,7 @@ def _under_autocast(call: Call) -> str | None:
     if not isinstance(role, Product) or role.result_dtype:
         return None
     factors = [value(call[name]) for name in (role.x, role.weight)]
-    if factors[1].dim() == 2
-        and any(factor.dtype != result for factor in factors)
-    ):
+    if factors[1].dim() == 2 and any(factor.dtype != result for factor in factors):
         return f"autocast casts an input to {result}"
     return None
 
