@@ -9,6 +9,7 @@ timed one after another, with the rest idle.
 
 import argparse
 import collections
+import copy
 import functools
 import json
 import os
@@ -30,7 +31,7 @@ import opir
 PROMPT, LONG, SHORT, PROFILED = 512, 130, 2, 10
 BYTES_PER_MS = 3.02e9
 """What a copy moves on an H100. The floor is the time in which a token's weights are read once at that rate."""
-TOP_KERNELS = 6
+TOP_KERNELS = 14
 
 
 def shape(family, hidden, mlp, layers, heads, vocabulary, **more):
@@ -48,15 +49,33 @@ SHAPES = {
     "gemma3-1b": shape("gemma3_text", 1152, 6912, 26, (4, 1, 256), 262144, sliding_window=512),
     "pythia-1.4b": shape("gpt_neox", 2048, 8192, 24, (16, None, None), 50304),
     "gpt2-xl": shape("gpt2", 1600, None, 48, (25, None, None), 50257),
+    "qwen3-30b-a3b": shape(
+        "qwen3_moe", 2048, None, 48, (32, 4, 128), 151936,
+        moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True,
+    ),
+    "gpt-oss-20b": shape("gpt_oss", 2880, 2880, 24, (64, 8, 64), 201088, num_local_experts=32, num_experts_per_tok=4),
+    "deepseek-v2-lite": shape(
+        "deepseek_v2", 2048, 10944, 27, (16, 16, None), 102400,
+        moe_intermediate_size=1408, n_routed_experts=64, num_experts_per_tok=6, n_shared_experts=2,
+        first_k_dense_replace=1, q_lora_rank=None, n_group=1, topk_group=1,
+    ),
+}  # fmt: skip
+# The same with so many layers.
+SHAPES |= {
+    f"{name}/{layers}": SHAPES[name] | {"num_hidden_layers": layers}
+    for name, layers in (("qwen3-30b-a3b", 12), ("gpt-oss-20b", 8), ("deepseek-v2-lite", 7))
 }
+DEFAULT_SHAPES = "llama-1b", "pythia-1.4b", "gpt2-xl", "qwen3-30b-a3b/12", "gpt-oss-20b/8", "deepseek-v2-lite/7"
+"""These fit on one 80 GB card together."""
 
 
 def build(name, dry_run):
     settings = SHAPES[name] | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}  # no reply ends early
     if dry_run:
         small = {"hidden_size": 8 * settings["num_attention_heads"], "head_dim": 8, "intermediate_size": 64}
+        small["moe_intermediate_size"] = 16
         settings |= {key: size for key, size in small.items() if key in settings}
-        settings |= {"num_hidden_layers": 1, "vocab_size": 64}
+        settings |= {"num_hidden_layers": 2, "vocab_size": 64}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**settings)
     with torch.device("cpu" if dry_run else "cuda"):
@@ -64,19 +83,25 @@ def build(name, dry_run):
 
 
 def floor_ms(model):
-    """A token reads one row of an embedding table, unless the head shares that table."""
+    """A token reads one row of an embedding table, unless the head shares that table, and only its own experts."""
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     tables.discard(model.get_output_embeddings().weight)
-    return sum(held.nbytes for held in (*model.parameters(), *model.buffers()) if held not in tables) / BYTES_PER_MS
+    read = (
+        held.nbytes * (model.config.num_experts_per_tok / len(held) if ".experts." in name else 1)
+        for name, held in (*model.named_parameters(), *model.named_buffers())
+        if held not in tables
+    )
+    return sum(read) / BYTES_PER_MS
 
 
 def contenders(name, options):
     """The floor, and for each contender a function that makes a reply of so many tokens."""
     model = build(name, options.dry_run)
     mode = opir.CompilationMode.NONE if options.dry_run else opir.CompilationMode.COMPILE
+    stock = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})  # on the same weights
     generates = {"opir": opir.hf.accelerate(model, opir.CompilationConfig(mode)).generate}
     if not options.skip_stock:
-        generates["stock"] = functools.partial(type(model).generate, model, cache_implementation="static")
+        generates["stock"] = functools.partial(stock.generate, cache_implementation="static")
     prompt = torch.randint(3, model.config.vocab_size, (1, PROMPT), device=model.device)
 
     def reply(generate, tokens):
@@ -85,10 +110,23 @@ def contenders(name, options):
     return floor_ms(model), {who: functools.partial(reply, generate) for who, generate in generates.items()}
 
 
+def allocated_mib(peak=False):
+    return (torch.cuda.max_memory_allocated if peak else torch.cuda.memory_allocated)() / 2**20
+
+
 def first_reply(reply):
+    before = allocated_mib()
     seconds = median_ms(lambda: reply(LONG), 1, 1) / 1e3
     reply(SHORT + 1)  # a short reply may compile something more
-    return {"first_reply_s": seconds}
+    return {"first_reply_s": seconds, "kept_mib": allocated_mib() - before}
+
+
+def reply_memory(reply):
+    """What a reply allocates at its peak, beyond the weights and what the contender keeps between replies."""
+    torch.cuda.reset_peak_memory_stats()
+    before = allocated_mib()
+    reply(PROFILED)
+    return {"passing_mib": allocated_mib(peak=True) - before}
 
 
 def token_time(reply):
@@ -113,7 +151,7 @@ def work(name, options, pipe):
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update(caches_in(caches))
         floor, replies = contenders(name, options)
-        results = {who: {} for who in replies}
+        results, weights_mib = {who: {} for who in replies}, allocated_mib()
 
         def take(measure, who):
             """One contender's failure leaves the other's figures standing."""
@@ -129,8 +167,10 @@ def work(name, options, pipe):
         pipe.recv()
         for who in replies:
             take(token_time, who)
+            if not options.dry_run:
+                take(reply_memory, who)
         take(token_kernels, "opir")  # last, since the profiler slows the launches that follow it
-        pipe.send({"floor_ms": floor, **results})
+        pipe.send({"floor_ms": floor, "weights_mib": weights_mib, **results})
 
 
 def answer(pipe, process, seconds=None):
@@ -148,7 +188,7 @@ def answer(pipe, process, seconds=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES, help="default: all")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
     parser.add_argument("--skip-stock", action="store_true", help="time opir alone")
     parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU: tiny models, not compiled")
     parser.add_argument("--patience", type=float, default=900, help="seconds to wait for the compiles")

@@ -19,7 +19,7 @@ from opir import _torch
 from opir.dispatch.arguments import Args, tensors_in, with_tensors
 from opir.distributed.sharding import Partition
 from opir.ir.definition import Definition
-from opir.ir.roles import Attention, Kind, Product
+from opir.ir.roles import Attention, IndexedProduct, Kind, Product
 
 _STRETCH = 101
 _Step = tuple[Definition, Args, list[Tensor]]
@@ -34,12 +34,16 @@ class _Outline:
 
 def is_left_to_pytorch(op: Definition) -> bool:
     """For a product of ordinary matrices, PyTorch's rules are the better ones: they can split K too."""
-    return isinstance(op.role, Product) and op.role.format.dtype is None
+    return _has_one_matrix(op) and op.role.format.dtype is None  # type: ignore[union-attr]
+
+
+def _has_one_matrix(op: Definition) -> bool:
+    return isinstance(op.role, Product) and not isinstance(op.role, IndexedProduct)
 
 
 def row_places(op: Definition, args: Args) -> list[int]:
     """The places, among the call's tensors, of those that the op declares to have independent parts."""
-    rows = op.role.rows if op.role and not isinstance(op.role, Product) and not op.updates else ()
+    rows = op.role.rows if op.role and not _has_one_matrix(op) and not op.updates else ()
     rows = op.rowwise.inputs if op.rowwise else rows
     return [place for place, name in enumerate(_owners(op, args)) if name in rows]
 

@@ -142,6 +142,14 @@ def case_layer_norm_and_activations(mesh):
     check(mesh, ops.matmul, [(randn(3, 8), R), (randn(8, 6), S1), (randn(6), S0)], S1)
 
 
+def case_a_mixture_keeps_its_tokens_sharded(mesh):
+    x, indices, *floats = ops.experts.generate_inputs(6, 8, torch.float32)  # as many tokens as experts
+    for at, placed in [(S0, S0), (S1, R)]:
+        check(mesh, ops.experts, [(x, at), (indices, R), *((tensor, S0) for tensor in floats)], placed)
+        check(mesh, ops.experts_up, [(x, at), (indices, R), (floats[1], R)], placed)
+        check(mesh, ops.route, [(randn(6, 8), at), 2], placed, gradients=False)
+
+
 def case_gated_activations(mesh):
     check(mesh, ops.silu_and_mul, [(randn(3, 7), S1), (randn(3, 7), S1)], S1)
     check(mesh, ops.gelu_and_mul, [(randn(3, 8), P), (randn(3, 8), S1)], S1)

@@ -6,7 +6,7 @@ import torch
 import opir
 from opir import ir
 from opir.ir import ops
-from tests.helpers import without_inductor
+from tests.helpers import assert_agrees, without_inductor
 from tests.mixtures import LAYOUTS, experts_call, layer, layer_call
 
 pytestmark = pytest.mark.usefixtures("cuda_or_stand_in")
@@ -31,6 +31,26 @@ def test_the_norm_the_router_and_the_residual_add_have_no_launch_of_their_own(la
         (["experts_down", "residual_add"], "cuda"),
     ]
     torch.testing.assert_close(result, layer(*args, **options), atol=0, rtol=0)
+
+
+def test_a_shared_expert_starts_in_the_routers_launch():
+    def shared(x, residual, norm, router, gate_up, down, gate, up, out):
+        normed, total = ops.fused_add_rms_norm(x, residual, norm, 1e-6)
+        rows = normed.view(-1, normed.shape[-1])
+        shares, indices = ops.route(ops.widened_linear(rows, router), 2)
+        routed = ops.experts(rows, indices, shares, gate_up, down).view(x.shape)
+        return routed + ops.linear(ops.silu_and_mul(ops.linear(normed, gate), ops.linear(normed, up)), out), total
+
+    args, _ = layer_call(2, torch.bfloat16)
+    args += tuple(matrix.clone() for matrix in (*args[4][0].chunk(2), args[5][0]))
+    result, launches = compiled(shared, args, {})
+    assert [names for names, _ in launches] == [
+        ["fused_add_rms_norm", "widened_linear", "linear", "linear", "silu_and_mul"],
+        ["route", "experts_up", "silu_and_mul"],
+        ["linear"],
+        ["experts_down", "residual_add"],
+    ]
+    assert_agrees(ops.experts, result, shared(*args))
 
 
 def test_a_priority_for_the_whole_op_keeps_it_whole():

@@ -56,16 +56,25 @@ class ProductRules:
         first = self._on_kernel(node)
         if first is None:
             return None
-        if isinstance(first.op.role, IndexedProduct):  # it takes its rows from memory, and has no siblings
+        if _takes_stack(first):  # it takes its rows from memory, and has no siblings
             return launches(([first, *self._stages_after([first], cheap)] for cheap in (True, False)), self.selector)
         calls = map(self._on_kernel, readers_around(rows := _rows(first), node)[1][1:])
-        dense = (call for call in calls if call and not isinstance(call.op.role, IndexedProduct))
+        dense = (call for call in calls if call and not _takes_stack(call))
         alike = (call for call in dense if _rows(call) is rows and _partners(call) == _partners(first))
         siblings = [first, *itertools.islice(alike, _MOST_SIBLINGS - 1)]
         producer = rowwise_producer(rows)
         miss = read_elsewhere(producer, _served_by(producer, siblings)) if producer else None
-        groups = launches(self._candidates(siblings, [first]), self.selector)
+        groups = launches(self._candidates(*self._beside_experts(first), siblings, [first]), self.selector)
         return groups if miss is None else itertools.chain([miss], groups)
+
+    def _beside_experts(self, first: Call) -> list[list[Call]]:
+        """Where experts read the same rows: all the dense products of those, such as a router's and a shared expert's."""
+        users = sorted(readers(source := view_path(_rows(first))[0]))
+        if not any(call and _takes_stack(call) for call in map(Call.of, users)):
+            return []
+        calls = (call for call in map(self._on_kernel, users) if call and call.node >= first.node)
+        dense = [call for call in calls if not _takes_stack(call) and view_path(_rows(call))[0] is source]
+        return [dense] if len(dense) <= _MOST_SIBLINGS else []
 
     def _on_kernel(self, node: Any) -> Call | None:
         call = Call.of(node)
@@ -98,6 +107,11 @@ class ProductRules:
 
 def _rows(product: Call) -> Node:
     return product[product.op.role.rows[0]]  # type: ignore[union-attr]
+
+
+def _takes_stack(call: Call) -> bool:
+    """Does it begin with a product whose matrices are chosen from a stack?"""
+    return isinstance(call.op._members[0].role, IndexedProduct | Composite)
 
 
 def _partners(product: Call) -> int:

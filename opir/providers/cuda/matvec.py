@@ -30,7 +30,7 @@ class Tiling:
 
 def choose_tiling(program: MatvecProgram) -> Tiling:
     """Measured on an H100, in whole decode steps."""
-    spans, gated = math.ceil(program.k * program.dtype.itemsize / 64), len(program.epilogues[0].matrices) == 2
+    spans, gated = math.ceil(program.k * program.dtype.itemsize / 64), program.matrices == 2
     tiles = sum(math.ceil(epilogue.width / VECTOR) for epilogue in program.epilogues)
     if program.format.k_outer:
         return _split_k(program, spans, tiles)
@@ -57,7 +57,7 @@ def even_warps(spans: int, loads: int, most: int) -> int:
 
 
 def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
-    matrices = len(program.epilogues[0].matrices)
+    matrices = program.matrices
     # The smallest cluster that gives about a block for each multiprocessor, and each block two steps at most.
     cluster = next((n for n in (1, 2, 4) if (n * tiles >= 768 and spans <= 32 * n) or 2 * n > spans), 8)
     share = math.ceil(spans / cluster)
@@ -102,7 +102,7 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages
         "WARPS": tiling.warps,
         "LOADS": tiling.loads,
         "TILES": tiling.tiles,
-        "MATRICES": len(program.epilogues[0].matrices),
+        "MATRICES": program.matrices,
         "VECTOR": 16 // program.dtype.itemsize if aligned else 1,
         "X_VECTOR": program.vector if aligned else 1,
         "STAGED": staged,

@@ -27,6 +27,7 @@ MAX_ROWS = 16
 MAX_STAGED_ROWS = 4
 MAX_STAGED_SIZE = 8192
 """Every block runs the stages before the product, so for more elements a kernel of their own is quicker."""
+_MOST_LONE_COLUMNS = 1024
 
 
 def _product_form(op: Op, role: Product, stage: CallStage, *args: Any) -> Value:
@@ -86,6 +87,11 @@ class MatvecProgram:
     epilogues: tuple[Epilogue, ...]
     counts: tuple[int, int, int]
     """Of pointers, integers and floats."""
+
+    @property
+    def matrices(self) -> int:
+        """How many a block multiplies by."""
+        return max(len(epilogue.matrices) for epilogue in self.epilogues)
 
 
 class MatvecPlan(KernelArguments):
@@ -164,7 +170,9 @@ class MatvecKernels(RowKernels):
             raise Decline("needs weights with at least one row, and fewer than 2^27")
         if any(step.span != 1 and not step.accumulators for steps in groups for step in steps):
             raise Decline("takes only elementwise stages after a product")
-        if len(set(map(len, products))) > 1 or not 1 <= len(products[0]) <= 2:
+        # Beside pairs, a lone product is computed twice. That is cheaper than a launch only if it is narrow.
+        lone = sum(group[0].shape[-1] for group in products if len(group) == 1)
+        if (counts := set(map(len, products))) - {1, 2} or (len(counts) > 1 and lone > _MOST_LONE_COLUMNS):
             raise Decline("needs one product behind each output, or two behind each")
         self.check_width(before)
         flow.check_ungrouped(x)

@@ -4,7 +4,7 @@
 // Where K is the inner dimension, a quad reads one column's span, and a cluster is one block. Where it is the outer
 // one, a warp reads whole lines, which makes 8 tiles. That leaves few clusters, so each has several blocks (split-K).
 //
-// The shape S has: T, K, K_OUTER, ROWS, CLUSTER, WARPS, LOADS, TILES, MATRICES (of an epilogue), VECTOR and X_VECTOR
+// The shape S has: T, K, K_OUTER, ROWS, CLUSTER, WARPS, LOADS, TILES, MATRICES (the most of any epilogue), VECTOR and X_VECTOR
 // (how many elements move at once), STAGED (whether the rows go through stages, and shared memory) and SCALED (whether
 // those also make a scale for each row). With PAIRED, the two matrices are the even and the odd columns of one that has
 // K outermost. F is the weights' format, which the rows have too.
@@ -12,7 +12,7 @@
 template <class T> struct Matrix { const T* at; long long stride; };
 
 template <int Width, class T, int MATRICES, class P> struct Epilogue {
-  static constexpr int WIDTH = Width, TILES = (Width + 7) / 8;
+  static constexpr int WIDTH = Width, TILES = (Width + 7) / 8, COUNT = MATRICES;
   using Sums = Values<float, Layout<Width, 1, 1, TILES>>;
   Matrix<T> matrices[MATRICES];
   P part;
@@ -38,13 +38,14 @@ template <class S> INLINE int own_row() { return threadIdx.x % S::ROWS; }
 template <class S> INLINE int own_tile() { return threadIdx.x / S::ROWS; }
 
 // Fills `share` from the epilogue that `cluster` falls in, and returns its part, placed.
+// An epilogue with one matrix beside others with two multiplies by it twice.
 // Other threads, and the other epilogues' parts, load their first tile and store nothing.
 template <class S, class E, class... Others>
 INLINE auto choose(Share<S>& share, int cluster, const E& first, const Others&... others) {
   constexpr int CLUSTERS = (E::TILES + S::TILES - 1) / S::TILES;
   const bool chosen = cluster >= 0 && (cluster < CLUSTERS || !sizeof...(others));
   if (cluster >= 0) {
-    UNROLL for (int m = 0; m < S::MATRICES; m++) share.matrices[m] = first.matrices[m];
+    UNROLL for (int m = 0; m < S::MATRICES; m++) share.matrices[m] = first.matrices[m % E::COUNT];
     share.first_tile = cluster * S::TILES, share.width = E::WIDTH;
   }
   const int tile = cluster * S::TILES + own_rank<S>() * OWN_TILES<S> + own_tile<S>();
@@ -64,7 +65,7 @@ INLINE auto choose(Share<S>& share, int cluster, const E& first, const Others&..
         return values;
       };
       if (!chosen) loaded_others.compute(sums);
-      else if constexpr (S::MATRICES == 1) loaded.compute(accumulator(0));
+      else if constexpr (E::COUNT == 1) loaded.compute(accumulator(0));
       else loaded.compute(accumulator(0), accumulator(1));
     }};
   }};
