@@ -70,6 +70,8 @@ def layer(x, residual, norm, router, gate_up, down, *biases, k=2, **options):
     """A mixture's layer from its norm to its residual add, in ops."""
     normed, total = ops.fused_add_rms_norm(x, residual, norm, 1e-6)
     rows = normed.view(-1, normed.shape[-1])
+    if rows.is_meta:  # a question about the rows does not count as reading them
+        return total
     shares, indices = ops.route(ops.linear(rows, router), k, renormalise=True, dtype=x.dtype)
     return total + ops.experts(rows, indices, shares, gate_up, down, *biases, **options).view(x.shape)
 

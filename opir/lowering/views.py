@@ -172,6 +172,9 @@ def read_sizes_from_inputs(graph: fx.Graph) -> None:
     known = Sizes(graph)
     for node in list(graph.nodes):
         name = node.args[1] if node.target is getattr else function_name(node)
+        if node.target is getattr and not node.users:  # Dynamo leaves one behind for such questions as `is_meta`
+            graph.erase_node(node)
+            continue
         if name not in ("size", "shape", "numel", "sym_size") or tensor(node.args[0]) is None:
             continue
         sizes = value(node)

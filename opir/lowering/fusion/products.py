@@ -68,7 +68,7 @@ class ProductRules:
         return groups if miss is None else itertools.chain([miss], groups)
 
     def _beside_experts(self, first: Call) -> list[list[Call]]:
-        """Where experts read the same rows: all the dense products of those, such as a router's and a shared expert's."""
+        """Where experts read the same rows: all their dense products, such as a router's and a shared expert's."""
         users = sorted(readers(source := view_path(_rows(first))[0]))
         if not any(call and _takes_stack(call) for call in map(Call.of, users)):
             return []

@@ -146,7 +146,7 @@ class IndexedPlan(KernelArguments):
             x=self._strided(x),
             vector=math.gcd(16 // x.dtype.itemsize, *x.strides[:2]),
             index=self.part(before, index) if before else index and self._strided(index),
-            shares=factors.shares and self._strided(factors.shares),
+            shares=self._strided(factors.shares) if factors.shares else None,
             weights=tuple(map(self._strided, weights)),
             biases=tuple(map(self._strided, filter(None, biases))),
             epilogue=self.part(after),
