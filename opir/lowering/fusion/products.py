@@ -69,7 +69,10 @@ class ProductRules:
 
     def _beside_experts(self, first: Call) -> list[list[Call]]:
         """Where experts read the same rows: all their dense products, such as a router's and a shared expert's."""
-        users = sorted(readers(source := view_path(_rows(first))[0]))
+        source, *views = view_path(_rows(first))
+        if any(len(node.users) > 2 * _MOST_SIBLINGS for node in (source, *views)):
+            return []
+        users = sorted(readers(source))
         if not any(call and _takes_stack(call) for call in map(Call.of, users)):
             return []
         calls = (call for call in map(self._on_kernel, users) if call and call.node >= first.node)
