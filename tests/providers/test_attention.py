@@ -314,7 +314,7 @@ def test_stages_and_cache_writes_in_the_same_launch(name, shape, position):
 def test_an_index_outside_the_cache_writes_nothing_and_gives_nan(name, index):
     op, (*args, _), options = attention_call(name, 2, 4, 2, 64, 70, torch.bfloat16, "cuda")
     before = [cache.clone() for cache in args[-2:]]
-    attended, *caches = op.inplace(*args, torch.tensor([index], device="cuda"), **options)
+    attended, *caches = op.inplace(*args, torch.tensor([index], device=DEVICE), **options)
     assert attended.isnan().all()
     assert_identical(caches, before)
 

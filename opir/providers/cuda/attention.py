@@ -53,14 +53,14 @@ def _latent_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     heads = max(n for n in range(1, most + 1) if plan.program.group % n == 0)
     keys, cluster = 128 if short else 64, 8 if most < 16 else 1
     splits = cluster if short else min(max(128 * heads // all_heads, 1), math.ceil(plan.tokens / keys))
-    cluster = min(cluster, 1 << (splits.bit_length() - 1))
+    cluster = 1 << (splits.bit_length() - 1) if splits <= cluster else min(cluster, 4)
     splits -= splits % cluster
     ahead = min(math.ceil(plan.tokens / (splits * keys)), 4)
     return Tiling(heads, keys, 8, cluster, splits == cluster, ahead, ahead), splits
 
 
 def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
-    """And the number of blocks that share a head's keys. Measured on an H100, in whole decode steps."""
+    """And the number of blocks that share a head's keys. Ordinary heads were measured on an H100, in decode steps."""
     program = plan.program
     if program.value_query:
         return _latent_tiling(plan, arch)
