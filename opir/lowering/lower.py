@@ -17,7 +17,7 @@ from opir.ir.fused import FusedOp
 from opir.ir.group import Part
 from opir.lowering.edit import Editor, Replace
 from opir.lowering.effects import is_barrier, is_input, reshaped_in_place, storages
-from opir.lowering.nodes import Call, source_line, tensor, value
+from opir.lowering.nodes import Call, needs_gradient, source_line, tensor, value
 from opir.lowering.plain import note_plain_work
 from opir.lowering.report import RUNTIME, Note, Report, Selection
 from opir.lowering.rewrite import Pass
@@ -153,7 +153,7 @@ def _join_copies(call: Call, selector: Selector) -> None:
         # Inductor may clone an intermediate first, and does that wrongly for some views.
         or not all(map(is_input, targets.values()))
         or state & storages(argument for argument in call.args if argument not in targets.values())
-        or any(t.requires_grad for t in tensors_in(call.values()))
+        or needs_gradient(call.node)
     ):
         return
     node = call.node

@@ -87,7 +87,7 @@ class AttentionRules:
                     args[cached.signature.names.index(name)].copy_(output)
             return outputs[cached.inplace_names.index(None)]
 
-        return _detached(Replace([key.node, val.node], [node], build, whole.args))
+        return Replace([key.node, val.node], [node], build, whole.args)
 
     def join_attention(self, node: Node) -> Iterator[Replace | Reject] | None:
         """The stages that make the query, and a fresh key and value, run in attention's launch."""
@@ -101,8 +101,7 @@ class AttentionRules:
                 stages.append(producer)
             else:
                 misses.append(miss)
-        joined = launches([[*stages, call]], self.selector)
-        return itertools.chain(misses, map(_detached, joined) if call.op.updates else joined)
+        return itertools.chain(misses, launches([[*stages, call]], self.selector))
 
     def _on_kernel(self, node: Node) -> Call | None:
         """The node as a call of attention that is sure to run in a kernel."""
@@ -114,18 +113,6 @@ class AttentionRules:
         if not one_token or needs_gradient(node):
             return None
         return None if self.selector.is_native(call.op, args) else call
-
-
-def _detached(change: Replace | Reject) -> Replace | Reject:
-    """A parameter requires a gradient even under `no_grad`, and lowering would then copy the caches whole."""
-    if isinstance(change, Reject):
-        return change
-
-    def build(*args: Any) -> Any:
-        pairs = zip(args, change.args, strict=True)
-        return change.build(*(arg.detach() if needs_gradient(node) else arg for arg, node in pairs))
-
-    return attrs.evolve(change, build=build)
 
 
 def _apart(a: Any, b: Any) -> bool:
