@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from opir.errors import ArgumentError
+from opir.dispatch.state import STATE
+from opir.errors import ArgumentError, NoProviderError
 from opir.hf.library import folder, transformers
 from opir.ir import ops
 from opir.ir.dtypes import FLOATS
@@ -19,6 +20,7 @@ _NAME = "opir"
 _ATTRIBUTE = "_opir_previous"
 _USUAL = "grouped_mm"
 _FLAGS = ("config", "has_gate", "has_bias", "is_transposed")
+_PARAMETERS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
 def use_experts(model: M) -> M:
@@ -109,25 +111,44 @@ def _own_forward(kind: type) -> Callable[..., Tensor] | None:
     return None
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A call that the ops do not suit goes to the previous implementation, as it came."""
+    given = [*args, *(kwargs[name] for name in _PARAMETERS[len(args) :] if name in kwargs)]
+    if len(given) == len(args) + len(kwargs) == len(_PARAMETERS) and _suit_the_ops(module, *given):
+        try:
+            return _through_the_ops(module, *given)
+        except NoProviderError:
+            # As in a compiled graph, a strict list bars PyTorch's products only if it names the op.
+            if any(op.listing(STATE.priorities).own for op in (ops.experts_up, ops.experts_down)):
+                raise
+    previous = getattr(module, _ATTRIBUTE, None)
+    return (previous.forward if previous else _registry()[_USUAL])(module, *args, **kwargs)
+
+
+def _through_the_ops(module: Any, x: Tensor, indices: Tensor, shares: Tensor) -> Tensor:
     """The two products are ops, and the activation is the module's own. Lifting joins the three if it knows that."""
-    x, indices, first = hidden_states, top_k_index, "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, first), module.down_proj
-    biases = (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
-    if getattr(module, "has_post_expert_norm", False) or not _suit_the_ops(x, top_k_weights, [up, down, *biases]):
-        previous = getattr(module, _ATTRIBUTE, None)
-        return (previous.forward if previous else _registry()[_USUAL])(module, x, indices, top_k_weights)
-    sums = ops.experts_up(x, indices, up, biases[0], module.is_transposed).flatten(0, 1)
+    up, down, *biases = _stored(module)
+    up_bias, down_bias = biases or (None, None)
+    sums = ops.experts_up(x, indices, up, up_bias, module.is_transposed).flatten(0, 1)
     hidden = module._apply_gate(sums) if module.has_gate else module.act_fn(sums)
     hidden = hidden.reshape(*indices.shape, hidden.shape[-1])
-    return ops.experts_down(hidden, indices, top_k_weights, down, biases[1], module.is_transposed)
+    return ops.experts_down(hidden, indices, shares, down, down_bias, module.is_transposed)
 
 
-def _suit_the_ops(x: Tensor, shares: Tensor, stored: list[Tensor | None]) -> bool:
+def _stored(module: Any) -> list[Any]:
+    """Both weights, and then any biases. None for one that a class of the user's keeps otherwise."""
+    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    names += [f"{name}_bias" for name in names] if module.has_bias else []
+    return [getattr(module, name, None) for name in names]
+
+
+def _suit_the_ops(module: Any, x: Tensor, indices: Tensor, shares: Tensor) -> bool:
     """transformers' own code is the quicker one for gradients, and the only one for autocast and other tensor types."""
     if x.dim() != 2 or x.dtype not in FLOATS or x.is_meta or torch.is_autocast_enabled(x.device.type):
         return False
-    tensors = [x, *(tensor for tensor in stored if tensor is not None)]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, shares)):
+    if indices.dim() != 2 or indices.shape != shares.shape or getattr(module, "has_post_expert_norm", False):
         return False
-    return all(type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == x.dtype for tensor in tensors)
+    tensors = [x, *_stored(module)]
+    if not all(type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == x.dtype for tensor in tensors):
+        return False
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, shares)))

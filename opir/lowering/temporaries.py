@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
+from opir.dispatch.arguments import tensors_in
 from opir.lowering.effects import Effects, function_name, storages, written
 from opir.lowering.nodes import Call, evaluate, needs_gradient, same_shape, source_line, tensor, value, value_key
 from opir.lowering.report import Note, Report
@@ -59,6 +60,9 @@ def _is_temporary(target: Any, step: Node, effects: Effects) -> bool:
     earlier = [user for user in target.users if user < step]
     # Outside training, dropout returns its input, though the example value is a copy.
     if memory & storages(earlier) or any("dropout" in (function_name(node) or "") for node in (producer, *earlier)):
+        return False
+    # A nested tensor or a subclass may share the memory, and its example value would not show that.
+    if not all(map(_torch.is_plain_fake, tensors_in([value(node) for node in (*earlier, *producer.all_input_nodes)]))):
         return False
     if memory & storages(producer.all_input_nodes) or memory & effects.reshaped:
         return False

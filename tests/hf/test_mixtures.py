@@ -10,7 +10,7 @@ import transformers
 from transformers.integrations import moe
 
 import opir
-from opir.errors import ArgumentError
+from opir.errors import ArgumentError, NoProviderError
 from opir.hf import experts
 from opir.tools.demo import relative_error
 from tests.helpers import DEVICE, assert_identical, run_python
@@ -211,6 +211,51 @@ def test_gradients_and_autocast_go_to_the_previous_implementation(before, calls)
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_identical(logits(model), logits(plain))
     assert not calls
+
+
+@torch.no_grad()
+def test_calls_that_only_the_previous_implementation_takes_go_to_it(calls):
+    model = build("gpt_oss")
+    module, x = model.model.layers[0].mlp.experts, torch.randn(5, 64, device=DEVICE)
+    shares, indices = torch.rand(5, 8, device=DEVICE).topk(2)
+    cases = {
+        "eager": lambda: module(x, router_indices=indices, routing_weights=shares),
+        "batched_mm": lambda: module(x, indices[None], shares[None]),
+    }
+    for before, call in cases.items():
+        model.set_experts_implementation(before)
+        expected = call()
+        opir.hf.use_experts(model)
+        assert_identical(call(), expected)
+    assert not calls
+    module(x, top_k_weights=shares, top_k_index=indices)
+    assert calls == [1]
+
+
+def test_experts_that_keep_their_weights_otherwise_run_their_own_code():
+    @moe.use_experts_implementation
+    class Doubling(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+
+        def forward(self, x, indices, shares):
+            return 2 * x
+
+    model = one_layer()
+    model.set_experts_implementation("eager")
+    model.model.layers[0].mlp.experts = Doubling(model.config)
+    expected = logits(model)
+    assert_identical(logits(opir.hf.use_experts(model)), expected)
+
+
+def test_a_strict_list_stops_a_prompt_only_if_it_names_the_op():
+    model = one_layer().cpu()
+    with torch.no_grad():
+        expected = model(ids := torch.tensor([[3, 4]])).logits
+        with opir.ir.set_priority(["cuda"], strict=True):
+            assert_identical(opir.hf.use_experts(model)(ids).logits, expected)
+        with opir.ir.set_priority(experts_up=["cuda"], strict=True), pytest.raises(NoProviderError):
+            model(ids)
 
 
 def test_an_implementation_of_the_users_stays(monkeypatch):

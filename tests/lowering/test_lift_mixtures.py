@@ -96,6 +96,21 @@ def test_scores_in_16_bits_choose_otherwise_and_stay():
     assert backend.op_count(ops.route) == 0
 
 
+def test_a_choice_of_no_experts_stays():
+    (weights, _), backend = lifted(lambda logits: tuple(logits.float().softmax(-1).topk(0)), randn(4, 16))
+    assert weights.shape == (4, 0) and backend.op_count(ops.route) == 0
+
+
+def test_a_router_with_an_input_in_float64_keeps_its_rounding():
+    def routers(logits, bias):
+        best, scores = (logits + bias).topk(2), logits.sigmoid()
+        indices = (scores + bias).topk(2).indices
+        return best.values.float().softmax(-1), best.indices, scores.gather(-1, indices), indices
+
+    inputs = randn(4, 16, dtype=torch.float32), randn(16, dtype=torch.float64) + 1e8
+    assert_identical(lifted(routers, *inputs)[0], routers(*inputs))
+
+
 def test_sampling_is_no_router():
     def sample(x, weight):
         return F.linear(x, weight).topk(5).values.exp()
@@ -131,20 +146,20 @@ def test_two_products_around_an_activation_are_experts(name, transposed):
     torch.testing.assert_close(actual, model(*inputs))
 
 
-@pytest.mark.parametrize("k", [1, 2])
-def test_every_expert_on_weighted_inputs_becomes_the_chosen_ones(k):
-    def model(x, logits, gate_up, down):
+@pytest.mark.parametrize(("k", "dynamic"), [(1, False), (2, True)])
+def test_every_expert_on_weighted_inputs_becomes_the_chosen_ones(k, dynamic):
+    def model(x, logits, gate_up, down, k):
         best, indices = logits.topk(k, dim=1)
         scores = torch.full_like(logits, -torch.inf).scatter_(1, indices, best).sigmoid()
-        rows = x.repeat(4, 1) * scores.t().reshape(-1, 1)
-        gate, up = torch.bmm(rows.view(4, -1, 8), gate_up).chunk(2, dim=-1)
+        rows = x.repeat(len(gate_up), 1) * scores.t().reshape(-1, 1)
+        gate, up = torch.bmm(rows.view(len(gate_up), -1, x.shape[1]), gate_up).chunk(2, dim=-1)
         return torch.bmm(up * F.silu(gate), down).sum(dim=0)
 
     x, logits, gate_up, down = (randn(*s, dtype=torch.float32) for s in ((5, 8), (5, 4), (4, 8, 12), (4, 6, 8)))
     logits[0] += 40  # the sigmoids are all 1, and the logits still decide
-    actual, backend = lifted(model, x, logits, gate_up, down)
+    actual, backend = lifted(model, x, logits, gate_up, down, k, dynamic=dynamic)
     assert backend.op_count(ops.experts) == backend.op_count(ops.route) == 1
-    torch.testing.assert_close(actual, model(x, logits, gate_up, down))
+    torch.testing.assert_close(actual, model(x, logits, gate_up, down, k))
 
 
 def test_logits_in_fp32_read_the_weight_as_it_is_stored():
@@ -208,3 +223,16 @@ def test_only_a_step_on_a_temporary_is_taken_out_of_place(function, taken):
     actual, backend = run_passes(function, [WriteForwardingPass()], given := x.clone())
     assert_identical((actual, given), (function(x), x))
     assert len(backend.report.rewrites) == taken
+
+
+def test_a_step_on_the_values_of_a_nested_tensor_stays_in_place():
+    def model(x, offsets):
+        y = x + 1
+        nested = torch.nested.nested_tensor_from_jagged(y, offsets)
+        y *= 2
+        return nested.values() + 0
+
+    inputs = randn(5, 4), torch.tensor([0, 2, 5], device=DEVICE)
+    actual, backend = run_passes(model, [WriteForwardingPass()], *inputs)
+    assert not backend.report.rewrites
+    assert_identical(actual, model(*inputs))

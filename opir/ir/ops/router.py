@@ -91,7 +91,8 @@ def _(logits: Tensor, k: int, bias: Tensor | None, **options: Any) -> None:
             f"route: cannot keep {top_groups} of {groups} groups of {count} experts. "
             "Pass a number of groups that divides the experts, and top_groups from 1 to that number."
         )
-    if not 1 <= k <= (size := count // groups) * top_groups:
+    size = count // groups
+    if not 1 <= k <= size * top_groups:
         raise ArgumentError(f"route: k is {k}. Pass from 1 to {size * top_groups}, the number of experts on offer.")
     if groups > 1 and not 1 <= options["group_score"] <= size:
         raise ArgumentError(f"route: group_score is {options['group_score']}. Pass from 1 to {size}, a group's size.")

@@ -176,6 +176,11 @@ class Patterns:
         for symbolic in (*comparison.numbers, *found.values()):
             if isinstance(value(symbolic), torch.SymFloat):
                 number(symbolic)
+        if becomes:  # it may branch on a number, such as a `k` that is dynamic
+            sizes = [arg for arg in call.args if isinstance(value(arg), torch.SymInt)]
+            if any(number(size) is None for size in sizes):
+                return "one of its numbers depends on the values in a tensor", len(covers) + 1
+            call = attrs.evolve(call, args=tuple(number(arg) if arg in sizes else arg for arg in call.args))
         return Lift(attrs.evolve(call, covers=tuple(covers)), results, becomes), 0
 
     def _trace(self, pattern: Pattern, call: Call) -> Trace | None:
@@ -259,6 +264,9 @@ def obstacle(call: Call) -> str | None:
     op = call.op
     if reason := obstacle_for(op, call.node):
         return reason
+    # The result may be narrower. The op would round at another step than the model does.
+    if registry.is_built_in(op) and any(dtype(arg) == torch.float64 for arg in call.args):
+        return f"an input is {torch.float64}"
     try:
         op.check(call.values())
     except OpirError as error:
