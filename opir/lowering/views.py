@@ -27,7 +27,8 @@ def _source(node: Any) -> Node | None:
 
 
 def _alike(new: torch.Tensor, old: torch.Tensor) -> bool:
-    return (new.dtype, new.device) == (old.dtype, old.device) and (new is old or not _cuts_gradient(new))
+    same_numbers = (new.dtype, new.device, new.is_neg()) == (old.dtype, old.device, old.is_neg())
+    return same_numbers and (new is old or not _cuts_gradient(new))
 
 
 def _cuts_gradient(view: torch.Tensor) -> bool:

@@ -143,6 +143,7 @@ NEAR_MISSES = {
     "shared_changed": (then(lambda shared, **_: shared.mul_(2)), "part-way"),
     "two_latents": (attending(expand=of_two_latents), None),
     "heads_innermost": (attending(expand=heads_innermost), None),
+    "negated_view": (attending(expand=lambda *args: [torch._neg_view(part) for part in expand(*args)]), None),
     "overlapping": (attending(overlapping), None),
     "not_shared": (attending(lambda first, second: torch.cat([first, first[..., :SHARED] * second], -1)), None),
 }
