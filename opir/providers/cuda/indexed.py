@@ -16,18 +16,26 @@ from opir.providers.skeletons.indexed import IndexedPlan, IndexedProgram, Stride
 from opir.providers.skeletons.plan import Part
 from opir.providers.skeletons.provider import Launch, architecture
 
+_RESIDENT_WARPS = 132 * 16
+"""What an H100 holds at once, at 128 registers a thread."""
+
 
 def choose_tiling(program: IndexedProgram) -> Tiling:
-    """Measured on an H100. It does not depend on the number of tokens, so neither do a token's results."""
+    """A token's blocks all run at once if they can, since each that starts later must route and wait for memory anew.
+
+    The tiling does not depend on the number of tokens, so neither do a token's results.
+    """
     spans, tiles = math.ceil(program.k / 32), math.ceil(program.width / VECTOR)
     together = program.slots if program.shares else 1
+    clusters = math.ceil(tiles / (8 if program.k_outer else 1)) * program.slots // together
     if program.k_outer:
-        clusters = math.ceil(tiles / 8) * program.slots // together
         cluster = next((n for n in (1, 2, 4) if n * clusters >= 256 or 8 * n > spans * together), 8)
+        most = min(max(_RESIDENT_WARPS // (cluster * clusters), 2), 8)
         least = together // math.gcd(together, cluster)
-        return Tiling(least * max(even_warps(math.ceil(spans * together / cluster), 1, 8) // least, 1), 1, 8, cluster)
-    loads = min(8, spans)
-    return Tiling(together * even_warps(spans, loads, max(8 // together, 1)), loads, 1)
+        warps = even_warps(math.ceil(spans * together / cluster), 1, most)
+        return Tiling(least * max(warps // least, 1), 1, 8, cluster)
+    loads, most = min(8, spans), min(max(_RESIDENT_WARPS // clusters, 2), 8)
+    return Tiling(together * even_warps(spans, loads, max(most // together, 1)), loads, 1)
 
 
 def launcher(plan: IndexedPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
