@@ -205,6 +205,15 @@ def silu_and_mul(gate, up):
     return gelu_and_mul(gate, up, "silu")
 
 
+def clamped_silu_and_mul(gate, up, alpha, limit):
+    if up is None:
+        gate, up = gate[..., : gate.shape[-1] // 2], gate[..., gate.shape[-1] // 2 :]
+    dtype = gate.dtype
+    gate, up = gate.each(lambda end: end.clamp(max=limit)).to(dtype), up.each(lambda end: end.clamp(-limit, limit))
+    share = _share((gate * alpha).to(dtype), "silu")[0].to(dtype)
+    return ((up.to(dtype) + 1).to(dtype) * (gate * share).to(dtype)).to(dtype)
+
+
 def gelu_and_mul_backward(gate, up, grad, kind):
     share, slope = _share(gate, kind)
     by_gate = (grad * up).to(F32) * (share + (gate * slope).roughly()).roughly()
@@ -293,6 +302,51 @@ def scaled_linear(x, x_scale, weight, weight_scale, bias, dtype, library):
     by_row = x_scale if x_scale.low.numel() > 1 else x_scale.each(lambda end: end.reshape(()))
     sums = (_product(x, weight.each(torch.t), library) * by_row).roughly() * weight_scale.each(torch.flatten)
     return _with_bias(sums.roughly(), bias, dtype, library)
+
+
+def widened_linear(x, weight, bias, dtype, library):
+    return _with_bias(_product(x, weight.each(torch.t)), bias, dtype, False)
+
+
+def head_linear(x, weight, transposed, library):
+    sums = _product(x[..., None, :], weight if transposed else weight.each(lambda end: end.mT), library)
+    return sums[..., 0, :].to(x.dtype)
+
+
+def _by_expert(rows, indices, weight, bias, transposed):
+    """The fp32 sums of `rows`, (tokens, k or 1, inputs), and whether each slot has an expert."""
+    found = (indices >= 0) & (indices < weight.shape[0])
+    at, weight = indices.long() * found, weight if transposed else weight.each(lambda end: end.mT)
+    sums = _product(rows[..., None, :], weight[at])[..., 0, :]
+    return _with_bias(sums, bias and bias[at], F32, False), found[..., None]
+
+
+def experts_up(x, indices, weight, bias, transposed, interleaved, library):
+    sums, found = _by_expert(x[:, None], indices, weight, bias, transposed)
+    sums = sums.each(lambda end: torch.where(found, end, 0)).to(x.dtype)
+    return _cat([sums[..., ::2], sums[..., 1::2]]) if interleaved else sums
+
+
+def experts_down(x, indices, shares, weight, bias, transposed, library):
+    sums, found = _by_expert(x, indices, weight, bias, transposed)
+    terms = (sums.maybe(x.dtype) * shares[..., None]).each(lambda end: torch.where(found, end, 0))
+    return _summed(terms.each(lambda end: end.sum(1)), terms.size.sum(1)).to(x.dtype)
+
+
+def experts(x, indices, shares, gate_up, down, up_bias, down_bias, name, transposed, interleaved, *options):
+    _, alpha, limit, library = options
+    sums = experts_up(x, indices, gate_up, up_bias, transposed, interleaved, library)
+    hidden = globals()[name](sums, None, *([alpha, limit] if name == "clamped_silu_and_mul" else []))
+    return experts_down(hidden, indices, shares, down, down_bias, transposed, library)
+
+
+def route(logits, k, *_):
+    """Only the softmax of the best `k`. Of equal logits, any may be chosen."""
+    best, numbers = logits.low.topk(k).values, torch.arange(logits.shape[-1], device=logits.low.device).double()
+    equal = logits.low[..., None, :] == best[..., None]
+    ends = torch.where(equal, numbers, math.inf).amin(-1), torch.where(equal, numbers, -1).amax(-1)
+    weights = Bounds.of(best.softmax(-1))
+    return weights.give_or_take(4 * FUNCTION * weights.size).to(F32), Bounds(*ends, torch.int64)
 
 
 def attention(query, key, value, mask, is_causal, scale, softcap, sinks, value_query, library):

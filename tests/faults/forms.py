@@ -9,6 +9,7 @@ from opir.ir.ops import backward
 from opir.tools.check.cases import Case
 from tests.faults.bounds import assert_within, bounds_of
 from tests.helpers import DEVICE, outputs
+from tests.mixtures import LAYOUTS, experts_call
 from tests.providers import launches
 
 _INT8, _GEMMA = {"dtype": torch.int8}, {"weight_offset": 1.0, "multiply_in_fp32": True}
@@ -18,6 +19,7 @@ _ROWS = {
     "add": (ops.residual_add, {}),
     "silu": (ops.silu_and_mul, {}),
     "gelu_halves": (ops.gelu_and_mul, {"up": None}),
+    "clamped": (ops.clamped_silu_and_mul, {"limit": 1.1}),
     "layer_norm": (ops.layer_norm, {}),
     "add_layer_norm": (ir.compose(ops.residual_add, ops.layer_norm), {"multiply_in_fp32": False, "bias": None}),
     "lone_gelu": (ops.gelu, {"approximate": "tanh"}),
@@ -52,7 +54,9 @@ PRODUCT_FORMS = [
     *(f"fp8:{name}" for name in launches.FP8_DIRECT + launches.FP8_STAGED),
 ]
 ATTENTION_FORMS = [f"attention:{name}" for name in launches.ATTENTIONS]
-FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS
+GROUPED_FORMS = [f"mixture:{name}" for name in ("experts", "transposed", "up", "down")]
+MIXTURE_FORMS = [*GROUPED_FORMS, "mixture:heads", "mixture:route", "mixture:widened"]
+FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS
 
 
 @attrs.frozen
@@ -104,6 +108,8 @@ def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 
         op, args, options = launches.linear_call(name, (tokens,), width, other, dtype, device)
     elif family == "fp8":
         op, args, options = launches.fp8_call(name, (tokens,), width, other, device)
+    elif family == "mixture":
+        op, args, options = _mixture_call(name, tokens, width, -(-other // 8) * 8, dtype, device)
     elif family == "attention":
         op, args, options = launches.attention_call(name, tokens, *heads, width, other, dtype, device)
     else:
@@ -118,6 +124,21 @@ def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 
     call = Call(op, op.signature.bind(*args, **options))
     op.check(call.args)
     return call
+
+
+def _mixture_call(name, tokens, width, inner, dtype, device):
+    if name == "route":
+        return ops.route, (torch.randn(tokens, width, device=device).to(dtype), min(width, 3)), {"renormalise": True}
+    layout = LAYOUTS["clamped" if name == "transposed" else "usual"] | {"biased": True}
+    args, options = experts_call(tokens, dtype, device, count=3, hidden=width, inner=inner, **layout)
+    x, indices, shares, weight, _, bias, _ = args
+    by_slot = torch.stack([x, x.flip(-1)], 1)
+    return {
+        "up": (ops.experts_up, (x, indices, weight, bias), {}),
+        "down": (ops.experts_down, (by_slot, indices, shares, weight, bias), {}),
+        "heads": (ops.head_linear, (by_slot, weight[:2]), {}),
+        "widened": (ops.widened_linear, (x, weight[0], bias[0]), {}),
+    }.get(name, (ops.experts, args, options))
 
 
 def possible_width(form, width):

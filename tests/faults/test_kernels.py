@@ -15,7 +15,7 @@ from opir.tools.check.cases import memory_of
 from tests.conftest import PROVIDERS
 from tests.faults.bounds import FP8, assert_within
 from tests.faults.calls import BUILT_IN
-from tests.faults.forms import FORMS, ROW_FORMS, Call, make, placed, possible_width
+from tests.faults.forms import FORMS, GROUPED_FORMS, ROW_FORMS, Call, make, placed, possible_width
 from tests.helpers import DEVICE, assert_identical, outputs, randn
 
 INF, NAN = float("inf"), float("nan")
@@ -55,7 +55,10 @@ def can_run_in_place(call):
 
 def test_the_forms_cover_every_op_that_has_a_kernel():
     assert {ops.rms_norm, ops.attention} < set(BUILT_IN) <= {make(form).op for form in FORMS}
-    for provider, forms in (("cuda", FORMS), ("triton", [*ROW_FORMS, "attention:plain", "attention:capped"])):
+    for provider, forms in (
+        ("cuda", FORMS),
+        ("triton", [*ROW_FORMS, "attention:plain", "attention:capped", *GROUPED_FORMS]),
+    ):
         assert [form for form in FORMS if provider in providers_of(form)] == forms * (provider in PROVIDERS)
 
 
@@ -65,8 +68,8 @@ def test_a_strided_last_dimension(served):
         assert_as_dense(call.replace(**{name: placed(tensor, step=2)}))
     assert_as_dense(call.map(lambda tensor: placed(tensor, order=range(tensor.dim())[::-1])))
     name, rows = next((name, tensor) for name, tensor in call.tensors.items() if tensor.dim() > 1)
-    for expanded in (rows[:1], rows[..., :1]):
-        assert_as_dense(call.replace(**{name: expanded.expand(rows.shape)}))
+    for expanded in (rows[:1], rows[..., :1]):  # among equal logits, a router may choose any
+        assert_as_dense(call.replace(**{name: expanded.expand(rows.shape)}), close=not call.has(ops.route))
 
 
 def test_a_transposed_input_by_hand(provider):
@@ -119,6 +122,9 @@ def test_odd_and_wide_rows(served):
         contexts = widths[:4] if DEVICE == "cpu" and calls[0].op.get_priority() == ["triton"] else widths
         sharp = {"scale": 2.0, "softcap": 60.0} if "capped" in served else {"scale": 2.0}
         calls += [make(served, 1, 16, torch.float16, other=keys).replace(**sharp) for keys in contexts]
+    elif served in (*GROUPED_FORMS, "mixture:heads"):
+        calls = [make(served, 2, width, torch.float16, other=8) for width in widths[:5]]
+        calls.append(make(served, 2, 32, torch.float16, other=769))
     else:
         calls = [make(served, 2, possible_width(served, width), other=24) for width in widths]
         calls += [make(served, 2, 32, other=2 * width) for width in (23, 769, 65537) if served not in ROW_FORMS]
@@ -164,7 +170,7 @@ def test_impossible_shapes_get_one_error_from_every_provider(form):
 def test_no_tokens_and_then_some(served, monkeypatch):
     empty = make(served, tokens=0)
     calls = [empty]
-    if "attention" not in served:
+    if "attention" not in served and served not in GROUPED_FORMS:
         calls.append(empty.map(lambda rows: rows if rows.numel() else rows.unflatten(rows.shape.index(0), (2, 0))))
     with monkeypatch.context() as patch:
         patch.setattr(RowProvider, "launcher", lambda *_: pytest.fail("an empty call prepared a launch"))

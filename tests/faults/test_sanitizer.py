@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opir import ir, providers
 from opir.providers.cuda import launch
-from tests.faults.forms import FORMS, PRODUCT_FORMS, ROW_FORMS, make, possible_width
+from tests.faults.forms import FORMS, MIXTURE_FORMS, PRODUCT_FORMS, ROW_FORMS, make, possible_width
 from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
@@ -27,6 +27,8 @@ def variants(form):
     if form in PRODUCT_FORMS:
         rows = 3 if "norm" in form or form in ("fp8:static", "fp8:quant") else 11
         return [make(form, 1, 4112, other=2054), make(form, rows, 592, other=46)]
+    if form in MIXTURE_FORMS:
+        return [make(form, 1, 1000, other=520), make(form, 3, 72, other=40)]
     # One block, a cluster, and a second launch.
     return [make(form, 2, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 2503))]
 
