@@ -48,19 +48,21 @@ def _team(program: DecodeProgram) -> int:
 def _latent_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     """A block's scores, and the results that a cluster sends it, must fit in its shared memory."""
     all_heads, clustered = plan.batch * plan.heads, arch >= 90
-    short = clustered and plan.tokens <= 2048 and all_heads <= 64
+    short = clustered and plan.tokens <= 1024 and all_heads <= 32
     most = 4 if short else 8 if clustered and all_heads <= 128 else 16
     heads = max(n for n in range(1, most + 1) if plan.program.group % n == 0)
     keys, cluster = 128 if short else 64, 8 if most < 16 else 1
-    splits = cluster if short else min(max(128 * heads // all_heads, 1), math.ceil(plan.tokens / keys))
-    cluster = 1 << (splits.bit_length() - 1) if splits <= cluster else min(cluster, 4)
+    # A block fills a multiprocessor, and clusters cannot use all of those. A second wave costs half as much again.
+    blocks = 112 if cluster > 1 else 128
+    splits = cluster if short else min(max(blocks * heads // all_heads, 1), math.ceil(plan.tokens / keys))
+    cluster = min(cluster, 1 << (splits.bit_length() - 1))
     splits -= splits % cluster
     ahead = min(math.ceil(plan.tokens / (splits * keys)), 4)
     return Tiling(heads, keys, 8, cluster, splits == cluster, ahead, ahead), splits
 
 
 def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
-    """And the number of blocks that share a head's keys. Ordinary heads were measured on an H100, in decode steps."""
+    """And the number of blocks that share a head's keys. Measured on an H100."""
     program = plan.program
     if program.value_query:
         return _latent_tiling(plan, arch)

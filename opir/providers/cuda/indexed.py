@@ -34,7 +34,9 @@ def choose_tiling(program: IndexedProgram) -> Tiling:
         least = together // math.gcd(together, cluster)
         warps = even_warps(math.ceil(spans * together / cluster), 1, most)
         return Tiling(least * max(warps // least, 1), 1, 8, cluster)
-    loads, most = min(8, spans), min(max(_RESIDENT_WARPS // clusters, 2), 8)
+    # With half the loads for each matrix of a pair, half as many warps again fit.
+    loads, resident = (4, _RESIDENT_WARPS * 3 // 2) if len(program.weights) == 2 else (8, _RESIDENT_WARPS)
+    loads, most = min(loads, spans), min(max(resident // clusters, 2), 8)
     return Tiling(together * even_warps(spans, loads, max(most // together, 1)), loads, 1)
 
 

@@ -42,7 +42,7 @@ def choose_tiling(program: IndexedProgram, tokens: int, arch: int, shared_bytes:
     each, size = tokens * program.slots / program.matrices, program.x.dtype.itemsize
     if size == 4:
         tiling = Tiling((16 if each <= 8 else 64,), 64, 32, 4, 3)
-    elif each <= 8:
+    elif each <= 16:
         tiling = Tiling((16,), 64, 128, 4, 4)
     elif each <= 48:
         tiling = Tiling((64,), 128, 64, 4, 4)
