@@ -118,7 +118,7 @@ def _takes_stack(call: Call) -> bool:
 
 
 def _partners(product: Call) -> int:
-    """How many other products of the same rows meet it in an elementwise op. A launch has one such number."""
+    """How many other products of the same rows meet it in an elementwise op. Siblings have one such number."""
     users = readers(product.node)
     if len(users) != 1 or not (call := Call.of(users[0])) or not _is_elementwise(call):
         return 0
