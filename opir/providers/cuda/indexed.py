@@ -8,13 +8,12 @@ import torch
 
 from opir.ir import Op, formats
 from opir.ir.operands import VECTOR
-from opir.providers.cuda import launch, parts
-from opir.providers.cuda.matvec import HEADERS, Tiling, even_warps
+from opir.providers.cuda import parts
+from opir.providers.cuda.matvec import HEADERS, Tiling, bind_product, even_warps
 from opir.providers.cuda.parts import TYPES, Geometry, PartWriter, Stages, StageSource
-from opir.providers.skeletons import pdl
 from opir.providers.skeletons.indexed import IndexedPlan, IndexedProgram, Strided
 from opir.providers.skeletons.plan import Part
-from opir.providers.skeletons.provider import Launch, architecture
+from opir.providers.skeletons.provider import Launch
 
 _RESIDENT_WARPS = 132 * 16
 """What an H100 holds at once, at 128 registers a thread."""
@@ -41,22 +40,11 @@ def choose_tiling(program: IndexedProgram) -> Tiling:
 
 
 def launcher(plan: IndexedPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
-    program, tiling, arch = plan.program, choose_tiling(plan.program), architecture(device)
-    code, rows = parts.stages_of(plan.ops, stages), plan.tokens * (1 if program.shares else program.slots)
-    early, waiting = [
-        launch.bind(
-            lambda aligned: launch.load(source(program, tiling, aligned, code), program.name, arch, device.index),
-            device.index,
-            blocks=rows * tiling.cluster * math.ceil(program.width / VECTOR / tiling.tiles),
-            threads=32 * tiling.warps,
-            pdl=pdl.enabled(arch),
-            slots=tuple(plan.slots),
-            ints=(*plan.ints, loads_early),
-            floats=plan.floats,
-        )
-        for loads_early in (True, False)
-    ]
-    return pdl.early_where_proven(early, waiting, [list(plan.slots)[program.weights[0].pointer]], device.index)
+    program, tiling = plan.program, choose_tiling(plan.program)
+    rows = plan.tokens * (1 if program.shares else program.slots)
+    clusters = rows * math.ceil(program.width / VECTOR / tiling.tiles)
+    code = functools.partial(source, program, tiling, stages=parts.stages_of(plan.ops, stages))
+    return bind_product(plan, code, tiling, clusters, [program.weights[0].pointer], device)
 
 
 def _start(view: Strided) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import attrs
 import torch
@@ -12,6 +12,7 @@ from opir.ir.operands import VECTOR
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import TYPES, Geometry, PartWriter, Stages, StageSource
 from opir.providers.skeletons import pdl
+from opir.providers.skeletons.indexed import IndexedPlan
 from opir.providers.skeletons.matvec import MatvecPlan, MatvecProgram
 from opir.providers.skeletons.provider import Launch, architecture
 
@@ -68,24 +69,37 @@ def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
 
 
 def launcher(plan: MatvecPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
-    program, tiling, arch = plan.program, choose_tiling(plan.program), architecture(device)
-    code = parts.stages_of(plan.ops, stages)
+    program, tiling = plan.program, choose_tiling(plan.program)
+    clusters = sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues)
+    weights = {matrix.pointer for epilogue in program.epilogues for matrix in epilogue.matrices}
+    code = functools.partial(source, program, tiling, stages=parts.stages_of(plan.ops, stages))
+    return bind_product(plan, code, tiling, clusters, weights, device)
+
+
+def bind_product(
+    plan: MatvecPlan | IndexedPlan,
+    code: Callable[[bool], str],
+    tiling: Tiling,
+    clusters: int,
+    weights: Iterable[int],
+    device: torch.device,
+) -> Launch:
+    """Launches `code(aligned)`, and tells it whether it may load the pointers at `weights` before its wait."""
+    arch, slots = architecture(device), tuple(plan.slots)
     early, waiting = [
         launch.bind(
-            lambda aligned: launch.load(source(program, tiling, aligned, code), program.name, arch, device.index),
+            lambda aligned: launch.load(code(aligned), plan.program.name, arch, device.index),
             device.index,
-            blocks=tiling.cluster
-            * sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues),
+            blocks=clusters * tiling.cluster,
             threads=32 * tiling.warps,
             pdl=pdl.enabled(arch),
-            slots=tuple(plan.slots),
+            slots=slots,
             ints=(*plan.ints, loads_early),
             floats=plan.floats,
         )
         for loads_early in (True, False)
     ]
-    weights = {list(plan.slots)[matrix.pointer] for epilogue in program.epilogues for matrix in epilogue.matrices}
-    return pdl.early_where_proven(early, waiting, weights, device.index)
+    return pdl.early_where_proven(early, waiting, {slots[pointer] for pointer in weights}, device.index)
 
 
 @functools.cache

@@ -15,7 +15,6 @@ import torch
 
 from opir import _torch
 from opir.dispatch.arguments import Args
-from opir.dispatch.impl import Runner
 from opir.ir import Op
 from opir.ir.dtypes import FLOATS, HALVES
 from opir.ir.operands import CallStage, Decline, Memory, Rows, Value, in_memory
@@ -177,6 +176,8 @@ def _divided(flow: Flow) -> tuple[Factors, list[Accumulator], list[Step], list[S
 class GroupedKernels(RowKernels):
     """For any number of tokens, which a kernel sorts by their matrices. The indices lie in memory."""
 
+    in_place = False
+
     def form_of(self, op: Op) -> Callable[..., Any]:
         if isinstance(op.role, IndexedProduct):
             return functools.partial(_indexed_form, op, op.role)
@@ -201,10 +202,6 @@ class GroupedKernels(RowKernels):
 
     def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> IndexedPlan:
         return IndexedPlan(self.flow(args))
-
-    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
-        # Not in place: every block reads the whole of a row.
-        return None if targets else super().prepare(args, None)
 
 
 class IndexedMatvecKernels(GroupedKernels):

@@ -13,7 +13,6 @@ import attrs
 import torch
 
 from opir.dispatch.arguments import Args
-from opir.dispatch.impl import Runner
 from opir.ir import Op, Product
 from opir.ir.dtypes import HALVES, has_fp8
 from opir.ir.formats import Format
@@ -134,6 +133,8 @@ def _divided(flow: Flow) -> tuple[tuple[Rows, ...], list[Step], list[list[Step]]
 
 
 class MatvecKernels(RowKernels):
+    in_place = False
+
     def form_of(self, op: Op) -> Callable[..., Any]:
         if isinstance(op.role, Product) and not isinstance(op.role, IndexedProduct):
             return functools.partial(_product_form, op, op.role)
@@ -184,7 +185,3 @@ class MatvecKernels(RowKernels):
 
     def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> MatvecPlan:
         return MatvecPlan(self.flow(args))
-
-    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
-        # Not in place: every block reads the whole of the rows.
-        return None if targets else super().prepare(args, None)

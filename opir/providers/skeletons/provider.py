@@ -3,7 +3,7 @@
 import abc
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -131,6 +131,8 @@ class RowKernels:
 
     provider: RowProvider
     op: Op
+    in_place: ClassVar[bool] = True
+    """Whether a kernel may write over an input. It may not if several blocks read one row."""
 
     def form_of(self, op: Op) -> Callable[..., Any]:
         if op.rowwise is None:
@@ -177,6 +179,8 @@ class RowKernels:
         return self.flow(args).outputs
 
     def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
+        if targets and not self.in_place:
+            return None
         flow = self.flow(args)
         device, index = flow.device, flow.device.index
         if registry.has_users_code(self.op):

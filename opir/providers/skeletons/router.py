@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opir.dispatch.arguments import Args
-from opir.dispatch.impl import Runner
 from opir.ir import Op
 from opir.ir.dtypes import FLOATS
 from opir.ir.operands import Decline
@@ -26,11 +24,10 @@ def check_router(steps: Sequence[Step]) -> None:
 
 
 class RouterKernels(RowKernels):
+    in_place = False
+
     def form_of(self, op: Op) -> Callable[..., Any]:
         return op.form if isinstance(op.role, Router) else super().form_of(op)
 
     def check(self, flow: Flow) -> None:
         check_router(flow.steps)
-
-    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
-        return None if targets else super().prepare(args, None)
