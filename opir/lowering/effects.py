@@ -85,13 +85,15 @@ def is_unknown(node: Node) -> bool:
     """Does the node run code that is neither PyTorch's nor opir's? That may read or write any lasting tensor."""
     if node.op != "call_function":
         return node.op == "call_module"
+    if _name_of(node.target) is not None:
+        return False
     if name := _torch.op_name(_torch.called_op(node)):
         return name.partition("::")[0] not in _KNOWN_NAMESPACES
     if _torch.runs_a_subgraph(node.target):
         # One with no graph to look into runs something else, such as a Triton kernel.
         graphs = subgraphs(node)
         return not graphs or any(is_unknown(inner) for graph in graphs for inner in graph.nodes)
-    if function_name(node) is not None or _torch.converts_dtensor(node):
+    if _torch.converts_dtensor(node):
         return False
     module = _module_of(node.target)
     return module.partition(".")[0] not in _KNOWN_PACKAGES or _torch.calls_user_code(module)
@@ -102,6 +104,8 @@ def written(node: Node) -> set[int]:
     if not node.op.startswith("call_") or node.target is getattr:
         return set()
     target, name = node.target, function_name(node)
+    if not node.kwargs and _only_reads(target, name):
+        return set()
     if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
         return storages(
             node.args[place] if place < len(node.args) else node.kwargs.get(argument.name)
@@ -113,6 +117,16 @@ def written(node: Node) -> set[int]:
     if (_WRITES_FIRST.fullmatch(name) and target not in (operator.and_, operator.or_)) or _option(node, "inplace"):
         return storages(node.args[:1] or node.all_input_nodes)
     return storages([node.kwargs["out"]]) if "out" in node.kwargs else set()
+
+
+@functools.lru_cache(_TARGETS_KEPT)
+def _only_reads(target: Any, name: str | None) -> bool:
+    """A quick answer for most nodes: whatever its positional arguments are, this function writes nothing."""
+    if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
+        return not _torch.written_arguments(target)
+    return not (
+        name is None or name in _KEEPS_STATISTICS or inspect.isfunction(target) or _WRITES_FIRST.fullmatch(name)
+    )
 
 
 def _option(node: Node, name: str) -> Any:

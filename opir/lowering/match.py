@@ -34,15 +34,15 @@ def term(node: Node) -> tuple[Any, ...]:
     """
     if order := transposed(node):
         return "permute", node.args[0], order
-    if function_name(node) in RESHAPES and node.args and dtype(node) == dtype(node.args[0]):
+    if (name := function_name(node)) in RESHAPES and node.args and dtype(node) == dtype(node.args[0]):
         return "reshape", node.args[0]  # they are told apart by the shapes that they give
-    if function_name(node) == "getitem" and tensor(node.args[0]) is not None:
+    if name == "getitem" and tensor(node.args[0]) is not None:
         index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
         if all(part is None or part is ... or part == slice(None) for part in index):
             return "reshape", node.args[0]
-    found = canonical(node)
-    if function_name(node) == "expand" and node.args:
+    if name == "expand" and node.args:
         return "expand", node.args[0]
+    found = canonical(node)
     return (*found[:3], None) if found[0] == "softmax" and holds(dtype(node), dtype(found[1])) else found
 
 
