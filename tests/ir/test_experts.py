@@ -1,5 +1,6 @@
 """`ops.experts`, its products and the router, on every provider that runs here."""
 
+import functools
 import math
 
 import pytest
@@ -91,6 +92,16 @@ def test_strided_and_unaligned_arguments(provider):
     x, indices, shares, *weights = args
     given = torch.cat([x, x[:, :3]], 1)[:, :40], indices.int().T.contiguous().T, shares.float().T.contiguous().T
     assert_agrees(ops.experts, served(provider, [*given, *map(shifted, weights)], options), expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_sum_is_rounded_only_after_its_bias_is_added(tokens, provider):
+    half_step, new = torch.finfo(HALF).eps / 2, functools.partial(torch.zeros, dtype=HALF, device=DEVICE)
+    x, indices = new(tokens, 8), new(tokens, 1, dtype=torch.int64)
+    x[:, 0], x[:, 1] = 1, half_step
+    args = x, indices, new(2, 8, 8) + 1, new(2, 8) + half_step
+    for run in (ops.experts_up, torch.compile(ops.experts_up.native, backend="eager", fullgraph=True)):
+        assert run(*args).unique().tolist() == [1 + 2 * half_step]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

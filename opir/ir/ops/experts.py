@@ -18,6 +18,8 @@ from opir.ir.roles import Composite, IndexedProduct
 ACTIVATIONS: dict[str, Op] = {
     op.name: op for op in (silu_and_mul, gelu_and_mul, clamped_silu_and_mul, silu, gelu, relu, squared_relu)
 }
+_ALIGNMENT = 8
+"""cuBLAS is fastest on rows that are a multiple of this long."""
 
 
 def _each_by_its_expert(rows: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -45,8 +47,12 @@ def _in_blocks(rows: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | Non
     places = torch.where(found[:, 0], places, blocks * size - 1)
     owners = (torch.arange(blocks, device=rows.device)[:, None] >= ends[:-1]).sum(1)
     padded = rows.new_zeros(blocks * size, width).index_put((places,), torch.where(found, rows, 0))
-    factors = padded.view(blocks, size, width), weight[owners].mT
-    sums = torch.bmm(*factors) if bias is None else torch.baddbmm(bias[owners, None], *factors)
+    matrices = weight[owners]
+    if bias is not None:
+        # On a GPU, `baddbmm` rounds the sum before it adds the bias. As one more input, the bias is part of the sum.
+        padded = F.pad(padded, (0, _ALIGNMENT), value=1)
+        matrices = torch.cat([matrices, F.pad(bias[owners, :, None], (0, _ALIGNMENT - 1))], dim=2)
+    sums = torch.bmm(padded.view(blocks, size, padded.shape[1]), matrices.mT)
     return torch.where(found, sums.flatten(0, 1)[places], 0)
 
 
