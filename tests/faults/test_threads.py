@@ -175,11 +175,12 @@ def _shared(compile):
     return prepare
 
 
+# Without `fullgraph`, whose count of frames PyTorch shares between threads (docs/limits.md).
 WAYS = {
-    "stock": _shared(lambda f: torch.compile(f, fullgraph=True)),
-    "shared_backend": _shared(lambda f: torch.compile(f, backend="opir", fullgraph=True)),
-    "one_backend": _shared(lambda f: opir.compile(f, fullgraph=True)),
-    "own_backends": lambda op: lambda n: opir.compile(lambda x: op(x), fullgraph=True),
+    "stock": _shared(torch.compile),
+    "shared_backend": _shared(lambda f: torch.compile(f, backend="opir")),
+    "one_backend": _shared(opir.compile),
+    "own_backends": lambda op: lambda n: opir.compile(lambda x: op(x)),
     "decorated": _shared(lambda f: make(Lambda, f)),
     "unguarded": _shared(lambda f: make(Lambda, f, check_guards=False)),
 }
