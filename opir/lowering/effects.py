@@ -104,8 +104,6 @@ def written(node: Node) -> set[int]:
     if not node.op.startswith("call_") or node.target is getattr:
         return set()
     target, name = node.target, function_name(node)
-    if not node.kwargs and _only_reads(target, name):
-        return set()
     if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
         return storages(
             node.args[place] if place < len(node.args) else node.kwargs.get(argument.name)
@@ -117,16 +115,6 @@ def written(node: Node) -> set[int]:
     if (_WRITES_FIRST.fullmatch(name) and target not in (operator.and_, operator.or_)) or _option(node, "inplace"):
         return storages(node.args[:1] or node.all_input_nodes)
     return storages([node.kwargs["out"]]) if "out" in node.kwargs else set()
-
-
-@functools.lru_cache(_TARGETS_KEPT)
-def _only_reads(target: Any, name: str | None) -> bool:
-    """A quick answer for most nodes: whatever its positional arguments are, this function writes nothing."""
-    if isinstance(target, _torch.OpOverload | _torch.OpOverloadPacket):
-        return not _torch.written_arguments(target)
-    return not (
-        name is None or name in _KEEPS_STATISTICS or inspect.isfunction(target) or _WRITES_FIRST.fullmatch(name)
-    )
 
 
 def _option(node: Node, name: str) -> Any:
