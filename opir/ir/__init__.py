@@ -7,6 +7,7 @@ from opir.ir import formats, ops
 from opir.ir.definition import Tolerance
 from opir.ir.fused import compose
 from opir.ir.op import Op, register_op
+from opir.ir.ops.packed import register_format
 from opir.ir.roles import Attention, Kind, Lookup, Product, Rowwise
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "enable_torch_wrap",
     "formats",
     "ops",
+    "register_format",
     "register_op",
     "set_priority",
 ]

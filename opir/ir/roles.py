@@ -132,7 +132,12 @@ class Product(Role):
 
     @property
     def tensors(self) -> tuple[str, ...]:
-        return (*super().tensors, self.weight, *filter(None, [self.x_scale]))
+        return (*super().tensors, *self.weights, *filter(None, [self.x_scale]))
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """The parameters that hold the weight, with any scales and zero points of its format."""
+        return (self.weight, *self.format.tensors)
 
 
 @attrs.frozen

@@ -22,7 +22,7 @@ _ALIGNMENT = 8
 """cuBLAS is fastest on rows that are a multiple of this long."""
 
 
-def _each_by_its_expert(rows: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def each_by_its_expert(rows: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Row `i` is `F.linear(rows[i], weight[indices[i]], bias[indices[i]])`, or zeros if there is no such expert."""
     traced = _torch.dynamo_tracing() or _torch.is_fake(rows) or _torch.observed() or _torch.transformed()
     if traced or not rows.is_cpu:
@@ -56,6 +56,17 @@ def _in_blocks(rows: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | Non
     return torch.where(found, sums.flatten(0, 1)[places], 0)
 
 
+def gate_first(sums: Tensor) -> Tensor:
+    """The even columns, and then the odd ones."""
+    return torch.cat([sums[:, ::2], sums[:, 1::2]], dim=1)
+
+
+def weighted_sum(sums: Tensor, indices: Tensor, routing_weights: Tensor, count: int) -> Tensor:
+    """Each token's sum over its slots' rows, in fp32. A slot that names none of the `count` experts adds nothing."""
+    shares = torch.where((indices >= 0) & (indices < count), routing_weights, 0)
+    return (widen(sums.view(*indices.shape, sums.shape[1])) * shares[..., None]).sum(1).to(sums.dtype)
+
+
 @register_op(role=IndexedProduct(index="indices", bias="bias", k_outer="transposed", interleaved="interleaved"))
 def experts_up(
     x: Tensor,
@@ -70,9 +81,8 @@ def experts_up(
     With `interleaved`, the even outputs come first and then the odd ones, so that gate and up are halves.
     """
     rows = x.repeat_interleave(indices.shape[1], dim=0)
-    sums = _each_by_its_expert(rows, indices.flatten(), weight.mT if transposed else weight, bias)
-    sums = torch.cat([sums[:, ::2], sums[:, 1::2]], dim=1) if interleaved else sums
-    return sums.view(*indices.shape, sums.shape[1])
+    sums = each_by_its_expert(rows, indices.flatten(), weight.mT if transposed else weight, bias)
+    return (gate_first(sums) if interleaved else sums).view(*indices.shape, sums.shape[1])
 
 
 @register_op(role=IndexedProduct(index="indices", bias="bias", shares="routing_weights", k_outer="transposed"))
@@ -88,9 +98,8 @@ def experts_down(
 
     A token's `k` results are weighted and summed in fp32. A kernel need not round them before that.
     """
-    sums = _each_by_its_expert(x.flatten(0, 1), indices.flatten(), weight.mT if transposed else weight, bias)
-    shares = torch.where((indices >= 0) & (indices < weight.shape[0]), routing_weights, 0)
-    return (widen(sums.view(*indices.shape, sums.shape[1])) * shares[..., None]).sum(1).to(x.dtype)
+    sums = each_by_its_expert(x.flatten(0, 1), indices.flatten(), weight.mT if transposed else weight, bias)
+    return weighted_sum(sums, indices, routing_weights, weight.shape[0])
 
 
 @register_op(role=IndexedProduct(k_outer="transposed"))
@@ -184,7 +193,7 @@ def _check_stack(
         raise ArgumentError(f"{op}: {bias_name} has shape {tuple(bias.shape)}. Pass one of shape {shape}, or None.")
 
 
-def _check_routing(op: str, x: Tensor, layout: str, indices: Tensor, routing_weights: Tensor | None = None) -> None:
+def check_routing(op: str, x: Tensor, layout: str, indices: Tensor, routing_weights: Tensor | None = None) -> None:
     check_rows(op, "x", x)
     check_one_device(op, x=x, indices=indices, routing_weights=routing_weights)
     if indices.dtype not in (torch.int32, torch.int64):
@@ -203,24 +212,24 @@ def _check_routing(op: str, x: Tensor, layout: str, indices: Tensor, routing_wei
             )
 
 
-def _check_pairs(op: str, name: str, outputs: int) -> None:
+def check_pairs(op: str, name: str, outputs: int) -> None:
     if outputs % 2:
         raise ArgumentError(f"{op}: {name} has {outputs} outputs. Pass an even number: as many for the gate as for up.")
 
 
 @experts_up.register_check
 def _(x: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, interleaved: bool) -> None:
-    _check_routing("experts_up", x, "tokens, inputs", indices)
+    check_routing("experts_up", x, "tokens, inputs", indices)
     _check_stack("experts_up", x, x.shape[-1], "weight", weight, bias, transposed)
     if interleaved:
-        _check_pairs("experts_up", "weight", _outputs(weight, transposed))
+        check_pairs("experts_up", "weight", _outputs(weight, transposed))
 
 
 @experts_down.register_check
 def _(
     x: Tensor, indices: Tensor, routing_weights: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> None:
-    _check_routing("experts_down", x, "tokens, k, inputs", indices, routing_weights)
+    check_routing("experts_down", x, "tokens, k, inputs", indices, routing_weights)
     _check_stack("experts_down", x, x.shape[-1], "weight", weight, bias, transposed)
 
 
@@ -241,11 +250,11 @@ def _(
         raise ArgumentError(f"{op}: activation is {name!r}. {choices(name, ACTIVATIONS)}")
     if options["approximate"] not in ("none", "tanh"):
         raise ArgumentError(f"{op}: approximate is {options['approximate']!r}. Pass 'none' or 'tanh'.")
-    _check_routing(op, x, "tokens, hidden", indices, routing_weights)
+    check_routing(op, x, "tokens, hidden", indices, routing_weights)
     _check_stack(op, x, x.shape[-1], "gate_up", gate_up, biases[0], transposed)
     inner = _outputs(gate_up, transposed)
     if gated := "up" in ACTIVATIONS[name].signature.names:
-        _check_pairs(op, "gate_up", inner)
+        check_pairs(op, "gate_up", inner)
     elif options["interleaved"]:
         raise ArgumentError(f"{op}: {name} has no gate to interleave. Pass interleaved=False, or a gated activation.")
     _check_stack(op, x, inner // 2 if gated else inner, "down", down, biases[1], transposed)

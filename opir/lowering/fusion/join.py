@@ -256,7 +256,7 @@ def _kinds(call: Call) -> dict[int, Any]:
     """The kind of each tensor argument but the rows and a product's weight. None where it is unknown."""
     role: Any = call.op.role
     rows = value(call.node if isinstance(role, Product) else call.args[_rows(call)[0]]).shape
-    apart = (*role.rows, getattr(role, "weight", None))
+    apart = (*role.rows, *(role.weights if isinstance(role, Product) else ()))
     named = enumerate(zip(call.op.signature.names, call.args, strict=True))
     return {
         place: role.kind(name, value(arg), rows) if tensor(arg) is not None else None

@@ -66,7 +66,7 @@ def register_stage(op: Op) -> Callable[[F], F]:
 
 def _has_stage(op: Op) -> bool:
     if isinstance(op.role, IndexedProduct):
-        return op.role.index is not None
+        return op.role.index is not None and op.role.format.dtype is None
     return isinstance(op.role, Rowwise | Composite) or (isinstance(op.role, Attention) and not op.updates)
 
 
