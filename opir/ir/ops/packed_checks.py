@@ -20,13 +20,13 @@ def check_declaration(format: PackedFormat) -> None:
         raise RegistrationError(f"{format.name}: group_size and group_rows must be positive, and fill whole bytes.")
     with _torch.unobserved(), torch.device("cpu"):
         codes = torch.zeros(1, 2, size * format.bits // 8, dtype=format.dtype)
-        tried = [(codes, torch.ones(1, 2, 1, dtype=format.scale_dtypes[0]), None)]
-        tried += [(*tried[0][:2], torch.zeros(1, 2, 1, dtype=dtype)) for dtype in format.zero_dtypes]
+        scale = torch.ones(1, 2, 1, dtype=format.scale_dtypes[0])
+        zeros = [None, *(torch.zeros(1, 2, 1, dtype=dtype) for dtype in format.zero_dtypes)]
         try:
             if format.quantise:
                 packed = format.pack(torch.linspace(-1, 1, 2 * size)[None], size)
                 check_weight(format, "the result of quantise", 2, *packed, size, 1)
-            results = [format.dequantise(*given) for given in tried]
+            results = [format.dequantise(codes, scale, zero) for zero in zeros]
         except Exception as error:
             raise RegistrationError(f"The format {format.name} fails on two groups of {size}: {error}") from error
     if not all(isinstance(r, Tensor) and r.shape == (1, 2, size) and r.dtype in ALL_FLOATS for r in results):

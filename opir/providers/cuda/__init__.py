@@ -6,7 +6,8 @@ import torch
 
 from opir.dispatch.impl import Verdict
 from opir.errors import RegistrationError
-from opir.ir import Attention, Op, Product, Reject, Rowwise, registry
+from opir.ir import Attention, Op, Product, Reject, Rowwise, formats, registry
+from opir.ir.formats import PackedFormat
 from opir.ir.roles import Composite, IndexedProduct, Router
 from opir.providers.cuda.parts import SOURCES, StageSource
 from opir.providers.skeletons.attention import DecodeKernels
@@ -17,6 +18,7 @@ from opir.providers.skeletons.provider import RowProvider, architecture, gpu_ava
 from opir.providers.skeletons.router import RouterKernels
 
 __all__ = ["register_stage"]
+_PRODUCT_STAGES = (SOURCES / "stages" / "linear.cuh").read_text()
 
 
 class _Cuda(RowProvider):
@@ -56,14 +58,37 @@ PROVIDER = _Cuda(
 )
 
 
-def register_stage(op: Op, source: str) -> None:
-    """Make `cuda` a provider of a rowwise op or a product. `source` defines a C++ function named after the op."""
+def register_stage(op: Op | PackedFormat, source: str) -> None:
+    """Make `cuda` a provider of a rowwise op or a product. `source` defines a C++ function named after the op.
+
+    For a packed format, it defines the function `decode`, and `cuda` becomes a provider of all the format's ops.
+    """
+    if isinstance(op, PackedFormat):
+        return _add_decoder(op, source)
     name = op.signature.name if isinstance(op, Op) else ""
     if not isinstance(source, str) or name not in source:
         raise RegistrationError(f"The stage of {op!r} must be C++ source that defines a function named after the op.")
     PROVIDER.check_takes_stage(op, Rowwise, Product)
     # Apart from the built-in stages, and from other users' helpers of the same names.
     PROVIDER.add_stage(op, StageSource(f"namespace of_{name}::stage {{\n{source}\n}}", f"of_{name}::stage::{name}"))
+
+
+def _add_decoder(format: PackedFormat, source: str) -> None:
+    """The format's products have the stages of the dense ones."""
+    if not isinstance(source, str) or "decode" not in source:
+        raise RegistrationError(f"The stage of {format!r} must be C++ source that defines a function named decode.")
+    scope = f"format_{format.name}"
+    text = f"""namespace {scope} {{
+{source}
+struct Format {{
+  static constexpr int BITS = {format.bits};
+  template <class T> static INLINE auto decode(auto... given) {{ return {scope}::decode<T>(given...); }}
+}};
+namespace products {{ {_PRODUCT_STAGES} }}
+}}"""
+    for ending, op in format.ops.items():
+        if isinstance(op.role, Product):
+            PROVIDER.add_stage(op, StageSource(text, f"{scope}::products::{ending}"))
 
 
 def _add_built_in_stages() -> None:
@@ -73,6 +98,8 @@ def _add_built_in_stages() -> None:
     for op in registry.all_ops():
         if op.name in defined or isinstance(op.role, Attention | Composite):
             PROVIDER.add_stage(op, StageSource(defined.get(op.name, ""), op.name))
+    for path in (SOURCES / "formats").glob("*.cuh"):
+        _add_decoder(formats.find(path.stem), path.read_text())
 
 
 _add_built_in_stages()

@@ -17,6 +17,7 @@ TYPES = {
     torch.float32: "float",
     torch.float8_e4m3fn: "fp8",
     torch.bool: "bool",
+    torch.uint8: "unsigned char",
     torch.int8: "signed char",
     torch.int32: "int",
     torch.int64: "long long",
