@@ -13,26 +13,27 @@ from opir.errors import ArgumentError, NoProviderError
 from opir.hf.library import folder, transformers
 from opir.ir import ops
 from opir.ir.dtypes import FLOATS
+from opir.layers.experts import PackedExperts, is_experts, stack_names
 
 M = TypeVar("M")
 
 _NAME = "opir"
 _ATTRIBUTE = "_opir_previous"
 _USUAL = "grouped_mm"
-_FLAGS = ("config", "has_gate", "has_bias", "is_transposed")
 _PARAMETERS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
 def use_experts(model: M) -> M:
     """Make the experts of a transformers model call opir's ops, and return the model. `restore` undoes it.
 
-    `accelerate` does this itself. Experts that are quantised, or have an implementation of yours, stay as they are.
+    `accelerate` does this itself. Packed experts need no hook. Those that another library has quantised, or that have
+    an implementation of yours, stay as they are.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"use_experts takes a transformers model, not a {type(model).__name__}.")
     by_config: dict[int, list[Any]] = {}
     for module in model.modules():
-        if all(flag in vars(module) for flag in _FLAGS):
+        if is_experts(module) and not isinstance(module, PackedExperts):
             by_config.setdefault(id(module.config), []).append(module)
     for modules in by_config.values():
         config = modules[0].config
@@ -137,7 +138,7 @@ def _through_the_ops(module: Any, x: Tensor, indices: Tensor, shares: Tensor) ->
 
 def _stored(module: Any) -> list[Any]:
     """Both weights, and then any biases. None for one that a class of the user's keeps otherwise."""
-    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    names = list(stack_names(module))
     names += [f"{name}_bias" for name in names] if module.has_bias else []
     return [getattr(module, name, None) for name in names]
 

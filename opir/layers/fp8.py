@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opir import _torch
 from opir.errors import ArgumentError
 from opir.ir import ops
 from opir.ir.ops.quant import FP8
+from opir.layers.frozen import FrozenLayer, FrozenLinear, frozen, product_dtype
 
 _QUANTISED_AT_ONCE = 1 << 22
 """Elements. Native quantises through fp32 copies."""
 
 
-class Fp8Linear(_torch.ModuleWithFixedDtypes):
+class Fp8Linear(FrozenLinear):
     """As `nn.Linear`, with e4m3 weights that have a scale for each output. Make one with `from_linear`.
 
     Inputs are quantised with a scale for each token, or with `input_scale` if that is set. The weights are frozen.
@@ -23,7 +23,7 @@ class Fp8Linear(_torch.ModuleWithFixedDtypes):
     """
 
     fixed_dtypes = ("weight", "weight_scale", "input_scale")
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     input_scale: nn.Parameter | None
 
     def __init__(
@@ -59,8 +59,7 @@ class Fp8Linear(_torch.ModuleWithFixedDtypes):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        dtype = product_dtype(x)
         bias = None if self.bias is None else self.bias.to(dtype)
         multiply = _StraightThrough.apply if torch.is_grad_enabled() and x.requires_grad else _multiply
         return multiply(x, self.input_scale, self.weight, self.weight_scale, bias, dtype)
@@ -68,10 +67,6 @@ class Fp8Linear(_torch.ModuleWithFixedDtypes):
     def extra_repr(self) -> str:
         scale = "per token" if self.input_scale is None else "static"
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, input scale {scale}"
-
-
-def frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)
 
 
 def _multiply(x: Tensor, input_scale: Tensor | None, *rest: Any) -> Tensor:
@@ -106,7 +101,7 @@ def check_saved(
     The layers in `replaced` are about to become `Fp8Linear`s.
     """
     for name, layer in module.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-        if not isinstance(layer, Fp8Linear | nn.Linear):
+        if not isinstance(layer, nn.Linear) or (isinstance(layer, FrozenLayer) and not isinstance(layer, Fp8Linear)):
             continue
         stem, in_fp8 = f"{name}." if name else "", isinstance(layer, Fp8Linear) or layer in replaced
         saved = state.get(f"{stem}weight")

@@ -1,6 +1,7 @@
-"""What a conversion needs to know of peft's modules. They are told by their names, so peft is not imported."""
+"""What quantised layers need to know of peft's modules. These are told by their names, so peft is not imported."""
 
 import functools
+import weakref
 from collections.abc import Collection
 from typing import Any, NoReturn
 
@@ -11,7 +12,8 @@ from opir.errors import OpirError
 ADAPTER = "it belongs to an adapter"
 ADDED = "peft added it to the model"
 _HOLD_THE_MODEL = ("model", "base_model", "lora_model", "base_layer")
-_USE_THE_WEIGHT = {"merge": "merge an adapter into", "update_layer": "add an adapter to"}
+_BLIND_STARTS = (True, False, "gaussian", "eva")
+"""The values of `init_lora_weights` that neither read nor change the base layer's weight."""
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -20,6 +22,10 @@ def is_wrapper(module: nn.Module) -> bool:
 
 def _is_from_peft(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
+def _is_lora(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
 
 
 def own_modules(model: nn.Module) -> set[nn.Module]:
@@ -36,8 +42,7 @@ def against(layer: nn.Module, holders: Collection[Any]) -> str | None:
     for wrapper in filter(is_wrapper, holders):
         if dict(wrapper.named_children()).get("base_layer") is not layer:
             return ADAPTER
-        kind = type(wrapper)
-        if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or wrapper.lora_variant:
+        if not _is_lora(wrapper) or wrapper.lora_variant:
             return "its adapter is not a plain LoRA, and may read its weight; call merge_and_unload() first"
         if wrapper.merged:
             return "an adapter is merged into it, and could not be taken out again; call merge_and_unload() first"
@@ -48,11 +53,43 @@ def against(layer: nn.Module, holders: Collection[Any]) -> str | None:
     return None
 
 
-def protect(parent: nn.Module) -> None:
-    """Make the wrapper of a converted layer refuse what would treat the fp8 values as the weight."""
-    for method, action in _USE_THE_WEIGHT.items() if is_wrapper(parent) else ():
-        setattr(parent, method, functools.partial(_refuse, action))
+@functools.cache
+def watch(quantised: type) -> None:
+    """From now on, see each module of this class that peft wraps, before the wrapper can read its weight."""
+    nn.modules.module.register_module_module_registration_hook(functools.partial(_on_registration, quantised))
+
+
+def _on_registration(quantised: type, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not isinstance(child, quantised) or not (is_wrapper(parent) and _is_from_peft(parent)):
+        return
+    if name != "base_layer" or not _is_lora(parent):
+        raise OpirError(
+            f"peft's {type(parent).__module__}.{type(parent).__name__} would take the codes of a quantised layer for "
+            "its weight. Use a plain LoRA, or add this adapter before the model is quantised, or leave the layer "
+            "unquantised with skip=."
+        )
+    vars(parent).update(merge=functools.partial(_refuse, "merge an adapter into"), update_layer=_AddAdapter(parent))
+
+
+class _AddAdapter:
+    """A wrapper's `update_layer`, for adapters that only call the base layer. It does not keep the wrapper alive."""
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        self.wrapper: Any = weakref.ref(wrapper)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _AddAdapter, (self.wrapper(),)
+
+    def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
+        wrapper = self.wrapper()
+        if config is None:
+            _refuse("use this release of peft to add an adapter to")
+        if wrapper.resolve_lora_variant(config=config) is not None:
+            _refuse("add an adapter that is not a plain LoRA to")
+        if config.init_lora_weights not in _BLIND_STARTS:
+            _refuse(f"add an adapter with init_lora_weights={config.init_lora_weights!r} to")
+        return type(wrapper).update_layer(wrapper, *args, config=config, **kwargs)
 
 
 def _refuse(action: str, /, *_: Any, **__: Any) -> NoReturn:
-    raise OpirError(f"Cannot {action} a layer whose weight is in fp8. Do that before quantize_fp8.")
+    raise OpirError(f"Cannot {action} a layer whose weight is quantised. Do that before quantize_fp8 or quantize.")

@@ -45,7 +45,7 @@ def quantize_fp8(
     scale for each token. With `calibration` they get a static one, from the largest input that each layer sees in it:
     it holds inputs of the model (a tensor, a tuple or a dictionary each), or is a function that runs the model.
     """
-    if not isinstance(model, nn.Module) or isinstance(model, nn.Linear):
+    if not isinstance(model, nn.Module) or (isinstance(model, nn.Linear)):
         raise ArgumentError(
             f"quantize_fp8 converts the layers within a module, not a {type(model).__name__}. "
             "For one layer, use opir.layers.Fp8Linear.from_linear."
@@ -83,7 +83,6 @@ def _moved(layer: Fp8Linear, device: torch.device) -> Fp8Linear:
 def _install(model: nn.Module, names: list[str], layer: Fp8Linear) -> None:
     _moved(layer, model.get_submodule(names[0]).weight.device)  # type: ignore[arg-type]
     for name in names:
-        lora.protect(model.get_submodule(name.rpartition(".")[0]))
         model.set_submodule(name, layer)
 
 

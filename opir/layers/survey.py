@@ -10,6 +10,7 @@ from opir import _torch
 from opir.errors import ArgumentError, UnknownNameError, choices
 from opir.ir.dtypes import FLOATS
 from opir.layers import lora, weight_reads
+from opir.layers.frozen import FrozenLayer
 
 USUAL_SKIP = ("lm_head",)
 SKIPPED = "named in skip"
@@ -22,7 +23,7 @@ def layers(model: nn.Module, skip: Iterable[str]) -> tuple[list[list[str]], dict
     patterns = _checked_skip(model, skip)
     names_of = collections.defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear):
+        if isinstance(module, nn.Linear) and not isinstance(module, FrozenLayer):
             names_of[module].append(name)
     owners = collections.Counter(id(own) for module in model.modules() for own in module.parameters(recurse=False))
     suspects = weight_reads.suspects(model, trusted=lora.own_modules(model))
