@@ -64,7 +64,8 @@ def register_stage(op: Op | PackedFormat, source: str) -> None:
     For a packed format, it defines the function `decode`, and `cuda` becomes a provider of all the format's ops.
     """
     if isinstance(op, PackedFormat):
-        return _add_decoder(op, source)
+        _add_decoder(op, source)
+        return
     name = op.signature.name if isinstance(op, Op) else ""
     if not isinstance(source, str) or name not in source:
         raise RegistrationError(f"The stage of {op!r} must be C++ source that defines a function named after the op.")

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 
 import torch
 
-from opir.ir import Op, formats
+from opir.ir import Op
 from opir.ir.operands import VECTOR
-from opir.providers.cuda import parts
+from opir.providers.cuda import matvec, parts
 from opir.providers.cuda.matvec import HEADERS, Tiling, bind_product, even_warps
 from opir.providers.cuda.parts import TYPES, Geometry, PartWriter, Stages, StageSource
 from opir.providers.skeletons.indexed import IndexedPlan, IndexedProgram, Strided
+from opir.providers.skeletons.matvec import Matrix
+from opir.providers.skeletons.packed import pointers_of
 from opir.providers.skeletons.plan import Part
 from opir.providers.skeletons.provider import Launch
 
@@ -24,7 +26,10 @@ def choose_tiling(program: IndexedProgram) -> Tiling:
 
     The tiling does not depend on the number of tokens, so neither do a token's results.
     """
-    spans, tiles = math.ceil(program.k / 32), math.ceil(program.width / VECTOR)
+    spans, tiles = (
+        math.ceil(program.k / matvec.span(program.x.dtype, program.packing)),
+        math.ceil(program.width / VECTOR),
+    )
     together = program.slots if program.shares else 1
     clusters = math.ceil(tiles / (8 if program.k_outer else 1)) * program.slots // together
     if program.k_outer:
@@ -33,6 +38,13 @@ def choose_tiling(program: IndexedProgram) -> Tiling:
         least = together // math.gcd(together, cluster)
         warps = even_warps(math.ceil(spans * together / cluster), 1, most)
         return Tiling(least * max(warps // least, 1), 1, 8, cluster)
+    if program.packing:
+        loads = min(4, spans)
+        return Tiling(
+            together * even_warps(spans, loads, max(16 // together, 1) if together > 1 else 4),
+            loads,
+            2 // len(program.weights),
+        )
     # With half the loads for each matrix of a pair, half as many warps again fit.
     loads, resident = (4, _RESIDENT_WARPS * 3 // 2) if len(program.weights) == 2 else (8, _RESIDENT_WARPS)
     loads, most = min(loads, spans), min(max(resident // clusters, 2), 8)
@@ -44,7 +56,9 @@ def launcher(plan: IndexedPlan, stages: Mapping[Op, StageSource], device: torch.
     rows = plan.tokens * (1 if program.shares else program.slots)
     clusters = rows * math.ceil(program.width / VECTOR / tiling.tiles)
     code = functools.partial(source, program, tiling, stages=parts.stages_of(plan.ops, stages))
-    return bind_product(plan, code, tiling, clusters, [program.weights[0].pointer], device)
+    return bind_product(
+        plan, code, tiling, clusters, pointers_of(program.weights[0].pointer, program.scales[0]), device
+    )
 
 
 def _start(view: Strided) -> str:
@@ -64,23 +78,31 @@ def _stacks(views: tuple[Strided, ...], along: int, paired: bool, halved: bool =
     return f"{{{', '.join(stacks[:1] * 2 if paired else stacks)}}}"
 
 
+def _weight_stacks(program: IndexedProgram, paired: bool) -> str:
+    if program.packing is None:
+        return _stacks(program.weights, 1 + program.k_outer, paired)
+    stacks = []
+    for view, scales in zip(program.weights, filter(None, program.scales), strict=True):
+        first = Matrix(view.pointer, view.offset, view.strides[1], scales)
+        fields = matvec.matrix_fields(program.x.dtype, program.packing, first)
+        stacks.append(f"{{{{{fields}}}, a.n[{view.strides[0]}], a.n[{scales.strides[0]}]}}")
+    return f"{{{', '.join(stacks)}}}"
+
+
 @functools.cache
 def source(program: IndexedProgram, tiling: Tiling, aligned: bool, stages: Stages) -> str:
     """The whole translation unit. After the plan's integers comes whether to load the weights early."""
     element, (pointers, ints, floats) = TYPES[program.x.dtype], program.counts
     paired, index = program.k_outer and program.interleaved, program.index
-    shape = {
+    stored, together = (program.x.dtype, program.packing), program.slots if program.shares else 1
+    shape = matvec.weight_shape(*stored, tiling, aligned) | {
         "K": program.k,
         "WIDTH": program.width,
         "K_OUTER": program.k_outer,
         "PAIRED": paired,
-        "CLUSTER": tiling.cluster,
+        "STEP": tiling.cluster * tiling.warps // together * tiling.loads * matvec.span(*stored),
         "ROWS": 1,
-        "WARPS": tiling.warps,
-        "LOADS": tiling.loads,
-        "TILES": tiling.tiles,
         "MATRICES": len(program.weights),
-        "VECTOR": VECTOR if aligned else 1,
         "X_VECTOR": program.vector if aligned else 1,
         "SLOTS": program.slots,
         "COUNT": program.matrices,
@@ -96,14 +118,16 @@ def source(program: IndexedProgram, tiling: Tiling, aligned: bool, stages: Stage
         _of_slot(program.x, ""),
         router.closure(program.matrices) if isinstance(index, Part) else _of_slot(index, "peek", "slot"),
         _of_slot(program.shares, "read_number", "1.f"),
-        _stacks(program.weights, 1 + program.k_outer, paired),
+        _weight_stacks(program, paired),
         _stacks(program.biases, 1, paired, halved=True),
         epilogue.closure(program.width),
     ]
     lines = [
         *parts.preamble(stages, pointers, ints + 1, floats, *HEADERS, "indexed.cuh"),
-        parts.shape(element, shape),
+        parts.shape(element, shape, matvec.weight_type(*stored)),
         parts.entry(program.name, 32 * tiling.warps, tiling.cluster),
-        f"indexed_matrix_vector<Shape, {formats.DENSE.decoder}<{element}>>(" + ",\n".join(arguments) + ");",
+        f"indexed_matrix_vector<Shape, {matvec.decoder(program.format, program.x.dtype)}>("
+        + ",\n".join(arguments)
+        + ");",
     ]
     return "\n".join([*lines, "}", ""])

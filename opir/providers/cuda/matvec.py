@@ -8,15 +8,17 @@ import attrs
 import torch
 
 from opir.ir import Op
+from opir.ir.formats import Format, PackedFormat
 from opir.ir.operands import VECTOR
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import TYPES, Geometry, PartWriter, Stages, StageSource
 from opir.providers.skeletons import pdl
 from opir.providers.skeletons.indexed import IndexedPlan
-from opir.providers.skeletons.matvec import MatvecPlan, MatvecProgram
+from opir.providers.skeletons.matvec import Matrix, MatvecPlan, MatvecProgram
+from opir.providers.skeletons.packed import Packing, pointers_of
 from opir.providers.skeletons.provider import Launch, architecture
 
-HEADERS = "mma.cuh", "formats.cuh", "cluster.cuh", "matvec.cuh"
+HEADERS = "mma.cuh", "formats.cuh", "cluster.cuh", "matvec.cuh", "decoding.cuh", "packed.cuh"
 
 
 @attrs.frozen
@@ -27,14 +29,18 @@ class Tiling:
     loads: int
     tiles: int
     cluster: int = 1
+    ahead: int = 0
+    """For packed weights: how many steps after the first are fetched into L2 at the start."""
 
 
 def choose_tiling(program: MatvecProgram) -> Tiling:
     """Measured on an H100, in whole decode steps."""
-    spans, gated = math.ceil(program.k * program.dtype.itemsize / 64), program.matrices == 2
+    spans, gated = math.ceil(program.k / span(program.dtype, program.packing)), program.matrices == 2
     tiles = sum(math.ceil(epilogue.width / VECTOR) for epilogue in program.epilogues)
     if program.format.k_outer:
         return _split_k(program, spans, tiles)
+    if program.packing:
+        return _for_packed(program, spans, tiles)
     most = 8
     if program.rows > 8:
         # The rows take twice the registers, and two tiles share their loads.
@@ -50,6 +56,11 @@ def choose_tiling(program: MatvecProgram) -> Tiling:
     # Every block repeats the stages before the product, so fewer and wider blocks pay, as long as they fill the chip.
     wide = bool(program.prologue.calls) and not gated and 384 <= tiles < 4096 and program.dtype.itemsize == 2
     return Tiling(even_warps(spans, loads, most), loads, (1 + paired) * (1 + (paired and wide)))
+
+
+def span(dtype: torch.dtype, packing: Packing | None) -> int:
+    """How many weights a quad loads at once."""
+    return 4 * packing.run if packing else 64 // dtype.itemsize
 
 
 def even_warps(spans: int, loads: int, most: int) -> int:
@@ -68,10 +79,17 @@ def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
     return Tiling(max(even_warps(share, loads, most), math.ceil(program.rows / cluster / 4)), loads, 8, cluster)
 
 
+def _for_packed(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
+    sets = 4 if program.rows > 4 or tiles * program.matrices >= 1024 else 2
+    loads = min(8 // sets if program.rows <= 8 else 1, spans)
+    return Tiling(max(even_warps(spans, loads, 8), 2), loads, sets // program.matrices)
+
+
 def launcher(plan: MatvecPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
     program, tiling = plan.program, choose_tiling(plan.program)
     clusters = sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues)
-    weights = {matrix.pointer for epilogue in program.epilogues for matrix in epilogue.matrices}
+    matrices = (matrix for epilogue in program.epilogues for matrix in epilogue.matrices)
+    weights = {pointer for matrix in matrices for pointer in pointers_of(matrix.pointer, matrix.scales)}
     code = functools.partial(source, program, tiling, stages=parts.stages_of(plan.ops, stages))
     return bind_product(plan, code, tiling, clusters, weights, device)
 
@@ -102,22 +120,53 @@ def bind_product(
     return pdl.early_where_proven(early, waiting, {slots[pointer] for pointer in weights}, device.index)
 
 
+def weight_shape(dtype: torch.dtype, packing: Packing | None, tiling: Tiling, aligned: bool) -> dict[str, int]:
+    """What both skeletons' shapes say of the tiling and the weights."""
+    shape = {name.upper(): value for name, value in attrs.asdict(tiling).items()} | {"PACKED": packing is not None}
+    if packing is None:
+        return shape | {"VECTOR": 16 // dtype.itemsize if aligned else 1}
+    groups = {"GROUP": packing.group_size, "GROUP_ROWS": packing.group_rows}
+    return shape | groups | {"BITS": packing.bits, "VECTOR": 16 if aligned else 1}
+
+
+def weight_type(dtype: torch.dtype, packing: Packing | None) -> str:
+    return f"Packed<{', '.join(_scale_types(packing))}>" if packing else TYPES[dtype]
+
+
+def _scale_types(packing: Packing) -> tuple[str, str]:
+    return TYPES[packing.scale_dtype], TYPES[packing.zero_dtype] if packing.zero_dtype else "None"
+
+
+def matrix_fields(dtype: torch.dtype, packing: Packing | None, matrix: Matrix) -> str:
+    """Those of a `Matrix` in C++."""
+    stored = TYPES[torch.uint8 if packing else dtype]
+    fields = f"({stored}*)a.p[{matrix.pointer}] + a.n[{matrix.offset}], a.n[{matrix.stride}]"
+    if packing is None or (scales := matrix.scales) is None:
+        return fields
+    starts = (
+        "nullptr" if pointer is None else f"({kind}*)a.p[{pointer}] + a.n[{scales.offset}]"
+        for kind, pointer in zip(_scale_types(packing), (scales.pointer, scales.zeros), strict=True)
+    )
+    return ", ".join([fields, *starts, f"a.n[{scales.strides[-1]}]"])
+
+
+def decoder(format: Format, dtype: torch.dtype) -> str:
+    return format.decoder if isinstance(format, PackedFormat) else f"{format.decoder}<{TYPES[dtype]}>"
+
+
 @functools.cache
 def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages) -> str:
     """The whole translation unit. After the plan's integers comes whether to load the weights early."""
     threads, element = 32 * tiling.warps, TYPES[program.dtype]
     staged, (pointers, ints, floats) = bool(program.prologue.calls), program.counts
-    shape = {
+    stored = program.dtype, program.packing
+    shape = weight_shape(*stored, tiling, aligned) | {
         "K": program.k,
         "K_OUTER": program.format.k_outer,
         "PAIRED": False,
-        "CLUSTER": tiling.cluster,
+        "STEP": tiling.cluster * tiling.warps * tiling.loads * span(*stored),
         "ROWS": program.rows,
-        "WARPS": tiling.warps,
-        "LOADS": tiling.loads,
-        "TILES": tiling.tiles,
         "MATRICES": program.matrices,
-        "VECTOR": 16 // program.dtype.itemsize if aligned else 1,
         "X_VECTOR": program.vector if aligned else 1,
         "STAGED": staged,
         "SCALED": len(program.prologue.taken) > 1,
@@ -126,15 +175,12 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages
     arguments = [f"a.n[{ints}]", prologue.closure(program.k) if staged else prologue.row_pointer()]
     for epilogue in program.epilogues:
         writer = PartWriter(epilogue.part, Geometry(1, 1, math.ceil(epilogue.width / VECTOR)), aligned, stages)
-        matrices = ", ".join(
-            f"Matrix<{element}>{{({element}*)a.p[{m.pointer}] + a.n[{m.offset}], a.n[{m.stride}]}}"
-            for m in epilogue.matrices
-        )
+        matrices = ", ".join(f"Matrix<Shape::W>{{{matrix_fields(*stored, m)}}}" for m in epilogue.matrices)
         arguments.append(f"epilogue<{epilogue.width}>({{{matrices}}}, {writer.closure(epilogue.width)})")
     lines = [
         *parts.preamble(stages, pointers, ints + 1, floats, *HEADERS),
-        parts.shape(element, shape),
+        parts.shape(element, shape, weight_type(*stored)),
         parts.entry(program.name, threads, tiling.cluster),
-        f"matrix_vector<Shape, {program.format.decoder}<{element}>>(" + ",\n".join(arguments) + ");",
+        f"matrix_vector<Shape, {decoder(program.format, program.dtype)}>(" + ",\n".join(arguments) + ");",
     ]
     return "\n".join([*lines, "}", ""])

@@ -46,10 +46,11 @@ def preamble(stages: Stages, pointers: int, ints: int, floats: int, *headers: st
     yield f"struct Parameters {{ void* p[{pointers}]; long long n[{ints}]; {f'float f[{floats}];' * bool(floats)} }};"
 
 
-def shape(element: str, constants: Mapping[str, int]) -> str:
+def shape(element: str, constants: Mapping[str, int], weight: str = "T") -> str:
     """What a skeleton written as a template is specialised on."""
     values = ", ".join(f"{name} = {int(value)}" for name, value in constants.items())
-    return f"using Index = unsigned; struct Shape {{ using T = {element}; static constexpr int {values}; }};"
+    types = f"using T = {element}; using W = {weight};"
+    return f"using Index = unsigned; struct Shape {{ {types} static constexpr int {values}; }};"
 
 
 def entry(name: str, threads: int, cluster: int = 1) -> str:

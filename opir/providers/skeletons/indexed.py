@@ -17,12 +17,14 @@ from opir import _torch
 from opir.dispatch.arguments import Args
 from opir.ir import Op
 from opir.ir.dtypes import FLOATS, HALVES
+from opir.ir.formats import Format
 from opir.ir.operands import CallStage, Decline, Memory, Rows, Value, in_memory
 from opir.ir.roles import IndexedProduct, Router
 from opir.providers.skeletons.flow import Accumulator, Flow, Step
-from opir.providers.skeletons.matvec import MAX_ROWS
+from opir.providers.skeletons.matvec import MAX_ROWS, check_device
+from opir.providers.skeletons.packed import Packing, Scales, check_packed, outputs_of, packing_of, weight_of
 from opir.providers.skeletons.plan import KernelArguments, Part, connected
-from opir.providers.skeletons.provider import RowKernels, architecture
+from opir.providers.skeletons.provider import RowKernels
 from opir.providers.skeletons.router import check_router
 
 MAX_SLOTS = 16
@@ -39,6 +41,7 @@ class Factors:
     shares: Memory | None
     k_outer: bool
     interleaved: bool
+    format: Format
 
 
 def _by_token_and_slot(x: Memory, slots: int | None) -> Memory:
@@ -51,22 +54,14 @@ def _by_token_and_slot(x: Memory, slots: int | None) -> Memory:
     return attrs.evolve(x, shape=(math.prod(x.shape[:-2]), *x.shape[-2:]), strides=strides)
 
 
-def _every(view: Memory, first: int, count: int, step: int) -> Memory:
-    """Some of the outputs of a stack of matrices, or of its biases."""
-    shape, strides = (
-        (view.shape[0], count, *view.shape[2:]),
-        (view.strides[0], view.strides[1] * step, *view.strides[2:]),
-    )
-    return attrs.evolve(view, shape=shape, strides=strides, offset=view.offset + first * view.strides[1])
-
-
 def _indexed_form(op: Op, role: IndexedProduct, stage: CallStage, *args: Any) -> Value:
     """An accumulator's inputs are its weights as (matrices, N, K), its biases, and the `Factors`."""
     given: dict[str | None, Any] = dict(zip(op.signature.names, args, strict=True))
-    x, weight, index = in_memory(given[role.x]), in_memory(given[role.weight]), given.get(role.index)
+    x, weight, index = in_memory(given[role.x]), weight_of(role, given), given.get(role.index)
     bias, shares = (given.get(name) and in_memory(given[name]) for name in (role.bias, role.shares))
     rows = _by_token_and_slot(x, index and index.shape[-1])
-    factors = Factors(rows, index, shares, bool(given.get(role.k_outer)), bool(given.get(role.interleaved)))
+    k_outer, interleaved = bool(given.get(role.k_outer)), bool(given.get(role.interleaved))
+    factors = Factors(rows, index, shares, k_outer, interleaved, role.format)
     if factors.k_outer:
         (count, k, n), (apart, k_stride, n_stride) = weight.shape, weight.strides
         weight = attrs.evolve(weight, shape=(count, n, k), strides=(apart, n_stride, k_stride))
@@ -78,7 +73,7 @@ def _indexed_form(op: Op, role: IndexedProduct, stage: CallStage, *args: Any) ->
             if 2 * count != width or start not in (0, count):
                 raise Decline("takes only the halves of an interleaved product")
             chosen = int(start > 0), count, 2
-        inputs = _every(weight, *chosen), bias and _every(bias, *chosen), factors
+        inputs = outputs_of(weight, 1, *chosen), bias and outputs_of(bias, 1, *chosen), factors
         return stage(Accumulator(op.name, torch.float32, (*leading, count), inputs), results=[(x.dtype, 1)])[0]
 
     return attrs.evolve(columns(0, width), narrower=columns)
@@ -116,6 +111,10 @@ class IndexedProgram:
     """(tokens, slots). With them the epilogue has a row for each token, and otherwise one for each slot."""
     weights: tuple[Strided, ...]
     """(matrices, width, K), for each accumulator of the epilogue."""
+    format: Format
+    packing: Packing | None
+    scales: tuple[Scales | None, ...]
+    """For each of `weights`."""
     biases: tuple[Strided, ...]
     """(matrices, width) for each of `weights`, or none."""
     epilogue: Part
@@ -147,6 +146,9 @@ class IndexedPlan(KernelArguments):
             index=self.part(before, index) if before else index and self._strided(index),
             shares=self._strided(factors.shares) if factors.shares else None,
             weights=tuple(map(self._strided, weights)),
+            format=factors.format,
+            packing=packing_of(weights[0]),
+            scales=tuple(Scales.of(weight, self) for weight in weights),
             biases=tuple(map(self._strided, filter(None, biases))),
             epilogue=self.part(after),
             counts=(len(self.slots), len(self.ints), len(self.floats)),
@@ -212,10 +214,11 @@ class IndexedMatvecKernels(GroupedKernels):
         tokens, slots = x.shape[:2]
         if x.dtype not in HALVES:
             raise Decline(f"takes float16 and bfloat16, and {x.name} is {x.dtype}")
-        if factors.k_outer and flow.device.type == "cuda" and architecture(flow.device) < 90:
-            raise Decline("needs sm_90 or later for a weight with K outermost")
+        check_device(flow.device, weights[0], factors.k_outer)
         if x.strides[-1] != 1:
             raise Decline(f"needs a contiguous last dimension in {x.name}")
+        if packing_of(weights[0]):
+            check_packed(weights)
         # With K outermost, interleaved outputs are read together.
         paired = factors.k_outer and factors.interleaved
         for weight in weights[:1] if paired else weights:

@@ -16,9 +16,10 @@ from opir.dispatch.arguments import Args
 from opir.ir import Op, Product
 from opir.ir.dtypes import HALVES, has_fp8
 from opir.ir.formats import Format
-from opir.ir.operands import CallStage, Decline, Memory, Rows, Value, by_kind, in_memory
+from opir.ir.operands import CallStage, Decline, Memory, Rows, Value, by_kind
 from opir.ir.roles import IndexedProduct
 from opir.providers.skeletons.flow import Accumulator, Flow, Step
+from opir.providers.skeletons.packed import Packing, Scales, check_packed, outputs_of, packing_of, weight_of
 from opir.providers.skeletons.plan import KernelArguments, Part, connected
 from opir.providers.skeletons.provider import RowKernels, architecture
 
@@ -32,7 +33,7 @@ _MOST_LONE_COLUMNS = 1024
 def _product_form(op: Op, role: Product, stage: CallStage, *args: Any) -> Value:
     """The skeleton multiplies. The stage takes the sums, and then the op's arguments but for the two factors."""
     given = dict(zip(op.signature.names, args, strict=True))
-    x, weight = given[role.x], in_memory(given[role.weight])
+    x, weight = given[role.x], weight_of(role, given)
     if len(weight.shape) != 2 or not x.shape:
         raise Decline(f"needs {weight.name} to be a matrix, and {x.name} to be rows")
     if role.format.k_outer:
@@ -40,11 +41,12 @@ def _product_form(op: Op, role: Product, stage: CallStage, *args: Any) -> Value:
     taken = (x,)
     if role.x_scale and isinstance(given[role.x_scale], Value):
         taken, given[role.x_scale] = (x, given[role.x_scale]), None  # type: ignore[assignment]
-    others = [parameter for parameter in op.signature.parameters if parameter.name not in (role.x, role.weight)]
+    factors = role.x, *role.weights, *role.format.sizes
+    others = [parameter for parameter in op.signature.parameters if parameter.name not in factors]
     operands, dtype = by_kind(others, role, given, attrs.evolve(x, shape=(*x.shape[:-1], weight.shape[0])))
 
     def columns(start: int, count: int) -> Value:
-        rows = attrs.evolve(weight, shape=(count, weight.shape[1]), offset=weight.offset + start * weight.strides[0])
+        rows = outputs_of(weight, 0, start, count)
         sums = Accumulator(op.name, torch.float32, (*x.shape[:-1], count), (rows, *taken))
         own = [v.columns(start, count) if isinstance(v, Rows) and not getattr(v, "repeat", 0) else v for v in operands]
         return stage(sums, *own, results=[(dtype, 1)])[0]
@@ -63,6 +65,7 @@ class Matrix:
     pointer: int
     offset: int
     stride: int
+    scales: Scales | None
 
 
 @attrs.frozen
@@ -77,6 +80,7 @@ class MatvecProgram:
     name: str
     dtype: torch.dtype
     format: Format
+    packing: Packing | None
     k: int
     """The width of the rows, which the products sum over."""
     rows: int
@@ -101,13 +105,13 @@ class MatvecPlan(KernelArguments):
         taken, before, groups = _divided(flow)
         x, format = taken[0], _formats(flow)[0]
 
+        def matrix(weight: Memory) -> Matrix:
+            place = self.pointer(weight), self.integer(weight.offset), self.integer(weight.strides[format.k_outer])
+            return Matrix(*place, Scales.of(weight, self))
+
         def epilogue(steps: list[Step]) -> Epilogue:
             weights = [sums.inputs[0] for step in steps for sums in step.accumulators]
-            matrices = [
-                Matrix(self.pointer(w), self.integer(w.offset), self.integer(w.strides[format.k_outer]))
-                for w in weights
-            ]
-            return Epilogue(steps[0].shape[-1], tuple(matrices), self.part(steps))
+            return Epilogue(steps[0].shape[-1], tuple(map(matrix, weights)), self.part(steps))
 
         prologue, epilogues = self.part(before, *taken), tuple(map(epilogue, groups))
         counts = len(self.slots), len(self.ints), len(self.floats)
@@ -116,7 +120,10 @@ class MatvecPlan(KernelArguments):
             [step for n, step in zip(x.shape[:-1], x.strides, strict=False) if n > 1] if isinstance(x, Memory) else []
         )
         rows, vector = math.prod(x.shape[:-1]), math.gcd(16 // x.dtype.itemsize, *steps)
-        self.program = MatvecProgram(self.name, x.dtype, format, x.shape[-1], rows, vector, prologue, epilogues, counts)
+        packing = packing_of(next(sums for step in flow.steps for sums in step.accumulators).inputs[0])
+        self.program = MatvecProgram(
+            self.name, x.dtype, format, packing, x.shape[-1], rows, vector, prologue, epilogues, counts
+        )
 
 
 def _divided(flow: Flow) -> tuple[tuple[Rows, ...], list[Step], list[list[Step]]]:
@@ -132,6 +139,22 @@ def _divided(flow: Flow) -> tuple[tuple[Rows, ...], list[Step], list[list[Step]]
     return taken, before, connected(after)
 
 
+def check_device(device: torch.device, weight: Memory, k_outer: bool) -> None:
+    if weight.dtype == torch.float8_e4m3fn and device.type == "cuda" and not has_fp8(device):
+        raise Decline("needs sm_89 or later for fp8")
+    if k_outer and device.type == "cuda" and architecture(device) < 90:
+        raise Decline("needs sm_90 or later for a weight with K outermost")
+
+
+def _check_unpacked(weights: Sequence[Memory], k_outer: bool) -> None:
+    (inner, outer), k, run = (0, 1) if k_outer else (1, 0), weights[0].shape[1], 16 // weights[0].dtype.itemsize
+    uneven = (
+        w.strides[inner] != 1 or w.strides[outer] % run or w.shape[inner] % run or w.offset % run for w in weights
+    )
+    if k == 0 or k % run or any(uneven):
+        raise Decline(f"needs weights whose rows are contiguous, and a multiple of {run} long and apart")
+
+
 class MatvecKernels(RowKernels):
     in_place = False
 
@@ -144,25 +167,21 @@ class MatvecKernels(RowKernels):
         (x, *scale), before, groups = _divided(flow)
         k, products = x.shape[-1], [[sums for step in steps for sums in step.accumulators] for steps in groups]
         weights = [sums.inputs[0] for group in products for sums in group]
-        run, (format, *other_formats) = 16 // x.dtype.itemsize, _formats(flow)
-        if x.dtype not in (HALVES if format.dtype is None else (format.dtype,)):
-            raise Decline(f"takes {format.dtype or 'float16 and bfloat16'}, and {x.name} is {x.dtype}")
+        (format, *other_formats), packed = _formats(flow), packing_of(weights[0])
+        wanted = None if packed else format.dtype
+        if x.dtype not in (HALVES if wanted is None else (wanted,)):
+            raise Decline(f"takes {wanted or 'float16 and bfloat16'}, and {x.name} is {x.dtype}")
         if any(step.results[0].dtype == torch.float64 for step in flow.steps):
             raise Decline("gives float16, bfloat16 and float32, and not float64")
         if any(other != format for other in other_formats) or any(
-            (w.dtype, w.shape[1]) != (x.dtype, k) for w in weights
+            (w.dtype, w.shape[1]) != (format.dtype or x.dtype, k) for w in weights
         ):
             raise Decline("needs weights of one format, with the dtype and the width of the rows")
-        if x.dtype.itemsize == 1 and flow.device.type == "cuda" and not has_fp8(flow.device):
-            raise Decline("needs sm_89 or later for fp8")
-        if format.k_outer and flow.device.type == "cuda" and architecture(flow.device) < 90:
-            raise Decline("needs sm_90 or later for a weight with K outermost")
-        inner, outer = (0, 1) if format.k_outer else (1, 0)
-        uneven = (
-            w.strides[inner] != 1 or w.strides[outer] % run or w.shape[inner] % run or w.offset % run for w in weights
-        )
-        if k == 0 or k % run or any(uneven):
-            raise Decline(f"needs weights whose rows are contiguous, and a multiple of {run} long and apart")
+        check_device(flow.device, weights[0], format.k_outer)
+        if packed:
+            check_packed(weights)
+        else:
+            _check_unpacked(weights, format.k_outer)
         if any(not isinstance(x, Value) or (own.step, own.group) != (x.step, k) for own in scale):  # type: ignore[union-attr]
             raise Decline("needs a scale in memory, or one for each row from the stage that makes the rows")
         if isinstance(x, Memory) and x.strides[-1] != 1:

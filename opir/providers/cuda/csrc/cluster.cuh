@@ -24,10 +24,13 @@ template <int CLUSTER> struct Mailbox {
     }
   }
 
-  // Stores `value`, a multiple of four floats, at the place that `to` has in block `rank`.
+  // Stores `value`, one float or a multiple of four, at the place that `to` has in block `rank`.
   template <class V> INLINE void send(V& to, int rank, const V& value) {
     if constexpr (CLUSTER == 1) {
       to = value;
+    } else if constexpr (sizeof(V) == 4) {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::
+                   "r"(in_block(&to, rank)), "f"(value), "r"(in_block(&barrier, rank)) : "memory");
     } else {
       UNROLL for (int i = 0; i < sizeof(V) / 4; i += 4) {
         const float* f = (const float*)&value + i;

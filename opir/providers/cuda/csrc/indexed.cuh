@@ -4,9 +4,6 @@
 //
 // Beyond what matvec.cuh needs, the shape S has WIDTH, SLOTS, SUMMED, COUNT (of matrices), BIASED and ROUTED. ROWS is 1.
 
-// The first matrix of a stack, or its biases, and how far apart the others are.
-template <class T> struct Stack { Matrix<T> first; long long apart; };
-
 // For what an earlier kernel may still be writing. The value stays out of L1, where a later read would find it stale.
 template <class T> INLINE long long peek(const T* at) {
   T value;
@@ -34,10 +31,10 @@ template <class S> INLINE int column_of_sum(const Share<S>& share, int set, int 
 // has most likely written it by then. It is read again after the wait, and the weights too if it has changed.
 template <class S, class F, class T = typename S::T>
 INLINE void indexed_matrix_vector(bool early, unsigned tokens, const auto& x, const auto& index, const auto& shares,
-                                  const Stack<T> (&stacks)[S::MATRICES], const Stack<T> (&biases)[S::MATRICES],
-                                  const auto& whole) {
+                                  const Stack<typename S::W> (&stacks)[S::MATRICES],
+                                  const Stack<T> (&biases)[S::MATRICES], const auto& whole) {
   constexpr int SPAN = Weights<S>::SPAN, SETS = Weights<S>::SETS, TOGETHER = S::SUMMED ? S::SLOTS : 1;
-  constexpr int STEP = S::CLUSTER * S::WARPS / TOGETHER * S::LOADS * SPAN, STEPS = (S::K + STEP - 1) / STEP;
+  constexpr int STEP = S::STEP, STEPS = (S::K + STEP - 1) / STEP;
   __shared__ Partials<S> partials;
   const unsigned rows = tokens * (S::SLOTS / TOGETHER);
   const int row = blockIdx.x / S::CLUSTER % rows, cluster = blockIdx.x / S::CLUSTER / rows;
@@ -52,17 +49,18 @@ INLINE void indexed_matrix_vector(bool early, unsigned tokens, const auto& x, co
   if (early && !S::ROUTED) let_next_kernel_start();
   Share<S> share;
   const auto of_row = [&](unsigned tile, bool live, bool wanted) { return whole.prefetch(row * ((S::WIDTH + 7) / 8) + tile, live, wanted); };
-  const auto placed_epilogue = choose(share, cluster, Epilogue<S::WIDTH, T, S::MATRICES, Part<decltype(of_row)>>{{}, {of_row}});
+  const auto placed_epilogue = choose(share, cluster, Epilogue<S::WIDTH, typename S::W, S::MATRICES, Part<decltype(of_row)>>{{}, {of_row}});
   const auto weights_of_matrix = [&] {
-    UNROLL for (int m = 0; m < S::MATRICES; m++) {
-      share.matrices[m] = {stacks[m].first.at + max(matrix, 0) * stacks[m].apart, stacks[m].first.stride};
-    }
+    UNROLL for (int m = 0; m < S::MATRICES; m++) share.matrices[m] = stacks[m][max(matrix, 0)];
     return Weights<S>(share);
   };
   const T* own_row = x(token, slot);
   Run values[S::LOADS];
+  PackedSums<S, F> packed;
+  const auto read_row = [&](int, int k, bool wanted) { return load_run<S::X_VECTOR>(own_row + k, wanted); };
   const auto load_values = [&] {
-    UNROLL for (int i = 0; i < S::LOADS; i++) values[i] = load_run<S::X_VECTOR>(own_row + k + SPAN * i, within(i));
+    if constexpr (S::PACKED) packed.load(k, read_row);
+    else UNROLL for (int i = 0; i < S::LOADS; i++) values[i] = load_run<S::X_VECTOR>(own_row + k + SPAN * i, within(i));
   };
 
   if constexpr (!S::ROUTED) matrix = checked(index(token, slot));
@@ -97,33 +95,45 @@ INLINE void indexed_matrix_vector(bool early, unsigned tokens, const auto& x, co
   }
   if constexpr (S::ROUTED) load_values();
 
-  // Two chains of sums hide the tensor cores' latency. Those of a slot's first warp start from the biases.
-  constexpr int CHAINS = SETS == 1 ? 2 : 1;
-  float sums[SETS][CHAINS][4] = {};
-  if (S::BIASED && warp < TOGETHER && matrix >= 0) {
-    UNROLL for (int set = 0; set < SETS; set += 1 + S::K_OUTER) {
-      const auto bias = biases[set / S::TILES];
-      UNROLL for (int i = 0; i < 2 + 2 * S::K_OUTER; i += 1 + S::K_OUTER) {
-        sums[set][0][i] = read_number(bias.first.at + matrix * bias.apart + column_of_sum(share, set, i) * bias.first.stride);
+  if constexpr (S::PACKED) {
+    float added[SETS] = {};
+    UNROLL for (int set = 0; set < SETS && S::BIASED; set++) {
+      const auto bias = biases[set / S::TILES][max(matrix, 0)];
+      if (warp < TOGETHER) added[set] = read_number(bias.at + Weights<S>::column(share, set) * bias.stride);
+    }
+    issue_loads();
+    packed.multiply(weights, k, read_row);
+    packed.send(partials, warp, [&](int set, float sum) { return matrix < 0 ? 0.f : (sum + added[set]) * share_of_slot; });
+  } else {
+    // Two chains of sums hide the tensor cores' latency. Those of a slot's first warp start from the biases.
+    constexpr int CHAINS = SETS == 1 ? 2 : 1;
+    float sums[SETS][CHAINS][4] = {};
+    if (S::BIASED && warp < TOGETHER && matrix >= 0) {
+      UNROLL for (int set = 0; set < SETS; set += 1 + S::K_OUTER) {
+        const auto bias = biases[set / S::TILES];
+        UNROLL for (int i = 0; i < 2 + 2 * S::K_OUTER; i += 1 + S::K_OUTER) {
+          sums[set][0][i] = read_number(bias.first.at + matrix * bias.apart + column_of_sum(share, set, i) * bias.first.stride);
+        }
       }
     }
-  }
-  issue_loads();
-  _Pragma("unroll 1") for (int step = 1;; step++) {
-    UNROLL for (int i = 0; i < S::LOADS; i++) {
-      UNROLL for (int set = 0; set < SETS; set++) multiply<S, F>(sums[set][i % CHAINS], values[i], Run{}, weights, set, i);
-    }
-    if (step == STEPS) break;
-    k += STEP;
-    weights.load(k, inside);
-    load_values();
     issue_loads();
+    _Pragma("unroll 1") for (int step = 1;; step++) {
+      UNROLL for (int i = 0; i < S::LOADS; i++) {
+        UNROLL for (int set = 0; set < SETS; set++) multiply<S, F>(sums[set][i % CHAINS], values[i], Run{}, weights, set, i);
+      }
+      if (step == STEPS) break;
+      k += STEP;
+      weights.load(k, inside);
+      load_values();
+      issue_loads();
+    }
+
+    partials.send(warp, [&](int set, int i) {
+      const float sum = CHAINS == 1 ? sums[set][0][i] : sums[set][0][i] + sums[set][CHAINS - 1][i];
+      return matrix < 0 ? 0.f : sum * share_of_slot;
+    });
   }
 
-  partials.send(warp, [&](int set, int i) {
-    const float sum = CHAINS == 1 ? sums[set][0][i] : sums[set][0][i] + sums[set][CHAINS - 1][i];
-    return matrix < 0 ? 0.f : sum * share_of_slot;
-  });
   const int count = partials.await();
   if (own_tile<S>() >= OWN_TILES<S>) return;
   float totals[S::MATRICES][8] = {};

@@ -5,11 +5,18 @@
 // one, a warp reads whole lines, which makes 8 tiles. That leaves few clusters, so each has several blocks (split-K).
 //
 // The shape S has: T, K, K_OUTER, ROWS, CLUSTER, WARPS, LOADS, TILES, MATRICES (the most of any epilogue), VECTOR and X_VECTOR
-// (how many elements move at once), STAGED (whether the rows go through stages, and shared memory) and SCALED (whether
+// (how many elements move at once), STEP (how much of K a step covers), STAGED (whether the rows go through stages, and shared memory) and SCALED (whether
 // those also make a scale for each row). With PAIRED, the two matrices are the even and the odd columns of one that has
-// K outermost. F is the weights' format, which the rows have too.
+// K outermost. F is the weights' format, and W the type that they are stored as. With PACKED, see packed.cuh.
 
 template <class T> struct Matrix { const T* at; long long stride; };
+
+// The first matrix of a stack, or its biases, and how far apart the others are.
+template <class T> struct Stack {
+  Matrix<T> first;
+  long long apart;
+  INLINE Matrix<T> operator[](int number) const { return {first.at + number * apart, first.stride}; }
+};
 
 template <int Width, class T, int MATRICES, class P> struct Epilogue {
   static constexpr int WIDTH = Width, TILES = (Width + 7) / 8, COUNT = MATRICES;
@@ -27,7 +34,7 @@ INLINE auto epilogue(const Matrix<T> (&matrices)[MATRICES], P part) {
 
 // The weights that a block multiplies.
 template <class S> struct Share {
-  Matrix<typename S::T> matrices[S::MATRICES];
+  Matrix<typename S::W> matrices[S::MATRICES];
   int first_tile, width;
 };
 
@@ -193,7 +200,7 @@ template <class S> struct Partials {
   // Waits for all of them. Returns how many of `tiles` the epilogue's threads still have to add up.
   INLINE int await() {
     mailbox.await();
-    if constexpr (!S::K_OUTER) return COUNT;
+    if constexpr (!S::K_OUTER && !S::PACKED) return COUNT;
     constexpr int SIZE = sizeof(tiles[0]) / sizeof(float);
     for (int i = threadIdx.x; i < SIZE; i += 32 * S::WARPS) {
       float chains[4] = {};
@@ -217,6 +224,8 @@ template <class S> struct Partials {
   }
 };
 
+template <class S, class F> struct PackedSums {};
+
 // The tensor cores take 16 rows of one factor and 8 of the other. The 16 are those of x, so that a block needs only one
 // tile. With K outermost there are 8 tiles anyway, and two sets as the 16 halve the sums that a thread holds: `set`
 // then stands for the pair of sets that it is in, and for a half of the rows.
@@ -237,7 +246,7 @@ INLINE void multiply(float (&sums)[4], const Run& x, const Run& low_x, const Wei
 template <class S, class F> INLINE void matrix_vector(bool early, const auto& prologue, const auto&... epilogues) {
   using T = typename S::T;
   constexpr int SPAN = Weights<S>::SPAN, SETS = Weights<S>::SETS, ROW_HALVES = Partials<S>::ROW_HALVES;
-  constexpr int STEP = S::CLUSTER * S::WARPS * S::LOADS * SPAN, STEPS = (S::K + STEP - 1) / STEP;
+  constexpr int STEP = S::STEP, STEPS = (S::K + STEP - 1) / STEP;
   __shared__ Staged<S> staged;
   __shared__ Partials<S> partials;
   const int warp = threadIdx.x / 32 * S::CLUSTER + own_rank<S>();
@@ -256,7 +265,8 @@ template <class S, class F> INLINE void matrix_vector(bool early, const auto& pr
   // Quads with no row of their own repeat the last one.
   const T* rows[ROW_HALVES];
   UNROLL for (int half = 0; half < ROW_HALVES; half++) {
-    const int row = min(8 * half + quad(), S::ROWS - 1);
+    int row = min(8 * half + quad(), S::ROWS - 1);
+    if constexpr (S::PACKED) row = PackedSums<S, F>::row(half);
     if constexpr (S::STAGED) rows[half] = (const T*)staged.rows[row];
     else rows[half] = prologue(row);
   }
@@ -271,30 +281,44 @@ template <class S, class F> INLINE void matrix_vector(bool early, const auto& pr
   if constexpr (S::STAGED) issue_loads();
   loaded_rows.compute();
 
-  // Two chains of sums hide the tensor cores' latency.
-  constexpr int CHAINS = SETS == 1 ? 2 : 1;
-  float sums[SETS][CHAINS][4] = {};
-  _Pragma("unroll 1") for (int step = 1;; step++) {
-    Run x[2][S::LOADS] = {};
-    UNROLL for (int i = 0; i < S::LOADS; i++) {
-      UNROLL for (int half = 0; half < ROW_HALVES; half++) {
-        if constexpr (!S::STAGED) x[half][i] = load_run<S::X_VECTOR>(rows[half] + k + SPAN * i, inside(i));
-        else if (inside(i)) x[half][i] = *(const Run*)(rows[half] + k + SPAN * i);
-      }
-    }
+  if constexpr (S::PACKED) {
+    const auto read_rows = [&](int half, int k, bool wanted) {
+      if constexpr (S::STAGED) return wanted ? *(const Run*)(rows[half] + k) : Run{};
+      else return load_run<S::X_VECTOR>(rows[half] + k, wanted);
+    };
+    PackedSums<S, F> sums;
+    sums.load(k, read_rows);
     if constexpr (!S::STAGED) issue_loads();
-    UNROLL for (int i = 0; i < S::LOADS; i++) {
-      UNROLL for (int set = 0; set < SETS; set++) {
-        multiply<S, F>(sums[set][i % CHAINS], x[0][i], x[1][i], weights, set, i);
+    sums.multiply(weights, k, read_rows);
+    sums.send(partials, warp, [](int, float sum) { return sum; });
+  } else {
+    // Two chains of sums hide the tensor cores' latency.
+    constexpr int CHAINS = SETS == 1 ? 2 : 1;
+    float sums[SETS][CHAINS][4] = {};
+    _Pragma("unroll 1") for (int step = 1;; step++) {
+      Run x[2][S::LOADS] = {};
+      UNROLL for (int i = 0; i < S::LOADS; i++) {
+        UNROLL for (int half = 0; half < ROW_HALVES; half++) {
+          if constexpr (!S::STAGED) x[half][i] = load_run<S::X_VECTOR>(rows[half] + k + SPAN * i, inside(i));
+          else if (inside(i)) x[half][i] = *(const Run*)(rows[half] + k + SPAN * i);
+        }
       }
+      if constexpr (!S::STAGED) issue_loads();
+      UNROLL for (int i = 0; i < S::LOADS; i++) {
+        UNROLL for (int set = 0; set < SETS; set++) {
+          multiply<S, F>(sums[set][i % CHAINS], x[0][i], x[1][i], weights, set, i);
+        }
+      }
+      if (step == STEPS) break;
+      k += STEP;
+      weights.load(k, inside);
+      if constexpr (S::STAGED) issue_loads();
     }
-    if (step == STEPS) break;
-    k += STEP;
-    weights.load(k, inside);
-    if constexpr (S::STAGED) issue_loads();
+    partials.send(warp, [&](int set, int i) {
+      return CHAINS == 1 ? sums[set][0][i] : sums[set][0][i] + sums[set][CHAINS - 1][i];
+    });
   }
 
-  partials.send(warp, [&](int set, int i) { return CHAINS == 1 ? sums[set][0][i] : sums[set][0][i] + sums[set][CHAINS - 1][i]; });
   const int count = partials.await();
   if (own_tile<S>() >= OWN_TILES<S>) return;
   float totals[S::MATRICES][8] = {};
