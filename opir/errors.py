@@ -24,6 +24,10 @@ class PriorityFileError(OpirError, ValueError):
     """A priority file cannot be read, used here or written."""
 
 
+class CheckpointError(OpirError, ValueError):
+    """A checkpoint cannot be loaded, or no standard one can hold a model."""
+
+
 class NoProviderError(OpirError, RuntimeError):
     """Every listed provider declined a call under a strict priority."""
 
