@@ -1,18 +1,23 @@
 """The `cuda` provider: CUDA C++ stages in a generated kernel, compiled by NVRTC on first use."""
 
+import functools
 import re
+from types import NoneType
 
 import torch
 
-from opir.dispatch.impl import Verdict
+from opir.dispatch.impl import Kernels, Verdict
 from opir.errors import RegistrationError
 from opir.ir import Attention, Op, Product, Reject, Rowwise, formats, registry
 from opir.ir.formats import PackedFormat
 from opir.ir.roles import Composite, IndexedProduct, Router
+from opir.providers.cuda import dense
 from opir.providers.cuda.parts import SOURCES, StageSource
 from opir.providers.skeletons.attention import DecodeKernels
 from opir.providers.skeletons.composite import CompositeKernels
+from opir.providers.skeletons.in_turn import InTurn
 from opir.providers.skeletons.indexed import IndexedMatvecKernels
+from opir.providers.skeletons.many import TiledKernels, UnpackFirstKernels, UnpackKernels
 from opir.providers.skeletons.matvec import MatvecKernels
 from opir.providers.skeletons.provider import RowProvider, architecture, gpu_availability
 from opir.providers.skeletons.router import RouterKernels
@@ -47,10 +52,21 @@ class _Cuda(RowProvider):
         return bool(re.search(r"__sync(?!warp)|__shared__|\bbar(rier)?\.", self.stages[op].text))
 
 
+def _products(skeletons: list[type], provider: RowProvider, op: Op) -> Kernels:
+    """The first skeleton takes few rows. For more, a dense weight has other providers, and a packed one the rest."""
+    format = op.role.format if isinstance(op.role, Product) else None
+    if not isinstance(format, PackedFormat) or op not in format.ops.values():
+        return skeletons[0](provider, op)
+    multiply = getattr(dense, op.name.removeprefix(f"{format.name}_"))
+    general = UnpackFirstKernels(provider, op, format.ops["unpack"], multiply)
+    return InTurn((*(skeleton(provider, op) for skeleton in skeletons), general))
+
+
 PROVIDER = _Cuda(
     {
-        Product: MatvecKernels,
-        IndexedProduct: IndexedMatvecKernels,
+        NoneType: UnpackKernels,
+        Product: functools.partial(_products, [MatvecKernels, TiledKernels]),
+        IndexedProduct: functools.partial(_products, [IndexedMatvecKernels]),
         Router: RouterKernels,
         Attention: DecodeKernels,
         Composite: CompositeKernels,
@@ -88,8 +104,7 @@ struct Format {{
 namespace products {{ {_PRODUCT_STAGES} }}
 }}"""
     for ending, op in format.ops.items():
-        if isinstance(op.role, Product):
-            PROVIDER.add_stage(op, StageSource(text, f"{scope}::products::{ending}"))
+        PROVIDER.add_stage(op, StageSource(text, f"{scope}::products::{ending}"))
 
 
 def _add_built_in_stages() -> None:

@@ -51,7 +51,7 @@ def cache_folder() -> Path:
     return Path(root).expanduser() / "cuda"
 
 
-def build(source: str, architecture: int) -> bytes:
+def build(source: str, architecture: int | str) -> bytes:
     """The cubin of `source`. A damaged or unwritable cache costs a warning and a compile."""
     key = hashlib.sha256(repr((source, architecture, _OPTIONS, version())).encode()).hexdigest()
     path = cache_folder() / f"{key}.cubin"
@@ -77,7 +77,7 @@ def _warn_unwritable(folder: Path, why: str | None) -> None:
     log.warning("Cannot cache kernels in %s (%s). Set OPIR_CACHE_DIR to a writable folder.", folder, why)
 
 
-def compile_source(source: str, architecture: int, *, ptx: bool = False) -> bytes:
+def compile_source(source: str, architecture: int | str, *, ptx: bool = False) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"opir.cu", 0, [], []), "Starting NVRTC")
 
     def fetch(size: Any, read: Any) -> bytes:

@@ -1,6 +1,6 @@
 """Loading and launching a kernel, in as little host time as Python allows.
 
-Every kernel takes one struct: its pointers, then its 64-bit integers, then its floats.
+Every kernel takes one struct: any tensor maps, then its pointers, then its 64-bit integers, then its floats.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver
+from torch import Tensor
 
 from opir import _torch
 from opir.providers.cuda import compiler
@@ -53,22 +54,33 @@ def _enter(device: int) -> None:
 
 
 @functools.cache
-def load(source: str, name: str, architecture: int, device: int) -> ctypes.c_void_p:
-    """The kernel, in the device's primary context. That outlives the caller's, and green contexts share its kernels."""
+def load(source: str, name: str, architecture: int | str, device: int, shared: int = 0) -> ctypes.c_void_p:
+    """The kernel, in the device's primary context. That outlives the caller's, and green contexts share its kernels.
+
+    `shared` is the bytes of dynamic shared memory that its launches ask for.
+    """
     image = compiler.build(source, architecture)
     checked(driver.cuCtxPushCurrent(_context(device)), "Opening the GPU")
     try:
         module = checked(driver.cuModuleLoadData(image), f"Loading {name}")
-        return ctypes.c_void_p(int(checked(driver.cuModuleGetFunction(module, name.encode()), f"Loading {name}")))
+        kernel = checked(driver.cuModuleGetFunction(module, name.encode()), f"Loading {name}")
+        if shared:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(kernel, limit, shared), f"Loading {name}")
+        return ctypes.c_void_p(int(kernel))
     finally:
         driver.cuCtxPopCurrent()
 
 
 @functools.cache
-def _launch_kernel() -> Callable[..., int]:
-    """`cuLaunchKernelEx` as a bare C function. The wrapper in `cuda-bindings` adds a microsecond."""
-    address, _ = checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0), "Finding cuLaunchKernelEx")
+def _bare(name: str) -> Callable[..., int]:
+    """One of the driver's functions as it is in C. The wrapper in `cuda-bindings` adds a microsecond."""
+    address, _ = checked(driver.cuGetProcAddress(name.encode(), 12000, 0), f"Finding {name}")
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+
+
+def _launch_kernel() -> Callable[..., int]:
+    return _bare("cuLaunchKernelEx")
 
 
 def bind(
@@ -106,3 +118,44 @@ def bind(
             checked((driver.CUresult(launch_kernel(config, kernel, parameters, None)),), "Launching a kernel")
 
     return launch
+
+
+def bind_bytes(
+    kernel: ctypes.c_void_p, device: int, *, blocks: int, threads: int, shared: int, pdl: bool
+) -> Callable[[bytes], None]:
+    """A function that launches on the current stream, with its argument as the kernel's struct."""
+    geometry, launch_kernel = _GEOMETRY.pack(blocks, 1, 1, threads, 1, 1, shared), _launch_kernel()
+
+    def launch(given: bytes) -> None:
+        config, parameters = _SCRATCH.views
+        stream = _torch.current_stream(device)
+        struct.pack_into(f"{_CONFIG}{len(given)}s", config, 0, geometry, stream, _PDL.getPtr(), pdl, given)
+        if launch_kernel(config, kernel, parameters, None):
+            _enter(device)
+            checked((driver.CUresult(launch_kernel(config, kernel, parameters, None)),), "Launching a kernel")
+
+    return launch
+
+
+def tensor_map(matrix: Tensor, rows: int, columns: int) -> bytes:
+    """What the copy engine needs to fetch swizzled tiles of this size, whose rows have 64 or 128 bytes."""
+    layout = matrix.itemsize, *matrix.shape, matrix.stride(0)
+    return _tensor_map(matrix.get_device(), matrix.data_ptr(), *layout, rows, columns)
+
+
+@functools.lru_cache(4096)
+def _tensor_map(device: int, address: int, size: int, height: int, width: int, stride: int, *tile: int) -> bytes:
+    _enter(device)
+    space, longs, ints = ctypes.create_string_buffer(128 + 64), ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+    aligned = ctypes.addressof(space) + -ctypes.addressof(space) % 64
+    element = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")
+    layout = longs(width, height), longs(stride * size), ints(tile[1], tile[0]), ints(1, 1)
+    options = (
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tile[1] * size}B"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    given = ctypes.c_void_p(aligned), int(element), 2, ctypes.c_void_p(address), *layout, *map(int, options)
+    checked((driver.CUresult(_bare("cuTensorMapEncodeTiled")(*given)),), "Describing a matrix to the copy engine")
+    return ctypes.string_at(aligned, 128)

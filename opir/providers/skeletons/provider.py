@@ -33,7 +33,7 @@ class RowProvider(abc.ABC):
     max_shuffled_width: int
     """The widest row for a stage that moves values between columns."""
 
-    def __init__(self, skeletons: "dict[type[Role], Callable[[RowProvider, Op], Kernels]]") -> None:
+    def __init__(self, skeletons: "dict[type[Role | None], Callable[[RowProvider, Op], Kernels]]") -> None:
         self.stages: dict[Op, Any] = {}
         """Each op's code, in the provider's own language."""
         self.failures: dict[tuple[Any, torch.device], KernelFailure] = {}
