@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from opir.hf.checkpoints.loading import from_pretrained
 from opir.hf.experts import use_experts
 from opir.hf.generate import accelerate, reports, restore
 
@@ -11,6 +12,7 @@ __all__ = [
     "DecodeStep",
     "accelerate",
     "fp32_logits",
+    "from_pretrained",
     "load",
     "load_decoder",
     "reports",

@@ -1,0 +1,128 @@
+"""`save_pretrained` after a conversion."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+
+import opir
+from opir.errors import CheckpointError
+from opir.layers.packed import PackedLinear
+from tests.helpers import assert_identical
+from tests.hf import checkpoints as c
+
+pytestmark = pytest.mark.usefixtures("native")
+
+ONE_FULL_LAYER = {"layer_types": ["full_attention"]}
+slow = pytest.mark.slow
+
+
+def converted(format="int4", family="llama", **settings):
+    model = c.model_of(family, **settings | (ONE_FULL_LAYER if family == "gpt_oss" else {}))
+    opir.quantize(model, format, group_size=None if format == "fp8" else 32)
+    return model
+
+
+def round_trip(model, folder, **options):
+    """Returns the config that was written."""
+    before = copy.deepcopy(model.state_dict())
+    model.save_pretrained(folder, **options)
+    assert_identical(model.state_dict(), before)
+    assert not hasattr(model.config, "quantization_config")
+    c.assert_same_model(c.load(folder), model)
+    return c.config_in(folder)["quantization_config"]
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "fp8_block", "fp8"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_moe", *(pytest.param(name, marks=slow) for name in ("mixtral", "gpt_oss", "granitemoe", "gpt_neox"))],
+)
+def test_a_converted_model_loads_back_to_the_same_bits(format, family, tmp_path):
+    config = round_trip(converted(format, family), tmp_path, max_shard_size="40KB")
+    # Mixtral's gate has 96 rows here, so a block of 128 lies across two matrices.
+    in_blocks = format == "fp8_block" and family != "mixtral"
+    assert config["quant_method"] == ("fp8" if in_blocks else "compressed-tensors")
+    assert format == "fp8_block" or len(config["config_groups"]) == 1
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+
+
+def test_each_expert_is_saved_under_its_familys_own_keys(tmp_path):
+    model = converted(family="mixtral", tie_word_embeddings=True)
+    config, keys = round_trip(model, tmp_path), c.tensors_in(tmp_path)
+    assert "model.layers.0.block_sparse_moe.experts.7.w3.weight_packed" in keys and "lm_head.weight" not in keys
+    assert {"lm_head", "model.layers.0.block_sparse_moe.gate"} <= set(config["ignore"])
+    round_trip(model, tmp_path, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj_packed" in c.tensors_in(tmp_path)
+
+
+def test_stacked_experts_alone_in_mxfp4_are_saved_as_such(tmp_path):
+    model = c.model_of("gpt_oss", **ONE_FULL_LAYER)
+    opir.quantize(model, "mxfp4", skip=["lm_head", "self_attn"])
+    assert round_trip(model, tmp_path)["quant_method"] == "mxfp4"
+    assert c.tensors_in(tmp_path)["model.layers.0.mlp.experts.down_proj_blocks"].shape == (8, 64, 3, 16)
+
+
+def test_fp8_is_saved_as_its_state_dict_with_a_group_for_each_kind_of_input(tmp_path):
+    model = c.model_of("llama")
+    opir.quantize_fp8(model, calibration=lambda model: model.model.layers[0].mlp(torch.randn(8, 64).to(model.device)))
+    groups = round_trip(model, tmp_path)["config_groups"].values()
+    assert [group["input_activations"]["dynamic"] for group in groups] == [True, False]
+    assert_identical(c.tensors_in(tmp_path), {key: held.cpu() for key, held in sorted(model.state_dict().items())})
+
+
+def test_a_loaded_model_that_is_converted_further_gets_a_new_config(tmp_path):
+    model = c.load(c.checkpoint(tmp_path, c.gptq(sym=False, desc_act=True), chosen=r"self_attn.*weight"))
+    opir.quantize_fp8(model)
+    assert round_trip(model, tmp_path / "again")["format"] == "mixed-precision"
+
+
+def with_a_short_group(model):
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj = PackedLinear.from_linear(mlp.down_proj, "int4", group_size=64)
+    return model
+
+
+def test_a_short_last_group_is_saved_as_gptq(tmp_path):
+    model = c.model_of("llama")
+    opir.quantize(model, "int4", skip=["lm_head", "down_proj"], group_size=64)
+    assert round_trip(with_a_short_group(model), tmp_path)["quant_method"] == "gptq"
+
+
+def test_a_mix_that_no_standard_holds_is_refused_with_nothing_written(tmp_path):
+    model = with_a_short_group(c.model_of("llama"))
+    opir.quantize_fp8(model)
+    with pytest.raises(
+        CheckpointError, match=r"No standard.*int4 in groups of 1 by 64, as in \S+down_proj.*torch.save"
+    ):
+        model.save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_users_format_is_refused_with_nothing_written(tmp_path):
+    @opir.ir.register_format(bits=8, dtype=torch.int8, quantise=lambda w: (w.char(), w[..., :1], None), replace=True)
+    def whole_numbers(codes, scale, zero):
+        return codes.float()
+
+    with pytest.raises(CheckpointError, match="is in whole_numbers, and there are standard checkpoints only for"):
+        converted("whole_numbers").save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_state_dict_that_is_passed_is_the_one_saved(tmp_path):
+    model, key = converted(), "model.layers.0.mlp.up_proj.scale"
+    state = model.state_dict()
+    model.save_pretrained(tmp_path, True, state | {key: 2 * state[key]})
+    assert_identical(c.load(tmp_path).state_dict()[key], 2 * state.pop(key))
+    with pytest.raises(CheckpointError, match=f"no data for {key}"):
+        model.save_pretrained(tmp_path, state_dict=state)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_saves_itself(duplicate, tmp_path):
+    model = duplicate(c.load(c.checkpoint(tmp_path, c.awq())))
+    model.lm_head.weight.data += 1
+    assert round_trip(model, tmp_path / "quantised")["quant_method"] == "awq"
+    assert "max_shard_size" in inspect.signature(model.save_pretrained).parameters
