@@ -68,7 +68,8 @@ def multiply(
             x = tl.load(rows, live & left[None, :], 0.0)
             weight = tl.load(matrix, (inside | (width % columns == 0)) & left[:, None], 0.0)
             if INTERPRETED or x.dtype == tl.float32:
-                sums = tl.dot(widen(x), widen(weight), sums, input_precision="ieee")
+                # One chain over all of K loses more than cuBLAS does. Triton would fold a plain add into the dot.
+                sums = tl.fma(tl.dot(widen(x), widen(weight), input_precision="ieee"), 1.0, sums)
             else:
                 sums = tl.dot(x, weight, sums)
             rows += depth * row_step
