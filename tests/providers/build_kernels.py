@@ -28,7 +28,7 @@ def skeleton_source(plan, arch, aligned):
 
     code = parts.stages_of(plan.ops, cuda.PROVIDER.stages)
     if plan.skeleton == "matvec":
-        return matvec.source(plan.program, matvec.choose_tiling(plan.program), aligned, code)
+        return matvec.source(plan.program, matvec.choose_tiling(plan.program, arch), aligned, code)
     if plan.skeleton == "indexed":
         return indexed.source(plan.program, indexed.choose_tiling(plan.program), aligned, code)
     return attention.source(plan.program, attention.choose_tiling(plan, arch)[0], aligned, code)

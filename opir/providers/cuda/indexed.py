@@ -38,13 +38,11 @@ def choose_tiling(program: IndexedProgram) -> Tiling:
         least = together // math.gcd(together, cluster)
         warps = even_warps(math.ceil(spans * together / cluster), 1, most)
         return Tiling(least * max(warps // least, 1), 1, 8, cluster)
+    if program.packing and program.shares:
+        return Tiling(together * (2 if spans > 4 and together <= 8 else 1), min(spans, 4), 2 // len(program.weights))
     if program.packing:
-        loads = min(4, spans)
-        return Tiling(
-            together * even_warps(spans, loads, max(16 // together, 1) if together > 1 else 4),
-            loads,
-            2 // len(program.weights),
-        )
+        loads = min(math.ceil(spans / 8), 3)
+        return Tiling(even_warps(spans, loads, 4), loads, 4 // len(program.weights))
     # With half the loads for each matrix of a pair, half as many warps again fit.
     loads, resident = (4, _RESIDENT_WARPS * 3 // 2) if len(program.weights) == 2 else (8, _RESIDENT_WARPS)
     loads, most = min(loads, spans), min(max(resident // clusters, 2), 8)

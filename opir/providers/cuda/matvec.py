@@ -19,6 +19,7 @@ from opir.providers.skeletons.packed import Packing, pointers_of
 from opir.providers.skeletons.provider import Launch, architecture
 
 HEADERS = "mma.cuh", "formats.cuh", "cluster.cuh", "matvec.cuh", "decoding.cuh", "packed.cuh"
+_MULTIPROCESSORS = 132
 
 
 @attrs.frozen
@@ -29,18 +30,16 @@ class Tiling:
     loads: int
     tiles: int
     cluster: int = 1
-    ahead: int = 0
-    """For packed weights: how many steps after the first are fetched into L2 at the start."""
 
 
-def choose_tiling(program: MatvecProgram) -> Tiling:
+def choose_tiling(program: MatvecProgram, arch: int) -> Tiling:
     """Measured on an H100, in whole decode steps."""
     spans, gated = math.ceil(program.k / span(program.dtype, program.packing)), program.matrices == 2
     tiles = sum(math.ceil(epilogue.width / VECTOR) for epilogue in program.epilogues)
     if program.format.k_outer:
         return _split_k(program, spans, tiles)
     if program.packing:
-        return _for_packed(program, spans, tiles)
+        return _for_packed(program, spans, tiles * program.matrices, arch)
     most = 8
     if program.rows > 8:
         # The rows take twice the registers, and two tiles share their loads.
@@ -79,14 +78,23 @@ def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
     return Tiling(max(even_warps(share, loads, most), math.ceil(program.rows / cluster / 4)), loads, 8, cluster)
 
 
-def _for_packed(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
-    sets = 4 if program.rows > 4 or tiles * program.matrices >= 1024 else 2
-    loads = min(8 // sets if program.rows <= 8 else 1, spans)
-    return Tiling(max(even_warps(spans, loads, 8), 2), loads, sets // program.matrices)
+def _for_packed(program: MatvecProgram, spans: int, sets: int, arch: int) -> Tiling:
+    """Decoding keeps the multiprocessors busy, so each needs about 16 warps: the fewer the blocks, the wider."""
+    if program.rows <= 4:
+        if sets > 8 * _MULTIPROCESSORS:
+            return Tiling(even_warps(spans, 2, 4), min(spans, 2), 4 // program.matrices)
+        few = sets <= 4 * _MULTIPROCESSORS
+        loads = 4 if few and 16 < spans <= 32 else min(spans, 2)
+        return Tiling(even_warps(spans, loads, 16 if few else 8), loads, 2 // program.matrices)
+    # Many rows take long to load, so four sets share them. A cluster then makes up the number of blocks.
+    blocks = sets / 4 / _MULTIPROCESSORS
+    cluster = 2 if blocks < 3 and spans >= 16 and arch >= 90 else 1
+    loads, warps = (1, 4) if blocks >= 3 else (1, 16) if blocks <= 1 else (cluster, 8)
+    return Tiling(max(even_warps(spans, loads * cluster, warps // cluster), 2), loads, 4 // program.matrices, cluster)
 
 
 def launcher(plan: MatvecPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
-    program, tiling = plan.program, choose_tiling(plan.program)
+    program, tiling = plan.program, choose_tiling(plan.program, architecture(device))
     clusters = sum(math.ceil(epilogue.width / VECTOR / tiling.tiles) for epilogue in program.epilogues)
     matrices = (matrix for epilogue in program.epilogues for matrix in epilogue.matrices)
     weights = {pointer for matrix in matrices for pointer in pointers_of(matrix.pointer, matrix.scales)}

@@ -4,8 +4,7 @@
 // rows of x their other 8. Where x has fewer, the spare ones hold it at the next spans of K: a thread then loads x once
 // for FOLD spans, and of each span's sums only those of its own rows count.
 //
-// The shape S also has BITS, GROUP and GROUP_ROWS (the size of a scale's group), and AHEAD: how many steps after the
-// first go into L2 before the wait. Its W is a `Packed`.
+// The shape S also has BITS, and GROUP and GROUP_ROWS, the size of a scale's group. Its W is a `Packed`.
 
 template <class ScaleType, class ZeroType> struct Packed { using Scale = ScaleType; using Zero = ZeroType; };
 
@@ -75,7 +74,6 @@ template <class S> requires(S::PACKED != 0) struct Weights<S> {
     UNROLL for (int i = 0; i < S::LOADS; i++) {
       UNROLL for (int set = 0; set < SETS; set++) load(set, i, k);
     }
-    UNROLL for (int step = 1; step <= S::AHEAD; step++) prefetch(k + step * S::STEP);
   }
 
   // Each lane of a quad takes one line, which is two spans.
