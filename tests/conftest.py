@@ -19,6 +19,7 @@ from opir import _torch, ir
 from opir.dispatch import priority, table
 from opir.ir import ops, registry
 from opir.providers import cuda
+from opir.providers.skeletons.many import DecodingKernels
 from opir.providers.skeletons.provider import RowKernels
 from tests.helpers import add_marked, scale_op
 
@@ -140,7 +141,7 @@ def cuda_or_stand_in():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuda, "gpu_availability", lambda: True)
         patch.setattr(cuda.PROVIDER, "runs_on", lambda device: True)
-        for kernels in (RowKernels, cuda.DecodeKernels):
+        for kernels in (RowKernels, cuda.DecodeKernels, DecodingKernels):
             patch.setattr(kernels, "prepare", prepare)
         forget()
         yield

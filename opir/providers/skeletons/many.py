@@ -60,7 +60,7 @@ class DecodingPlan:
 
 
 @attrs.frozen
-class _DecodingKernels(abc.ABC):
+class DecodingKernels(abc.ABC):
     """One kernel for one of a packed format's ops."""
 
     provider: RowProvider
@@ -129,7 +129,7 @@ class _DecodingKernels(abc.ABC):
         return run
 
 
-class UnpackKernels(_DecodingKernels):
+class UnpackKernels(DecodingKernels):
     run = VECTOR
 
     def plan(self, args: Args) -> DecodingPlan:
@@ -145,7 +145,7 @@ class UnpackKernels(_DecodingKernels):
             raise Decline("needs a contiguous last dimension in weight")
 
 
-class TiledKernels(_DecodingKernels):
+class TiledKernels(DecodingKernels):
     run = 32
 
     def plan(self, args: Args) -> DecodingPlan:
