@@ -1,16 +1,21 @@
 """A token of `generate`: opir beside stock transformers with its compiled static cache.
 
-    python benchmarks/generate.py results.json [--shapes llama-1b gpt2-xl] [--skip-stock] [--dry-run]
+    python benchmarks/generate.py results.json [--shapes llama-1b llama-8b:int4] [--skip-stock] [--dry-run]
 
 The models are in bf16, with random weights. A token's time is the difference between replies of 130 and 2 tokens, after
 a prompt of 512. Each shape has a process and cold caches of its own. They compile at the same time. Then they are
 timed one after another, with the rest idle.
+
+`SHAPE:FORMAT` rounds the weights to a format first. Stock transformers cannot run those, so opir is timed alone. Such
+models are built one at a time, the largest first, since each passes through bf16.
 """
 
 import argparse
 import collections
+import contextlib
 import copy
 import functools
+import gc
 import json
 import os
 import sys
@@ -67,19 +72,40 @@ SHAPES |= {
 }
 DEFAULT_SHAPES = "llama-1b", "pythia-1.4b", "gpt2-xl", "qwen3-30b-a3b/12", "gpt-oss-20b/8", "deepseek-v2-lite/7"
 """These fit on one 80 GB card together."""
+EXPERTS_ONLY = ("gpt_oss",)
+"""The families whose published checkpoints leave all else in bf16."""
 
 
-def build(name, dry_run):
+def shape_and_format(name):
+    shape_name, colon, format = name.partition(":")
+    if shape_name not in SHAPES:
+        raise argparse.ArgumentTypeError(f"There is no shape {shape_name!r}. Choose among {', '.join(SHAPES)}.")
+    if colon and format != "fp8":
+        try:
+            opir.ir.formats.find(format)
+        except opir.OpirError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+    return name
+
+
+def build(name, dry_run, device=None):
     settings = SHAPES[name] | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}  # no reply ends early
     if dry_run:
         small = {"hidden_size": 8 * settings["num_attention_heads"], "head_dim": 8, "intermediate_size": 64}
-        small["moe_intermediate_size"] = 16
+        small["moe_intermediate_size"] = 32
         settings |= {key: size for key, size in small.items() if key in settings}
         settings |= {"num_hidden_layers": 2, "vocab_size": 64}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**settings)
-    with torch.device("cpu" if dry_run else "cuda"):
+    with torch.device(device or ("cpu" if dry_run else "cuda")):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def quantize(model, format):
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    opir.quantize(model, format, skip=linears if model.config.model_type in EXPERTS_ONLY else ["lm_head"])
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def floor_ms(model):
@@ -94,13 +120,19 @@ def floor_ms(model):
     return sum(read) / BYTES_PER_MS
 
 
-def contenders(name, options):
+def contenders(name, options, pipe):
     """The floor, and for each contender a function that makes a reply of so many tokens."""
+    name, _, format = name.partition(":")
+    if format:
+        pipe.recv()  # its turn
     model = build(name, options.dry_run)
+    if format:
+        quantize(model, format)
+        pipe.send("built")
     mode = opir.CompilationMode.NONE if options.dry_run else opir.CompilationMode.COMPILE
     stock = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})  # on the same weights
     generates = {"opir": opir.hf.accelerate(model, opir.CompilationConfig(mode)).generate}
-    if not options.skip_stock:
+    if not options.skip_stock and not format:
         generates["stock"] = functools.partial(stock.generate, cache_implementation="static")
     prompt = torch.randint(3, model.config.vocab_size, (1, PROMPT), device=model.device)
 
@@ -150,7 +182,7 @@ def work(name, options, pipe):
     warnings.filterwarnings("error", "opir leaves this call")
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update(caches_in(caches))
-        floor, replies = contenders(name, options)
+        floor, replies = contenders(name, options, pipe)
         results, weights_mib = {who: {} for who in replies}, allocated_mib()
 
         def take(measure, who):
@@ -180,7 +212,7 @@ def answer(pipe, process, seconds=None):
         return {"failure": "It was still compiling when --patience ran out."}
     try:
         return pipe.recv()
-    except EOFError:
+    except (EOFError, ConnectionResetError):
         process.join()
         return {"failure": f"Its process ended with status {process.exitcode}."}
 
@@ -188,7 +220,7 @@ def answer(pipe, process, seconds=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
+    parser.add_argument("--shapes", nargs="+", type=shape_and_format, default=DEFAULT_SHAPES, metavar="SHAPE[:FORMAT]")
     parser.add_argument("--skip-stock", action="store_true", help="time opir alone")
     parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU: tiny models, not compiled")
     parser.add_argument("--patience", type=float, default=900, help="seconds to wait for the compiles")
@@ -204,8 +236,20 @@ def main():
         process.start()
         theirs.close()
         running[name] = ours, process
+
+    def patience():
+        return max(start + options.patience - time.monotonic(), 0)
+
+    sizes = {
+        name: build(name.split(":")[0], options.dry_run, "meta").num_parameters() for name in running if ":" in name
+    }
+    for name in sorted(sizes, key=sizes.get, reverse=True):
+        with contextlib.suppress(BrokenPipeError):  # the answer says that its process has ended
+            running[name][0].send("build")
+        results[name] = answer(*running[name], patience())
     for name, (pipe, process) in running.items():
-        results[name] = answer(pipe, process, max(start + options.patience - time.monotonic(), 0))
+        if results.get(name, "built") == "built":
+            results[name] = answer(pipe, process, patience())
     print(f"Compiled in {time.monotonic() - start:.0f} seconds.", flush=True)
     for name, (pipe, process) in running.items():
         if results[name] == "compiled":

@@ -75,6 +75,12 @@ def _load_library(folder: Path, name: str) -> None:
         torch.ops.load_library(unpacked.name)
 
 
+def load_products(folder: Path) -> Any:
+    """vLLM's kernels, among which are Marlin and Machete."""
+    _load_library(folder, "vllm_C.so.xz")
+    return torch.ops._C
+
+
 def load_experts(folder: Path) -> SimpleNamespace:
     """vLLM's kernels for a mixture, and its tiles for 128 experts of width 768, by token count."""
     for name in ("vllm_C.so.xz", "vllm_moe_C.so.xz"):
