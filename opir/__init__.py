@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from opir import ir, layers, providers
 from opir.errors import OpirError
-from opir.layers.quantize import quantize_fp8
+from opir.layers.quantize import quantize, quantize_fp8
 
 if TYPE_CHECKING:
     from opir import hf
@@ -49,6 +49,7 @@ __all__ = [
     "ir",
     "layers",
     "providers",
+    "quantize",
     "quantize_fp8",
     "reports",
     "selected_impls",
@@ -87,6 +88,9 @@ _IMPORTING = threading.RLock()
 def _import(module: str) -> Any:
     with _IMPORTING:
         return importlib.import_module(f"opir.{module}")
+
+
+layers.saving.writer = lambda: _import("hf.checkpoints.saving").save
 
 
 def _load(name: str) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opir.errors import ArgumentError, UnknownNameError, choices
 
-__all__ = ["DENSE", "FP8", "K_OUTER", "PackedFormat", "find"]
+__all__ = ["DENSE", "FP8", "K_OUTER", "PackedFormat", "find", "names"]
 
 Packed = tuple[Tensor, Tensor, Tensor | None]
 """A weight's codes, its scales, and any zero points."""
@@ -113,6 +113,11 @@ class PackedFormat(Format):
 
 
 _PACKED: dict[str, PackedFormat] = {}
+
+
+def names() -> list[str]:
+    """The names of the packed formats."""
+    return list(_PACKED)
 
 
 def find(name: str) -> PackedFormat:

@@ -69,16 +69,18 @@ def pack_experts(module: Any, up: PackedStack, down: PackedStack) -> None:
         raise ArgumentError(f"pack_experts: {type(module).__name__} cannot hold packed weights, as {why}.")
     stacks = dict(zip(stack_names(module), (up, down), strict=True))
     for name, stack in stacks.items():
-        needed = _shape(old) if isinstance(old := getattr(module, name), PackedStack) else matrices(module, name).shape
+        old = getattr(module, name, stack)  # an interrupted call may have removed it
+        needed = matrices(module, name).shape if isinstance(old, Tensor) else _shape(old)
         if not isinstance(stack, PackedStack) or _shape(stack) != needed:
             raise ArgumentError(
                 f"pack_experts: {name} needs a PackedStack of {needed[0]} matrices with {needed[2]} inputs and "
                 f"{needed[1]} outputs, not {stack!r}."
             )
     if not isinstance(module, PackedExperts):
-        module.__class__ = _packed_class(type(module))
+        module.__class__ = _packed_class(module.__class__)
     for name, stack in stacks.items():
-        delattr(module, name)
+        if isinstance(getattr(module, name, None), Tensor):
+            delattr(module, name)
         setattr(module, name, stack.train(module.training))
 
 

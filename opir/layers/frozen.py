@@ -12,6 +12,7 @@ from opir.layers import lora
 class FrozenLayer(_torch.ModuleWithFixedDtypes):
     """A module whose `weight` holds codes, which mean nothing without its other tensors."""
 
+    weight: Tensor
     compute_dtype = None
     """peft casts a new adapter to this. Without the attribute, it would cast it to the dtype of the codes."""
 

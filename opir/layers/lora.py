@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from torch import nn
@@ -60,35 +60,65 @@ def watch(quantised: type) -> None:
 
 
 def _on_registration(quantised: type, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "model" and child is not None and _is_tuner(parent):
+        _guard_tuner(quantised, parent, child)
     if not isinstance(child, quantised) or not (is_wrapper(parent) and _is_from_peft(parent)):
         return
     if name != "base_layer" or not _is_lora(parent):
         raise OpirError(
-            f"peft's {type(parent).__module__}.{type(parent).__name__} would take the codes of a quantised layer for "
-            "its weight. Use a plain LoRA, or add this adapter before the model is quantised, or leave the layer "
+            f"{type(parent).__module__}.{type(parent).__name__} would take the codes of a quantised layer for its "
+            "weight. Use a plain LoRA, or add this adapter before the model is quantised, or leave the layer "
             "unquantised with skip=."
         )
-    vars(parent).update(merge=functools.partial(_refuse, "merge an adapter into"), update_layer=_AddAdapter(parent))
+    vars(parent)["merge"] = functools.partial(_refuse, "merge an adapter into")
+    vars(parent)["update_layer"] = _Checked(parent, "update_layer", _check_adapter)
 
 
-class _AddAdapter:
-    """A wrapper's `update_layer`, for adapters that only call the base layer. It does not keep the wrapper alive."""
+def guard_tuners(quantised: type, model: nn.Module) -> None:
+    """For those that held `model`'s layers before they were quantised."""
+    for tuner in filter(_is_tuner, model.modules()):
+        _guard_tuner(quantised, tuner, tuner)
 
-    def __init__(self, wrapper: nn.Module) -> None:
-        self.wrapper: Any = weakref.ref(wrapper)
+
+def _is_tuner(module: nn.Module) -> bool:
+    return hasattr(type(module), "_prepare_model") and _is_from_peft(module)
+
+
+def _guard_tuner(quantised: type, tuner: nn.Module, model: nn.Module) -> None:
+    if any(isinstance(module, quantised) for module in model.modules()):
+        vars(tuner)["_prepare_model"] = _Checked(tuner, "_prepare_model", functools.partial(_check_targets, quantised))
+
+
+class _Checked:
+    """A method of one of peft's objects, with a check before it. It does not keep the object alive."""
+
+    def __init__(self, owner: nn.Module, method: str, check: Callable[..., None]) -> None:
+        self.owner, self.method, self.check = weakref.ref(owner), method, check
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _AddAdapter, (self.wrapper(),)
+        return _Checked, (self.owner(), self.method, self.check)
 
-    def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
-        wrapper = self.wrapper()
-        if config is None:
-            _refuse("use this release of peft to add an adapter to")
-        if wrapper.resolve_lora_variant(config=config) is not None:
-            _refuse("add an adapter that is not a plain LoRA to")
-        if config.init_lora_weights not in _BLIND_STARTS:
-            _refuse(f"add an adapter with init_lora_weights={config.init_lora_weights!r} to")
-        return type(wrapper).update_layer(wrapper, *args, config=config, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.check(owner := self.owner(), *args, **kwargs)
+        return getattr(type(owner), self.method)(owner, *args, **kwargs)
+
+
+def _check_adapter(wrapper: Any, /, *_: Any, config: Any = None, **__: Any) -> None:
+    """That a new adapter only calls the base layer."""
+    if config is None:
+        _refuse("use this release of peft to add an adapter to")
+    if wrapper.resolve_lora_variant(config=config) is not None:
+        _refuse("add an adapter that is not a plain LoRA to")
+    if config.init_lora_weights not in _BLIND_STARTS:
+        _refuse(f"add an adapter with init_lora_weights={config.init_lora_weights!r} to")
+
+
+def _check_targets(quantised: type, _: Any, peft_config: Any, model: nn.Module) -> None:
+    """A packed stack is no parameter, so peft would pass over it and drop that part of the adapter."""
+    targets = tuple(f".{target}" for target in getattr(peft_config, "target_parameters", None) or ())
+    for name, module in model.named_modules():
+        if isinstance(module, quantised) and f".{name}".endswith(targets):
+            _refuse(f"add an adapter to {name},")
 
 
 def _refuse(action: str, /, *_: Any, **__: Any) -> NoReturn:

@@ -44,7 +44,6 @@ class PackedWeight(FrozenLayer):
 
     fixed_dtypes = ("weight", "scale", "zero", "order")
     rank: ClassVar[int]
-    weight: nn.Parameter
     scale: nn.Parameter
     zero: nn.Parameter | None
     order: nn.Parameter | None
@@ -79,7 +78,7 @@ class PackedWeight(FrozenLayer):
             torch.zeros(groups, dtype=(*zero_dtypes, torch.uint8)[0], device=device) if zero else None,
             torch.arange(inputs, dtype=torch.int32, device=device).repeat(*stack, 1) if order else None,
         )
-        self.register_state_dict_post_hook(_note_format)
+        self.register_state_dict_post_hook(_after_saving)
         self.register_load_state_dict_pre_hook(_follow_saved)
 
     def _hold(self, weight: Tensor, scale: Tensor, zero: Tensor | None, order: Tensor | None) -> None:
@@ -100,12 +99,12 @@ class PackedWeight(FrozenLayer):
             )
 
     @classmethod
-    def _around(cls, format: str | PackedFormat, packed: Packed, order: Tensor | None, **sizes: int) -> Self:
+    def _around(cls, format: str | PackedFormat, packed: Packed, order: Tensor | None, **sizes: Any) -> Self:
         format, weight = as_format(format), packed[0]
         if weight.dim() != cls.rank:
             raise ArgumentError(f"{cls.__name__}: weight has shape {tuple(weight.shape)}. Pass {cls.rank} dimensions.")
         arguments: Any = (format, *weight.shape[:-2], format.inputs(weight), weight.shape[-2])
-        layer = cls(*arguments, device="meta", **sizes)  # type: ignore[arg-type]
+        layer = cls(*arguments, **sizes | {"device": "meta"})
         layer._hold(*packed, order)
         return layer
 
@@ -123,9 +122,11 @@ class PackedWeight(FrozenLayer):
     def check_saved(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
         """Refuse saved tensors that are not a whole weight of this format and these sizes."""
         weight, scale, zero, order = saved = [state.get(prefix + name) for name in self.fixed_dtypes]
+        fix = "Load unquantised weights before opir.quantize; load quantised ones after it, with the same arguments."
+        if (own := prefix.removesuffix(".")) in state:
+            raise ArgumentError(f"{own} is saved unquantised, and the layer is {self.describe()}. {fix}")
         if all(tensor is None for tensor in saved):
             return
-        fix = "Load unquantised weights before opir.quantize; load quantised ones after it, with the same arguments."
         if (noted := metadata.get(_NOTE, self.describe())) != self.describe():
             raise ArgumentError(f"{prefix}weight is saved as {noted}, and the layer is {self.describe()}. {fix}")
         if weight is not None and (weight.dtype, weight.shape) != (self.weight.dtype, self.weight.shape):
@@ -300,15 +301,20 @@ def _rounded(format: PackedFormat, weight: Tensor, group_size: int, group_rows: 
     return tuple(None if part[0] is None else torch.cat(part) for part in parts)  # type: ignore[return-value]
 
 
-def _note_format(layer: PackedWeight, _: Any, __: str, metadata: dict[str, Any]) -> None:
-    """Two formats can have tensors of the same shapes. `torch.save` keeps this note, and safetensors does not."""
+def _after_saving(layer: PackedWeight, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    # Two formats can have tensors of the same shapes. `torch.save` keeps this note, and safetensors does not.
     metadata[_NOTE] = layer.describe()
+    if (key := f"{prefix}order") in state:  # layers may share one, and safetensors refuses tensors that share memory
+        state[key] = state[key].clone()
 
 
 def _follow_saved(layer: PackedWeight, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """The saved layer says whether there are zero points and an order, and gives the scales their dtype."""
     layer.check_saved(state, prefix, metadata)
     for name in ("scale", "zero", "order") if f"{prefix}weight" in state else ():
-        saved, own = state.get(prefix + name), getattr(layer, name)
-        if saved is None or own is None or saved.dtype != own.dtype:
+        saved: Any = state.get(prefix + name)
+        own = getattr(layer, name)
+        fits = saved is not None and own is not None and saved.dtype == own.dtype
+        # Another layer may share the order, and must keep it.
+        if not fits or (name == "order" and (own.is_meta or not torch.equal(own, saved.to(own.device)))):
             setattr(layer, name, None if saved is None else frozen(torch.empty_like(saved, device=layer.weight.device)))

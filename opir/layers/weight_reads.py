@@ -1,8 +1,8 @@
 """Which linear layers have a weight that a model's code may read without calling the layer.
 
-Such code would take the fp8 values without their scale. The search starts at each `forward` and each hook, and follows
+Such code would take the codes without their scales. The search starts at each `forward` and each hook, and follows
 the methods, properties, functions and callable objects that they name. Where it cannot tell whose weight is read, it
-suspects every layer that fits. A test for the class `nn.Linear` counts as a read, since an `Fp8Linear` fails it.
+suspects every layer that fits. A test for the class `nn.Linear` counts as a read: it may be for that exact class.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from torch import nn
 from opir import _torch
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_SAME_IN_FP8 = {"device", "shape", "size"}
+_ASKS_SHAPE = frozenset({"shape", "size"})
 _ASKS_DTYPE = {"dtype", "is_floating_point"}
 _BY_NAME = {"get_parameter()", "state_dict()"}
 _GIVES_WEIGHTS = {"parameters()", "named_parameters()", *_BY_NAME}
@@ -40,9 +40,12 @@ class _Chain(NamedTuple):
     """It is `next`, or what a comprehension asks of each item of the expression. An item used whole adds ""."""
 
 
-def suspects(model: nn.Module, trusted: Collection[nn.Module]) -> set[nn.Module]:
-    """The modules whose `weight` may be read. The code of those in `trusted` is not searched."""
-    search = _Search(trusted)
+def suspects(model: nn.Module, trusted: Collection[nn.Module], keeps_shape: bool = True) -> set[nn.Module]:
+    """The modules whose `weight` may be read. The code of those in `trusted` is not searched.
+
+    Unless the conversion `keeps_shape`, to ask for a weight's shape is to read it.
+    """
+    search = _Search(trusted, frozenset({"device", *(_ASKS_SHAPE if keeps_shape else ())}))
     for module in model.modules():
         search.call(module)
         search.method(module, "dtype")  # callers cast their inputs to it
@@ -60,7 +63,7 @@ def suspects(model: nn.Module, trusted: Collection[nn.Module]) -> set[nn.Module]
 
 
 class _Search:
-    def __init__(self, trusted: Collection[nn.Module]) -> None:
+    def __init__(self, trusted: Collection[nn.Module], harmless: frozenset[str]) -> None:
         self.read: set[nn.Module] = set()
         self.handed_on: set[nn.Module] = set()
         """Modules that are put in a variable, passed or returned."""
@@ -68,7 +71,7 @@ class _Search:
         """For each `variable.a.b.weight`, the names `a` and `b`."""
         self.pending: list[tuple[types.FunctionType, Any]] = []
         self._seen: dict[tuple[int, int], Any] = {}
-        self._trusted = trusted
+        self._trusted, self._harmless = trusted, harmless
 
     def call(self, module: nn.Module) -> None:
         self.method(module, "__call__")
@@ -132,7 +135,7 @@ class _Search:
                 value, names = inner, names[1:]
             if any(kind is nn.Linear for kind in (value if type(value) is tuple else [value])):
                 endings.add(((), _itself))
-            elif read := _read(chain._replace(names=names)):
+            elif read := _read(chain._replace(names=names), self._harmless):
                 path, reach = read
                 if isinstance(value, nn.Module) and not path:
                     self.read |= reach(value)
@@ -152,16 +155,16 @@ class _Search:
         self.read.update(*(reach(module) for ending, reach in endings if not ending for module in listed))
 
 
-def _read(chain: _Chain) -> tuple[tuple[str, ...], _Reach] | None:
+def _read(chain: _Chain, harmless: frozenset[str]) -> tuple[tuple[str, ...], _Reach] | None:
     """If the expression reads weights: the names up to the module that it asks, and how far it reaches from there."""
     for at, name in enumerate(chain.names):
         path, asked = chain.names[:at], set(chain.names[at + 1 : at + 2])
         if name in ("weight", "_parameters"):
-            return None if asked & _SAME_IN_FP8 else (path, _itself)
+            return None if asked & harmless else (path, _itself)
         if name in _GIVES_WEIGHTS:
-            if (asked := asked or set(chain.given_to)) and asked <= _SAME_IN_FP8:
+            if (asked := asked or set(chain.given_to)) and asked <= harmless:
                 return None
-            first = "next" in chain.given_to or (asked and asked <= _ASKS_DTYPE | _SAME_IN_FP8)
+            first = "next" in chain.given_to or (asked and asked <= _ASKS_DTYPE | harmless)
             return path, _owner_of_first_parameter if first else _all_within
     return None
 
