@@ -14,10 +14,11 @@ from torch import Tensor
 from opir import _torch, ir
 from opir.errors import ArgumentError, OpirError, UnknownNameError, choices
 from opir.hf.library import first_line
-from opir.layers import Fp8Linear
-from opir.layers.quantize import check_device, quantize_fp8
+from opir.layers.frozen import FrozenLayer
+from opir.layers.quantize import check_arguments, check_device
 from opir.runtime.backend import Backend
 from opir.tools.demo import relative_error
+from opir.tools.models import convert
 from opir.tools.single_step import DecodeStep, check_has_step, fp32_logits
 
 CONTENDERS = ("eager", "compile", "opir")
@@ -53,7 +54,7 @@ def contender(model: Any, name: str) -> Callable[..., Any]:
     backend: Any = Backend() if name == "opir" else "inductor"
     mode = "reduce-overhead" if model.device.type == "cuda" else None
     forward = torch.compile(model.forward, backend=backend, mode=mode, fullgraph=True, dynamic=False)
-    if name == "opir" or not any(isinstance(module, Fp8Linear) for module in model.modules()):
+    if name == "opir" or not any(isinstance(module, FrozenLayer) for module in model.modules()):
         return forward
 
     def in_plain_pytorch(**inputs: Any) -> Any:
@@ -110,11 +111,12 @@ def bench(
     context: int = 512,
     steps: int = 30,
     names: Sequence[str] = CONTENDERS,
-    fp8: bool = False,
+    format: str | None = None,
+    group_size: int | None = None,
 ) -> list[Measurement]:
-    """With `fp8`, the model is then converted and measured again, against the same fp32 run."""
+    """With a `format`, the model is then converted and measured again, against the same fp32 run."""
     check_has_step(model)
-    if fp8:
+    if format is not None and check_arguments(format, group_size)[0] is None:
         check_device(model.device)
     tokens = random_tokens(model, batch, context)
 
@@ -124,10 +126,10 @@ def bench(
 
     exact = fp32_logits(model, tokens)
     results = measured("")
-    if fp8:
+    if format is not None:
         torch.compiler.reset()
-        quantize_fp8(model)
-        results += measured(" fp8")
+        convert(model, format, group_size)
+        results += measured(f" {format}")
     return results
 
 

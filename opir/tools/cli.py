@@ -10,15 +10,15 @@ from typing import Any
 import attrs
 import torch
 
-from opir.dispatch import priority_file
+from opir.dispatch import plugins, priority_file
 from opir.errors import OpirError
-from opir.layers.quantize import quantize_fp8
+from opir.layers.quantize import check_arguments
 from opir.runtime.config import CompilationConfig, PassConfig
 from opir.tools import bench, terminal, views
 from opir.tools.check import command as check_command
 from opir.tools.demo import demo
 from opir.tools.explain import explain_under
-from opir.tools.models import SHAPES, load, load_decoder
+from opir.tools.models import SHAPES, convert, load, load_decoder, split_format
 from opir.tools.providers import offers
 from opir.tools.single_step import DecodeStep
 from opir.tools.tune import tune_call
@@ -28,17 +28,25 @@ log = logging.getLogger(__name__)
 _BATCH, _CONTEXT = 1, 512
 
 
-def _load(loader: Callable[[str, torch.dtype, str], Any], options: argparse.Namespace) -> Any:
+def _load(loader: Callable[..., Any], options: argparse.Namespace) -> Any:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise OpirError("PyTorch sees no GPU. Pass --device cpu.")
+    formats = list(filter(None, (split_format(options.model)[1], options.quantize)))
+    if len(formats) > 1:
+        raise OpirError(f"{options.model} names a format, and so does an option. Give only one of the two.")
+    if formats:
+        plugins.load_installed()  # one may bring the format
+        check_arguments(formats[0], options.group_size)  # before the model takes its time to load
+    elif options.group_size is not None:
+        raise OpirError("--group-size is for a conversion. Pass --quantize FORMAT too, or name the model MODEL:FORMAT.")
     torch.manual_seed(0)  # for the weights of a built-in shape
-    return loader(options.model, getattr(torch, options.dtype), options.device)
+    return loader(options.model, getattr(torch, options.dtype), options.device, options.group_size)
 
 
 def _decode_step(options: argparse.Namespace) -> Callable[[], Any]:
     model = _load(load_decoder, options)
-    if options.fp8:
-        quantize_fp8(model)
+    if options.quantize:
+        convert(model, options.quantize, options.group_size)
     inputs = DecodeStep(model, bench.random_tokens(model, options.batch, options.context)).inputs
     return lambda: model(**inputs).logits
 
@@ -47,8 +55,8 @@ def _prompt(options: argparse.Namespace) -> Callable[[], Any]:
     if (options.batch, options.context) != (_BATCH, _CONTEXT):
         log.warning("--batch and --context are ignored for a prompt. Pass --decode to explain such a decode step.")
     model, inputs = _load(load, options)
-    if options.fp8:
-        quantize_fp8(model)
+    if options.quantize:
+        convert(model, options.quantize, options.group_size)
     return lambda: model(**inputs)
 
 
@@ -90,7 +98,8 @@ def _tune(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     model = _load(load_decoder, options)
-    results = bench.bench(model, options.batch, options.context, options.steps, options.only, options.fp8)
+    sizes = options.batch, options.context, options.steps
+    results = bench.bench(model, *sizes, options.only, options.quantize, options.group_size)
     device = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     setting = {name: getattr(options, name) for name in ("model", "dtype", "batch", "context")} | {"device": device}
     if options.json:
@@ -112,17 +121,20 @@ def _whole(text: str) -> int:
     return int(text)
 
 
-def _add_step_options(command: argparse.ArgumentParser, fp8: str = "convert the model to fp8 first") -> None:
+def _add_step_options(command: argparse.ArgumentParser, quantize: str = "convert the model first") -> None:
     command.add_argument("--batch", type=_positive, default=_BATCH, help="sequences in the step (default: %(default)s)")
     command.add_argument(
         "--context", type=_positive, default=_CONTEXT, help="tokens in its cache (default: %(default)s)"
     )
-    command.add_argument("--fp8", action="store_true", help=fp8)
+    either = command.add_mutually_exclusive_group()
+    either.add_argument("--quantize", metavar="FORMAT", help=f"{quantize}: int4, mxfp4, fp8_block or fp8")
+    either.add_argument("--fp8", dest="quantize", action="store_const", const="fp8", help="short for --quantize fp8")
+    command.add_argument("--group-size", type=int, metavar="N", help="inputs that share a scale (default: 128)")
 
 
 def _add_model_options(command: argparse.ArgumentParser) -> None:
     sources = f"a model's name on huggingface.co, its folder, or a shape with random weights: {', '.join(SHAPES)}"
-    command.add_argument("model", metavar="MODEL", help=sources)
+    command.add_argument("model", metavar="MODEL", help=f"{sources}. MODEL:FORMAT converts it as it loads")
     command.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     command.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     command.add_argument("--json", action="store_true", help="print JSON")
@@ -156,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("bench", help="time a model's decode step: eager, torch.compile and opir")
     _add_model_options(command)
-    _add_step_options(command, fp8="then convert the model to fp8, and time that too")
+    _add_step_options(command, quantize="then convert the model, and time that too")
     command.add_argument("--steps", type=_positive, default=30, help="steps in each timed round (default: 30)")
     command.add_argument("--only", nargs="+", choices=bench.CONTENDERS, default=bench.CONTENDERS, help="what to run")
     command.set_defaults(run=_bench)

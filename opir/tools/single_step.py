@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opir import _torch
+from opir import _torch, ir
 from opir.errors import ArgumentError
 from opir.hf import caches, support
 from opir.hf.library import cache_keyword, transformers
@@ -58,10 +58,11 @@ class DecodeStep:
 def fp32_logits(model: Any, tokens: Tensor) -> Tensor:
     """The logits after `tokens`, as `[batch, 1, vocabulary]`, with the model's weights and all arithmetic in fp32.
 
-    Each weight is widened as it is used, so there is never a second copy of the model.
+    Each weight is widened as it is used, so there is never a second copy of the model. Quantised weights
+    are taken for the values that they stand for.
     """
     inputs = {cache_keyword(model): transformers().DynamicCache(), **support.last_logits_only(model)}
-    with _Widening():
+    with _Widening(), ir.set_priority(["native"]):
         # In fp32, attention may hold all of its scores at once.
         for chunk in tokens.split(_CHUNK, dim=1):
             logits = model(input_ids=chunk, use_cache=True, **inputs).logits

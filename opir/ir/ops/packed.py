@@ -174,8 +174,11 @@ def _typical_arguments(
     format: PackedFormat, ending: str, tokens: int, width: int, dtype: torch.dtype, device: str = "cpu"
 ) -> tuple[Any, ...]:
     inputs, randn = max(width + width % 2, 2), functools.partial(torch.randn, device=device)
-    sizes, stack = (format.group_size or 64, format.group_rows), (6,) * ending.startswith("experts")
-    packed = format.pack((randn(*stack, 48, inputs) / inputs**0.5).to(dtype), *sizes)
+    sizes, stack = (format.group_size or 32, format.group_rows), (6,) * ending.startswith("experts")
+    weight, scale, zero = format.pack((randn(*stack, 48, inputs) / inputs**0.5).to(dtype), *sizes)
+    if zero is None and torch.uint8 in format.zero_dtypes:
+        zero = torch.randint(1 << format.bits, scale.shape, dtype=torch.uint8, device=device)
+    packed = weight, scale, zero
     x, bias = randn(tokens, 2, inputs).to(dtype), randn(*stack, 48).to(dtype)
     routing_weights, indices = randn(tokens, 6).softmax(-1).topk(2)
     before = {

@@ -10,11 +10,14 @@ from torch import Tensor
 
 from opir.dispatch.arguments import Args, tensors_in, with_tensors
 from opir.ir import Op
+from opir.ir.formats import PackedFormat
 from opir.ir.fused import FusedOp
 from opir.ir.group import Port
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SIZES = ((1, 64), (0, 64), (33, 64), (3, 45), (2, 8200))
+_PACKED_SIZES = ((2, 4128), (70, 1152))
+"""Long rows that a kernel for packed weights takes: it needs a multiple of 32."""
 OPTIONS: tuple[dict[str, Any], ...] = (
     {"weight_offset": 1.0, "multiply_in_fp32": True},
     {"variance_size": 16},
@@ -127,8 +130,10 @@ def option_sets(op: Op, args: Args) -> list[tuple[tuple[str, Any], ...]]:
     return [tuple(options.items()) for options in found]
 
 
-def other_sizes(base: Case) -> Iterator[Case]:
-    return (attrs.evolve(base, tokens=tokens, width=width) for tokens, width in _SIZES)
+def other_sizes(op: Op, base: Case) -> Iterator[Case]:
+    packed = isinstance(getattr(op.role, "format", None), PackedFormat)
+    sizes = (*_SIZES, *(_PACKED_SIZES if packed else ()))
+    return (attrs.evolve(base, tokens=tokens, width=width) for tokens, width in sizes)
 
 
 def other_forms(op: Op, base: Case, args: Args) -> Iterator[Case]:

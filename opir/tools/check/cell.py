@@ -118,7 +118,8 @@ class _Checker:
             return {Case(dtype, chosen): [probes.forward] for dtype in cases.DTYPES for chosen in options}
         base = bases[0]
         varied = [attrs.evolve(base, options=chosen) for chosen in options]
-        varied += [*bases, *(attrs.evolve(base, dtype=dtype) for dtype in cases.DTYPES), *cases.other_sizes(base)]
+        varied += [*bases, *(attrs.evolve(base, dtype=dtype) for dtype in cases.DTYPES)]
+        varied += cases.other_sizes(self.op, base)
         # Layouts are PyTorch's affair where native serves.
         if self.provider != NATIVE:
             varied += cases.other_forms(self.op, base, base.build(self.op, self.device))
