@@ -3,7 +3,7 @@
 import pytest
 
 from opir.dispatch import plugins
-from opir.ir import registry
+from opir.ir import formats, registry
 from opir.lowering import extra
 from tests.helpers import unique
 
@@ -39,8 +39,10 @@ def forget_new_passes(monkeypatch):
 @pytest.fixture(scope="module", autouse=True)
 def forget_new_ops():
     """Keeps a module's odd ops out of later tests that go over all ops."""
-    before = set(registry.all_ops())
+    before, known = set(registry.all_ops()), formats.names()
     yield
+    for name in set(formats.names()) - set(known):
+        del formats._PACKED[name]
     for op in registry.all_ops():
         if not before.issuperset(op._members):
             del registry._BY_NAME[op.name]
