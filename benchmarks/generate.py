@@ -88,11 +88,11 @@ def shape_and_format(name):
     return name
 
 
-def build(name, dry_run, device=None):
+def build(name, dry_run, device=None, quantized=False):
     settings = SHAPES[name] | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}  # no reply ends early
     if dry_run:
         small = {"hidden_size": 8 * settings["num_attention_heads"], "head_dim": 8, "intermediate_size": 64}
-        small["moe_intermediate_size"] = 32
+        small["moe_intermediate_size"] = 128 if quantized else 16  # a whole group
         settings |= {key: size for key, size in small.items() if key in settings}
         settings |= {"num_hidden_layers": 2, "vocab_size": 64}
     torch.manual_seed(0)
@@ -125,7 +125,7 @@ def contenders(name, options, pipe):
     name, _, format = name.partition(":")
     if format:
         pipe.recv()  # its turn
-    model = build(name, options.dry_run)
+    model = build(name, options.dry_run, quantized=bool(format))
     if format:
         quantize(model, format)
         pipe.send("built")
