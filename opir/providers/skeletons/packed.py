@@ -46,7 +46,7 @@ def weight_of(role: Product, given: Mapping[Any, Any]) -> Memory:
         return weight
     scale, zero = (given[name] and in_memory(given[name]) for name in format.tensors)
     (size, rows), k = (int(given[name]) for name in format.sizes), format.inputs(weight)
-    packing = Packing(format.bits, min(size, k), min(rows, 1 << 30), scale.dtype, zero and zero.dtype)
+    packing = Packing(format.bits, min(size, k), min(rows, 1 << 30), scale.dtype, zero.dtype if zero else None)
     view = weight.slot, weight.name, weight.dtype, (*weight.shape[:-1], k), weight.strides
     return PackedMemory(*view, scale=scale, zero=zero, packing=packing)
 
@@ -108,10 +108,11 @@ class Scales:
     def of(cls, weight: Memory, plan: KernelArguments) -> "Scales | None":
         if not isinstance(weight, PackedMemory):
             return None
-        scale, zeros = weight.scale, weight.zero and plan.pointer(weight.zero)
+        scale, zeros = weight.scale, plan.pointer(weight.zero) if weight.zero else None
         return cls(plan.pointer(scale), zeros, plan.integer(scale.offset), tuple(map(plan.integer, scale.strides[:-1])))
 
 
 def pointers_of(pointer: int, scales: Scales | None) -> list[int]:
     """All that a kernel reads of a weight, and may read before its wait."""
-    return [place for place in (pointer, scales and scales.pointer, scales and scales.zeros) if place is not None]
+    others = (scales.pointer, scales.zeros) if scales else ()
+    return [place for place in (pointer, *others) if place is not None]
