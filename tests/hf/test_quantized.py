@@ -110,6 +110,14 @@ def test_fp8_packs_experts_by_row_and_quantize_fp8_leaves_them():
     assert type(experts_of(released).down_proj) is torch.nn.Parameter
 
 
+def test_a_model_on_meta_converts_and_is_loaded_into():
+    model = converted(one_layer())
+    with torch.device("meta"):
+        blank = converted(transformers.AutoModelForCausalLM.from_config(model.config))
+    blank.load_state_dict(model.state_dict(), assign=True)
+    assert_identical(blank.state_dict(), model.state_dict())
+
+
 def test_nan_in_an_expert_changes_nothing():
     model = one_layer()
     experts_of(model).down_proj.data[3, 0, 0] = torch.nan
@@ -195,6 +203,18 @@ def test_accelerate_gives_the_stock_loops_tokens_and_leaves_no_product_plain(nam
 
 
 @pytest.mark.slow
+@torch.no_grad()
+def test_coverage_counts_the_packed_bytes():
+    def counted(model):
+        report = opir.explain(opir.hf.use_experts(model), prompts(3)["input_ids"], use_cache=False)
+        assert report.coverage == 1
+        return report.weight_bytes, sum(own.nbytes for own in model.parameters())
+
+    (dense, dense_size), (packed, packed_size) = counted(one_layer()), counted(converted(one_layer()))
+    assert dense - packed == dense_size - packed_size
+
+
+@pytest.mark.slow
 @usual_providers
 def test_inductor_compiles_a_packed_step():
     stock, arguments = converted(one_layer()), prompts(3) | REPLY
@@ -271,7 +291,7 @@ def test_the_perplexity_of_the_real_smollm2_in_each_format():
         return torch.stack(losses).mean().exp().item()
 
     before = perplexity(plain)
-    for format, size, most in [("fp8_block", 64, 1.03), ("int4", 64, 1.5), ("mxfp4", 32, 1.5)]:
+    for format, size, most in [("fp8_block", 64, 1.03), ("int4", 64, 1.35), ("mxfp4", 32, 1.45)]:
         model = copy.deepcopy(plain)
         done = opir.quantize(model, format, group_size=size)
         assert (len(done.converted), list(done.skipped)) == (210, ["lm_head"])

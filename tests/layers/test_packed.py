@@ -106,6 +106,12 @@ def test_it_traces_whole_to_the_formats_op_and_can_be_copied():
         assert_identical(result, layer(x))
 
 
+@torch.no_grad()
+def test_act_order_leaves_no_weight_to_plain_pytorch():
+    report = opir.explain(reordered()[0], rows(64))
+    assert (report.plain, report.coverage) == ([], 1)
+
+
 def test_finished_tensors_are_not_copied_and_a_layer_on_meta_can_be_loaded():
     source, _ = reordered()
     given = source.weight, source.scale, source.zero

@@ -95,6 +95,30 @@ def test_an_ignored_whole_number_is_found():
     assert opir.check(op, "mine", case="bfloat16,4x64,by=2").failures[0].kind == "values"
 
 
+@pytest.mark.parametrize(
+    ("changed", "case"),
+    [
+        (lambda scale, zero: (scale, zero), None),
+        (lambda scale, zero: (scale, None), "bfloat16,4x64"),
+        (lambda scale, zero: (scale[:, :1].expand_as(scale), zero), "bfloat16,4x64"),
+        (lambda scale, zero: (scale[:, torch.arange(scale.shape[1]) % 128], zero), "bfloat16,2x4128"),
+    ],
+    ids=["right", "no zero points", "one group", "128 groups"],
+)
+def test_a_packed_product_is_tried_with_zero_points_and_many_groups(changed, case):
+    int4 = ir.formats.find("int4")
+    own = ir.register_format(name=unique("checked"), bits=4, zero_dtypes=[torch.uint8], quantise=int4.quantise)
+    op = own(int4.dequantise).ops["linear"]
+
+    @op.register_impl("mine", supports_args=lambda x, *_, **__: x.shape[-1] % 32 == 0)
+    def mine(x, weight, scale, zero=None, bias=None, group_size=128, group_rows=1):
+        return op.native(x, weight, *changed(scale, zero), bias, group_size, group_rows)
+
+    result = opir.check(op, "mine", case=case)
+    assert [failure.kind for failure in result.failures] == ["values"] * bool(case)
+    assert case or "bfloat16,2x4128" in result.cells[0].passed
+
+
 def test_a_right_provider_passes_and_nothing_around_it_changes():
     op = with_provider(lambda x, w, g: x.copy_(norm(x, w, g)), overwrites="x")
     state = torch.get_rng_state()
