@@ -138,12 +138,18 @@ def configure(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config_in(folder) | changes))
 
 
+def _on_the_device(loaded):
+    """`device_map` would need accelerate."""
+    (loaded[0] if isinstance(loaded, tuple) else loaded).to(DEVICE)
+    return loaded
+
+
 def load(folder, **kwargs):
-    return opir.hf.from_pretrained(folder, device_map=DEVICE, **kwargs)
+    return _on_the_device(opir.hf.from_pretrained(folder, **kwargs))
 
 
 def load_stock(folder, **kwargs):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE, **kwargs)
+    return _on_the_device(transformers.AutoModelForCausalLM.from_pretrained(folder, **kwargs))
 
 
 def quantised_layers(model):

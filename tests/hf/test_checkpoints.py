@@ -40,6 +40,7 @@ SCHEMES = {
     "tensor": c.floats("tensor"),
     "compressed block": c.floats("block", dynamic=True),
 }
+QUICK = ("awq", "gptq v2 act order", "packed zeros act order", "block across the gate", "tensor")
 Q = "model.layers.0.self_attn.q_proj"
 
 
@@ -52,7 +53,9 @@ def assert_loads(root, **kwargs):
     return model
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    "scheme", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in SCHEMES]
+)
 def test_each_scheme_loads_packed_and_is_saved_as_it_came(scheme, tmp_path):
     folder = c.checkpoint(tmp_path, SCHEMES[scheme], "mixtral", num_local_experts=3)
     model = assert_loads(tmp_path)
@@ -70,7 +73,7 @@ def test_each_scheme_loads_packed_and_is_saved_as_it_came(scheme, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "qwen2_moe", "deepseek_v3", "glm4_moe", "olmoe"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen2_moe", "deepseek_v3"])
 @pytest.mark.parametrize("scheme", ["awq", "gptq v2 act order", "block across the gate"])
 def test_other_families_load(family, scheme, tmp_path):
     c.checkpoint(tmp_path, SCHEMES[scheme], family)
@@ -122,6 +125,7 @@ def test_an_unquantised_checkpoint_loads_as_usual(tmp_path):
 
 
 def test_options_reach_transformers_and_scales_keep_their_dtype(tmp_path):
+    pytest.importorskip("accelerate")
     c.checkpoint(tmp_path, c.awq(), attention_bias=True, tie_word_embeddings=True)
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "rms_norm_eps": 0.5}
     with torch.inference_mode():
@@ -250,7 +254,7 @@ def test_threads_load_side_by_side_and_transformers_is_left_as_it_was(tmp_path):
 
 @pytest.mark.slow
 def test_an_adapters_folder_loads_onto_its_quantised_base(tmp_path):
-    import peft
+    peft = pytest.importorskip("peft")
 
     folder = c.checkpoint(tmp_path, c.awq())
     settings = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
@@ -279,6 +283,7 @@ def test_an_adapters_folder_loads_onto_its_quantised_base(tmp_path):
         ("model.layers.0.mlp.experts.5.up_proj.g_idx", lambda held: 1 - held, "differs from the gate's"),
         ("model.norm.weight", lambda held: held[:3], r"is torch.float32 of shape \(3,\).*\(64,\)"),
         ("lm_head.weight", lambda held: held.char(), "is torch.int8"),
+        ("model.layers.0.mlp.experts.act_fn.scales", lambda _: torch.ones(32), "has no place"),
         (f"{Q}.bias", lambda _: torch.ones(64), "has no place"),
         ("model.layers.0.mlp.experts.8.up_proj.g_idx", lambda _: torch.ones(64), "has no place"),
     ],

@@ -12,6 +12,7 @@ import opir
 from opir.hf.checkpoints import schemes
 from opir.hf.checkpoints.settings import Settings
 from opir.layers import Fp8Linear
+from opir.layers.packed import PackedLinear
 from tests.helpers import ROOT, assert_identical
 from tests.hf import checkpoints as c
 
@@ -142,6 +143,8 @@ def two_kinds(model):
 )
 def test_compressed_tensors_loads_what_opir_writes(convert, library, tmp_path):
     convert(model := c.model_of("llama"))
+    if isinstance(layer := model.model.layers[0].mlp.up_proj, PackedLinear) and layer.format.name == "mxfp4":
+        model.bfloat16()  # compressed-tensors unpacks it to no other dtype
     model.save_pretrained(tmp_path)
     assert_same_linears(model, decompressed(tmp_path))
 

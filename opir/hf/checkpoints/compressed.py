@@ -83,7 +83,7 @@ def describe(weights: Mapping[tuple[str, ...], Weight], plain: list[str]) -> dic
     """The commonest kind of layer is the default, and the others are named."""
     whole_rows = all(weight.group_size >= weight.shape[-1] for weight in weights.values())
     rounding = any(weight.rounds_inputs for weight in weights.values())
-    groups, targets = {}, collections.defaultdict(list)
+    groups, targets = {}, collections.defaultdict[str, list[str]](list)
     for names, weight in weights.items():
         if (group := _group(weight, whole_rows, rounding)) is None:
             return None

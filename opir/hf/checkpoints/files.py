@@ -48,9 +48,13 @@ class Files:
         self._handles: dict[str, Any] = {}
 
     def find(self, file: str) -> str | None:
-        from transformers.utils import cached_file
+        return next(iter(self._find_all([file])), None)
 
-        return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.options)
+    def _find_all(self, files: list[str]) -> list[str]:
+        """The paths of those that exist. They are downloaded side by side."""
+        from transformers.utils.hub import cached_files
+
+        return cached_files(self.name, files, _raise_exceptions_for_missing_entries=False, **self.options) or []
 
     def open(self, explicit: str | None) -> None:
         """There are no entries if the checkpoint is not in safetensors. A config may name the file to start from."""
@@ -66,8 +70,12 @@ class Files:
         shards = read_json(first).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
             raise CheckpointError(f"{first} has no weight_map from tensors to files. Download it again.")
-        for shard, key in {shard: key for key, shard in shards.items()}.items():
-            if (path := self.find(shard)) is None:
+        examples = {shard: key for key, shard in shards.items()}
+        paths = self._find_all(sorted(examples))
+        for shard, key in examples.items():
+            if (
+                path := next((path for path in paths if path.endswith(os.sep + os.path.normpath(shard))), None)
+            ) is None:
                 raise CheckpointError(f"{first} puts {key} in {shard}, which is not there. Download it again.")
             self._add(path)
 
@@ -81,6 +89,9 @@ class Files:
         for key in handle.keys():  # noqa: SIM118
             part = handle.get_slice(key)
             self.entries[key] = Entry(path, _DTYPES.get(part.get_dtype(), part.get_dtype()), tuple(part.get_shape()))
+
+    def close(self) -> None:
+        self._handles.clear()
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """A copy, so that a model outlives changes to the file."""

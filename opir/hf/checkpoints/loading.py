@@ -68,7 +68,8 @@ def _plan(files: Files, kwargs: dict[str, Any]) -> "_Plan | None":
     config = _with_side_file(files, found and Settings(found, path))
     scheme = config and schemes.find(config)
     layouts = config and scheme and scheme.layouts(config)
-    files.open(whole.get("transformers_weights"))
+    if kwargs.get("use_safetensors") is not False:
+        files.open(whole.get("transformers_weights"))
     if config and scheme and layouts:
         if not files.entries:
             raise CheckpointError(
@@ -85,7 +86,7 @@ def _with_side_file(files: Files, config: Settings | None) -> Settings | None:
         return config
     beside = {"quant_method": "gptq"} | read_json(path)
     if config is None:
-        return Settings(beside, path, "the top level")
+        return Settings(beside, path)
     own = {key: value for key, value in config.values.items() if value is not None}
     for key in ("bits", "group_size", "checkpoint_format"):
         if key in own and beside.get(key) not in (None, own[key]):
@@ -150,6 +151,7 @@ class _Plan:
             )
         finally:
             del AUTO_QUANTIZER_MAPPING[_METHOD]
+            files.close()
         if missing := sorted(info["missing_keys"]):
             others = f", as are {len(missing) - 1} others" * (len(missing) > 1)
             raise files.error(missing[0], f"is missing{others}. The model that the config describes needs it")
@@ -208,8 +210,8 @@ def _quantizer(plan: _Plan, settings: Any) -> Any:
             return [hide, *conversions]
 
         def postprocess_model(self, model: Any, **_: Any) -> None:
-            reader, device = vars(self).pop("reader"), model.device
-            del model.hf_quantizer, self.model
+            reader, device = self.reader, model.device
+            del model.hf_quantizer, self.model, self.reader
             modules.install(model, reader.sources, self.unpacked, lambda name: reader.read(name, device))
             saving.watch(model, plan.config)
 

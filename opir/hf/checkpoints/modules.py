@@ -1,13 +1,13 @@
 """Putting quantised weights into a model's modules."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from opir.hf.checkpoints.reading import is_transposed
+from opir.hf.checkpoints.reading import Source, is_transposed
 from opir.hf.checkpoints.weights import Weight
 from opir.layers import experts, quantize, survey, weight_reads
 from opir.layers.fp8 import Fp8Linear
@@ -17,9 +17,10 @@ from opir.layers.packed import PackedLinear, PackedStack
 log = logging.getLogger(__name__)
 
 
-def obstacles(model: nn.Module, parameters: Collection[str], trusted: bool) -> dict[str, str]:
+def obstacles(model: nn.Module, parameters: Mapping[str, Source], trusted: bool) -> dict[str, str]:
     """The parameters that cannot stay packed, each with the reason. `trusted` linear layers have run in this form."""
-    suspects = set() if trusted else weight_reads.suspects(model, ())
+    keeps_shape = all(source.layout.format == "fp8_block" for source in parameters.values())
+    suspects = set() if trusted else weight_reads.suspects(model, (), keeps_shape)
     found = {}
     for name in parameters:
         owner, _, leaf = name.rpartition(".")

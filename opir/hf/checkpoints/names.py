@@ -38,6 +38,7 @@ class Loaded:
 
     def __init__(self, model: Any, conversions: Sequence[Any]) -> None:
         self.state, self._prefix = model.state_dict(), model.base_model_prefix
+        self._modules = {name for name, _ in model.named_modules()}
         self._renamings = [found for found in conversions if not hasattr(found, "operations")]
         self._converters = [found for found in conversions if hasattr(found, "operations")]
 
@@ -49,6 +50,12 @@ class Loaded:
         if name not in self.state:
             return key if key in self.state else None, None
         return name, next((found for found in self._converters if pattern in found.source_patterns), None)
+
+    def is_in_a_module(self, key: str) -> bool:
+        """Whether the model has the module that the key names, as it has not for the parts that it leaves out."""
+        from transformers.core_model_loading import rename_source_key
+
+        return rename_source_key(key, self._renamings, [])[0].rpartition(".")[0] in self._modules
 
     def matrices(self, key: str) -> list[str]:
         """All the matrices that make up the parameter that `key` belongs to, in the order of its rows."""

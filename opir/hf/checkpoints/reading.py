@@ -54,7 +54,7 @@ class Reader:
                 name, _ = places.target(matrix)
                 if name and name not in self.sources and places.state[name].dim() in (2, 3):
                     self.sources[name] = self._source(key, matrix, name)
-        self._check_the_rest()
+        self._check_the_rest(tuple(f".{mark}" for mark in marks))
 
     def _source(self, key: str, matrix: str, name: str) -> Source:
         matrices, owner = self._places.matrices(matrix), name.rpartition(".")[0]
@@ -92,7 +92,7 @@ class Reader:
                 )
             self.taken.add(key)
 
-    def _check_the_rest(self) -> None:
+    def _check_the_rest(self, marks: tuple[str, ...]) -> None:
         """A tensor beside a quantised weight may change its meaning, so none is passed over."""
         owners = {
             matrix.rsplit(".", 3 if source.count else 1)[0]
@@ -109,7 +109,10 @@ class Reader:
                 if misshapen or (own.is_floating_point() and entry.dtype not in ALL_FLOATS):
                     needed = f"As it is not quantised, opir supports floats of shape {tuple(own.shape)}"
                     raise self.files.error(key, f"is {entry.dtype} of shape {entry.shape}. {needed}")
-            elif not owners.isdisjoint(key.rsplit(".", depth)[0] for depth in (1, 3)):
+            elif not owners.isdisjoint(key.rsplit(".", depth)[0] for depth in (1, 3)) or (
+                # AWQ may give an activation scales of its own.
+                key.endswith(marks) and self._places.is_in_a_module(key)
+            ):
                 if not key.endswith(_MAY_BE_ZERO) or self.files.read(key, torch.device("cpu")).float().any():
                     raise self.files.error(key, "has no place in the model and format that the config describes")
                 self.taken.add(key)

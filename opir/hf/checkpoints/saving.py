@@ -40,10 +40,10 @@ def save(model: Any, origin: dict[str, Any] | None, arguments: dict[str, Any]) -
             raise CheckpointError(f"The model is distributed, or another library has quantised a part. {_INSTEAD}.")
         given, original = arguments.get("state_dict"), arguments.get("save_original_format", True)
         state, places = dict(model.state_dict() if given is None else given), names.Saved(model, original)
-        matrices = {}
+        matrices: dict[tuple[str, str], Weight] = {}
         for name, layer in layers.items():
             matrices |= _matrices(name, layer, _take(name, layer, state), places)
-        weights = {(key.removesuffix(".weight"), name): weight for (key, name), weight in matrices.items()}
+        weights: Weights = {(key.removesuffix(".weight"), name): weight for (key, name), weight in matrices.items()}
         config, fitted = _choose(weights, _plain(model, places), origin)
         for key in model._keys_to_ignore_on_save or ():
             state.pop(key, None)
