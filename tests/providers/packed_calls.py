@@ -88,7 +88,7 @@ def packed_call(name, storage, rows, depth, width, dtype, device, count=20, slot
             op = joined([ops.fused_add_rms_norm, linear, linear, ops.silu_and_mul], links)
             return _bound(op, norm, weight(width), weight(width), {})
         case "up":
-            layout = {"interleaved": storage.group_rows == 1}
+            layout = {"interleaved": True}
             return _bound(ir.compose(up, ops.clamped_silu_and_mul), x | chosen | biased(count, both) | layout, {})
         case "slots":
             return _bound(up, by_slot | biased(count, width))

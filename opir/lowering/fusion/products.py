@@ -9,9 +9,11 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import Product, Reject, library
+from opir.ir.fused import op_of
+from opir.ir.group import Builder
 from opir.ir.roles import Composite, IndexedProduct
 from opir.lowering.effects import view_chain, written
-from opir.lowering.fusion.join import launches, read_elsewhere, rowwise_producer, view_path
+from opir.lowering.fusion.join import Joined, launches, read_elsewhere, refusal, rowwise_producer, view_path
 from opir.lowering.fusion.rows import CheapOps
 from opir.lowering.nodes import Call, readers_around, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
@@ -27,29 +29,55 @@ class ProductRules:
     selector: Selector
     cheap: CheapOps
 
-    def rejoin_halves(self, node: Node) -> Replace | None:
+    def rejoin_halves(self, node: Node) -> Replace | Reject | None:
         """A gated activation of the two halves of one product takes that product whole."""
         call = Call.of(node)
         role = call and call.op._members[0].rowwise
         if not call or not role or not role.halves or not set(role.inputs) <= set(call.op.signature.names):
             return None
         gate, up = (call[name] for name in role.inputs)
-        if up is None:
+        if up is None or call.op.signature.returns_tuple:
             return None
         (*path, whole), (*other_path, other) = view_chain(gate), view_chain(up)
-        views = {*path, *other_path}
-        if whole is not other or not views or any(map(written, views)) or not self._on_kernel(whole):
+        views, product = {*path, *other_path}, self._on_kernel(whole)
+        if whole is not other or not views or any(map(written, views)) or not product:
             return None
         if not all(user in views or user is node for view in (whole, *views) for user in view.users):
             return None
-        rows = value(whole)
-        width = rows.shape[-1] // 2
-        halves = zip((gate, up), (rows[..., :width], rows[..., width:]), strict=True)
-        if not all(same_shape(_layout(value(given)), _layout(half)) for given, half in halves):
-            return None
         args = tuple(whole if arg is gate else None if arg is up else arg for arg in call.args)
-        build = library.torch_op_for(call.op, call.values())
-        return None if call.op.signature.returns_tuple else Replace(list(views), [node], build, args)
+        if _takes_stack(product):
+            return self._join_halves_of_stack(product, attrs.evolve(call, args=args), (gate, up), list(views))
+        if not _are_parts((gate, up), value(whole), alternate=False):
+            return None
+        return Replace(list(views), [node], library.torch_op_for(call.op, call.values()), args)
+
+    def _join_halves_of_stack(
+        self, product: Call, activation: Call, parts: Sequence[Node], views: list[Node]
+    ) -> Replace | Reject | None:
+        """The activation may see a row for each token and slot, and gate and up may alternate.
+
+        Only the launch of both takes alternating ones, so they become one op at once.
+        """
+        role: Any = product.op.role
+        whole, node = product.node, activation.node
+        if any(tensor(arg) is not None for arg in activation.args if arg is not whole):
+            return None
+        rows = value(whole).flatten(0, -2) if value(parts[0]).dim() == 2 else value(whole)
+        given = dict(zip(product.op.signature.names, product.args, strict=True))
+        if not _are_parts(parts, rows, alternate=False):
+            if given.get(role.interleaved) is not False or not _are_parts(parts, rows, alternate=True):
+                return None
+            given[role.interleaved] = True
+        builder = Builder()
+        (sums,) = builder.call(product.op, given.values())
+        builder.call(activation.op, (sums if arg is whole else arg for arg in activation.args))
+        group, args = builder.finish()
+        covers = [whole, *views, node]
+        joined = Joined([product, activation], Call(node, op_of(group), args), [()] * len(args), {node: 0}, covers)
+        why = refusal(joined, self.selector)
+        return (
+            Reject(f"{product.op.name}, {activation.op.name} are not one launch ({why})") if why else joined.replace()
+        )
 
     def join_products(self, node: Node) -> Iterator[Replace | Reject] | None:
         """Products that read one input become one launch, with as much of what is around them as a kernel takes."""
@@ -124,6 +152,13 @@ def _partners(product: Call) -> int:
         return 0
     others = (Call.of(view_path(arg)[0]) for arg in users[0].all_input_nodes)
     return sum(isinstance(c.op.role, Product) and _rows(c) is _rows(product) for c in others if c) - 1
+
+
+def _are_parts(parts: Sequence[Node], rows: Any, alternate: bool) -> bool:
+    """Are the two nodes the halves of `rows`, or with `alternate` its even and its odd columns?"""
+    width = rows.shape[-1] // 2
+    wanted = (rows[..., ::2], rows[..., 1::2]) if alternate else (rows[..., :width], rows[..., width:])
+    return all(same_shape(_layout(value(part)), _layout(view)) for part, view in zip(parts, wanted, strict=True))
 
 
 def _layout(view: Any) -> tuple[Any, ...]:

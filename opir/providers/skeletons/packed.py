@@ -61,6 +61,8 @@ def outputs_of(view: Memory, dim: int, first: int, count: int, step: int = 1) ->
     if not isinstance(part, PackedMemory) or part.scale.shape[dim] == 1:
         return part
     rows = part.packing.group_rows
+    if step > 1 and first < step and rows % step == 0:  # every group keeps an equal share of its rows
+        return attrs.evolve(part, packing=attrs.evolve(part.packing, group_rows=rows // step))
     if first % rows or (step > 1 and rows > 1):
         raise Decline(f"cannot part the outputs of {view.name} within a group of {rows} rows")
     groups = dim, first // rows, -(-count // rows), step
