@@ -74,15 +74,17 @@ def _scales(decoding: Decoding) -> int:
 
 
 def choose_tiling(decoding: Decoding, rows: int, n: int, k: int, processors: int) -> Tiling:
-    """The quickest by a rough count of cycles."""
+    """The quickest by a rough count of cycles, fitted to timings on an H100."""
     steps = math.ceil(k / _STEP)
 
     def cycles(tiling: Tiling) -> float:
         # Larger clusters do not fit evenly into the groups that the multiprocessors come in.
         each = math.ceil(tiling.blocks(rows, n) / (processors if tiling.cluster <= 2 else 0.91 * processors))
-        step = tiling.columns * (tiling.rows / 16 + 3) + 2 * tiling.rows
+        step, waves = tiling.columns * (tiling.rows / 16 + 3), math.ceil(each / tiling.resident)
         ends = tiling.rows * tiling.columns / 8 * min(tiling.cluster, 2)
-        return each * (math.ceil(steps / tiling.cluster) * step + ends) + 4000 * math.ceil(each / tiling.resident)
+        # A small block that is alone on its multiprocessor cannot hide the latency of its steps.
+        busy = max(each * step, waves * (800 + step / 2))
+        return math.ceil(steps / tiling.cluster) * busy + each * ends + 4000 * waves
 
     # A loader holds a step's scales and zero points in its few registers.
     blocks = [block for block in _BLOCKS if block[1] == 1 or decoding.zero_dtype is None or _scales(decoding) < 4]

@@ -22,7 +22,7 @@ from opir.ir.operands import VECTOR, Decline
 from opir.providers.skeletons.plan import contiguous_strides
 from opir.providers.skeletons.provider import RowProvider, architecture
 
-MAX_TILED_ROWS = 1024
+MAX_TILED_ROWS = 2048
 """With more, the time to unpack a weight is less than what cuBLAS then gains."""
 WHOLE_ROW = 1 << 30
 """The size of a group that is all of its row. No weight has as many rows or columns."""
