@@ -12,11 +12,14 @@ from torch import Tensor
 
 from opir import ir, providers
 from opir.providers.cuda import launch
-from tests.faults.forms import FORMS, MIXTURE_FORMS, PRODUCT_FORMS, ROW_FORMS, make, possible_width
+from tests.faults.forms import FORMS, MIXTURE_FORMS, PRODUCT_FORMS, ROW_FORMS, Call, make, possible_width
 from tests.helpers import ROOT
+from tests.providers import packed_calls
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
 SHARES = 4
+PACKED_FORMS = packed_calls.DIRECT + packed_calls.STAGED + packed_calls.INDEXED
+ALL_FORMS = FORMS + PACKED_FORMS
 
 
 def variants(form):
@@ -29,8 +32,19 @@ def variants(form):
         return [make(form, 1, 4112, other=2054), make(form, rows, 592, other=46)]
     if form in MIXTURE_FORMS:
         return [make(form, 1, 1000, other=520), make(form, 3, 72, other=40)]
+    if form in PACKED_FORMS:
+        return packed_variants(form)
     # One block, a cluster, and a second launch.
     return [make(form, 2, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 2503))]
+
+
+def packed_variants(form):
+    """For a lone linear layer also in tiles, within a cluster or not, and by unpacking first."""
+    sizes = [(1, 4128, 1030), (11 if form in packed_calls.DIRECT else 3, 2080, 46)]
+    sizes += [(40, 2080, 131), (300, 160, 520), (2100, 96, 46)] * (form == "bias")
+    storages = [*packed_calls.STORAGES.values()] * 2
+    pairs = zip(storages[PACKED_FORMS.index(form) % 7 :], sizes, strict=False)
+    return [Call(*packed_calls.packed_call(form, own, *size, torch.bfloat16, "cuda", count=4)) for own, size in pairs]
 
 
 def misaligned(tensor):
@@ -39,7 +53,7 @@ def misaligned(tensor):
 
 
 def launch_share(number):
-    for form in FORMS[number::SHARES]:
+    for form in ALL_FORMS[number::SHARES]:
         first, *others = (call.dense() for call in variants(form))
         for call in (first, first.map(misaligned), *others):
             # A parameter's second launch loads it before the wait.
@@ -83,7 +97,7 @@ def test_every_cuda_kernel_is_clean(tool, share):
     faults, printed = sanitize(tool, share)
     assert faults == 0, printed[:3000]
     assert "kernels ran" in printed, printed[-3000:]
-    assert int(re.search(r"(\d+) kernels ran", printed)[1]) >= 3 * len(FORMS[share::SHARES])
+    assert int(re.search(r"(\d+) kernels ran", printed)[1]) >= 3 * len(ALL_FORMS[share::SHARES])
 
 
 @pytest.mark.parametrize(("tool", "finding"), [("memcheck", "Invalid __global__ read"), ("racecheck", "Race reported")])
