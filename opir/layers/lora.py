@@ -1,6 +1,8 @@
 """What quantised layers need to know of peft's modules. These are told by their names, so peft is not imported."""
 
+import contextlib
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -71,7 +73,7 @@ def _on_registration(quantised: type, parent: nn.Module, name: str, child: nn.Mo
             "unquantised with skip=."
         )
     vars(parent)["merge"] = functools.partial(_refuse, "merge an adapter into")
-    vars(parent)["update_layer"] = _Checked(parent, "update_layer", _check_adapter)
+    vars(parent)["update_layer"] = _Around(parent, "update_layer", _add_adapter)
 
 
 def guard_tuners(quantised: type, model: nn.Module) -> None:
@@ -85,40 +87,59 @@ def _is_tuner(module: nn.Module) -> bool:
 
 
 def _guard_tuner(quantised: type, tuner: nn.Module, model: nn.Module) -> None:
-    if any(isinstance(module, quantised) for module in model.modules()):
-        vars(tuner)["_prepare_model"] = _Checked(tuner, "_prepare_model", functools.partial(_check_targets, quantised))
+    """Packed experts hold modules where peft expects parameters, so it would match its targets wrongly."""
+    if any(_is_stack(quantised, module) for module in model.modules()):
+        for method, function in (("_prepare_model", _prepare), ("_check_target_module_exists", _is_target)):
+            vars(tuner)[method] = _Around(tuner, method, functools.partial(function, quantised))
 
 
-class _Checked:
-    """A method of one of peft's objects, with a check before it. It does not keep the object alive."""
+def _is_stack(quantised: type, module: nn.Module) -> bool:
+    return isinstance(module, quantised) and not isinstance(module, nn.Linear)
 
-    def __init__(self, owner: nn.Module, method: str, check: Callable[..., None]) -> None:
-        self.owner, self.method, self.check = weakref.ref(owner), method, check
+
+class _Around:
+    """Stands in for a method of one of peft's objects, which it does not keep alive.
+
+    `function` gets the object, its own method, and then the arguments.
+    """
+
+    def __init__(self, owner: nn.Module, method: str, function: Callable[..., Any]) -> None:
+        self.owner, self.method, self.function = weakref.ref(owner), method, function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Checked, (self.owner(), self.method, self.check)
+        return _Around, (self.owner(), self.method, self.function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.check(owner := self.owner(), *args, **kwargs)
-        return getattr(type(owner), self.method)(owner, *args, **kwargs)
+        owner = self.owner()
+        return self.function(owner, inspect.getattr_static(type(owner), self.method).__get__(owner), *args, **kwargs)
 
 
-def _check_adapter(wrapper: Any, /, *_: Any, config: Any = None, **__: Any) -> None:
-    """That a new adapter only calls the base layer."""
+def _add_adapter(wrapper: Any, stock: Callable[..., Any], /, *args: Any, config: Any = None, **kwargs: Any) -> Any:
+    """Only one that merely calls the base layer."""
     if config is None:
         _refuse("use this release of peft to add an adapter to")
     if wrapper.resolve_lora_variant(config=config) is not None:
         _refuse("add an adapter that is not a plain LoRA to")
     if config.init_lora_weights not in _BLIND_STARTS:
         _refuse(f"add an adapter with init_lora_weights={config.init_lora_weights!r} to")
+    return stock(*args, config=config, **kwargs)
 
 
-def _check_targets(quantised: type, _: Any, peft_config: Any, model: nn.Module) -> None:
-    """A packed stack is no parameter, so peft would pass over it and drop that part of the adapter."""
+def _prepare(quantised: type, _: Any, stock: Callable[..., Any], peft_config: Any, model: nn.Module) -> Any:
+    """peft would pass over a stack that `target_parameters` names, and drop that part of the adapter."""
     targets = tuple(f".{target}" for target in getattr(peft_config, "target_parameters", None) or ())
     for name, module in model.named_modules():
-        if isinstance(module, quantised) and f".{name}".endswith(targets):
+        if _is_stack(quantised, module) and f".{name}".endswith(targets):
             _refuse(f"add an adapter to {name},")
+    return stock(peft_config, model)
+
+
+def _is_target(quantised: type, tuner: Any, stock: Callable[..., Any], config: Any, key: str) -> Any:
+    """A name in `target_modules`, such as "down_proj", does not match a stack, as it did not match the parameter."""
+    with contextlib.suppress(AttributeError):
+        if _is_stack(quantised, tuner.model.get_submodule(key)):
+            return False
+    return stock(config, key)
 
 
 def _refuse(action: str, /, *_: Any, **__: Any) -> NoReturn:

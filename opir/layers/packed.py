@@ -18,6 +18,7 @@ For N outputs and K inputs, the frozen parameters are as below. In a stack, each
 For GPTQ's act order, `order` is `g_idx.argsort(stable=True)`, and the columns of `weight` are stored in that order.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -99,12 +100,12 @@ class PackedWeight(FrozenLayer):
             )
 
     @classmethod
-    def _around(cls, format: str | PackedFormat, packed: Packed, order: Tensor | None, **sizes: Any) -> Self:
+    def _around(cls, format: str | PackedFormat, packed: Packed, order: Tensor | None, **sizes: int) -> Self:
         format, weight = as_format(format), packed[0]
         if weight.dim() != cls.rank:
             raise ArgumentError(f"{cls.__name__}: weight has shape {tuple(weight.shape)}. Pass {cls.rank} dimensions.")
-        arguments: Any = (format, *weight.shape[:-2], format.inputs(weight), weight.shape[-2])
-        layer = cls(*arguments, **sizes | {"device": "meta"})
+        make: Callable[..., Self] = cls
+        layer = make(format, *weight.shape[:-2], format.inputs(weight), weight.shape[-2], device="meta", **sizes)
         layer._hold(*packed, order)
         return layer
 

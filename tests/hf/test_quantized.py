@@ -278,6 +278,15 @@ def test_an_adapter_on_experts_keeps_them_unquantised_and_is_not_dropped_from_pa
         earlier.load_adapter(tmp_path, "second")
 
 
+def test_a_target_that_never_matched_the_experts_does_not_match_their_stacks(peft, tmp_path):
+    model, twin = with_twin(build("gpt_oss", initializer_range=0.05))
+    adapted = adapter(peft, twin, tmp_path, target_modules=["q_proj", "down_proj"])
+    assert not adapted.base_model.targeted_parameter_names
+    loaded = copy.deepcopy(peft.PeftModel.from_pretrained(model, tmp_path))
+    loaded.load_adapter(tmp_path, "second")
+    torch.testing.assert_close(logits(loaded), logits(adapted))
+
+
 @pytest.mark.download
 @torch.no_grad()
 def test_the_perplexity_of_the_real_smollm2_in_each_format():
