@@ -19,7 +19,7 @@ from opir.providers.skeletons.packed import Packing, pointers_of
 from opir.providers.skeletons.provider import Launch, architecture
 
 HEADERS = "mma.cuh", "formats.cuh", "cluster.cuh", "matvec.cuh", "decoding.cuh", "packed.cuh"
-_MULTIPROCESSORS = 132
+_MULTIPROCESSORS, _RESIDENT_WARPS = 132, 16
 
 
 @attrs.frozen
@@ -79,18 +79,18 @@ def _split_k(program: MatvecProgram, spans: int, tiles: int) -> Tiling:
 
 
 def _for_packed(program: MatvecProgram, spans: int, sets: int, arch: int) -> Tiling:
-    """Decoding keeps the multiprocessors busy, so each needs about 16 warps: the fewer the blocks, the wider."""
+    """Decoding keeps the multiprocessors busy, so each needs its fill of warps: the fewer the blocks, the wider."""
     if program.rows <= 4:
         if sets > 8 * _MULTIPROCESSORS:
             return Tiling(even_warps(spans, 2, 4), min(spans, 2), 4 // program.matrices)
         few = sets <= 4 * _MULTIPROCESSORS
         loads = 4 if few and 16 < spans <= 32 else min(spans, 2)
-        return Tiling(even_warps(spans, loads, 16 if few else 8), loads, 2 // program.matrices)
+        return Tiling(even_warps(spans, loads, _RESIDENT_WARPS if few else 8), loads, 2 // program.matrices)
     # Many rows take long to load, so four sets share them. A cluster then makes up the number of blocks.
     blocks = sets / 4 / _MULTIPROCESSORS
-    cluster = 2 if blocks < 3 and spans >= 16 and arch >= 90 else 1
-    loads, warps = (1, 4) if blocks >= 3 else (1, 16) if blocks <= 1 else (cluster, 8)
-    return Tiling(max(even_warps(spans, loads * cluster, warps // cluster), 2), loads, 4 // program.matrices, cluster)
+    warps = 4 if blocks >= 3 else 8 if blocks > 1 else _RESIDENT_WARPS
+    cluster = 2 if blocks <= 1 and spans >= 16 and arch >= 90 else 1
+    return Tiling(max(even_warps(spans, cluster, warps // cluster), 2), 1, 4 // program.matrices, cluster)
 
 
 def launcher(plan: MatvecPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
@@ -185,10 +185,11 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages
         writer = PartWriter(epilogue.part, Geometry(1, 1, math.ceil(epilogue.width / VECTOR)), aligned, stages)
         matrices = ", ".join(f"Matrix<Shape::W>{{{matrix_fields(*stored, m)}}}" for m in epilogue.matrices)
         arguments.append(f"epilogue<{epilogue.width}>({{{matrices}}}, {writer.closure(epilogue.width)})")
+    resident = _RESIDENT_WARPS // tiling.warps if program.packing and program.rows > 4 else None
     lines = [
         *parts.preamble(stages, pointers, ints + 1, floats, *HEADERS),
         parts.shape(element, shape, weight_type(*stored)),
-        parts.entry(program.name, threads, tiling.cluster),
+        parts.entry(program.name, threads, tiling.cluster, resident),
         f"matrix_vector<Shape, {decoder(program.format, program.dtype)}>(" + ",\n".join(arguments) + ");",
     ]
     return "\n".join([*lines, "}", ""])

@@ -53,9 +53,11 @@ def shape(element: str, constants: Mapping[str, int], weight: str = "T") -> str:
     return f"using Index = unsigned; struct Shape {{ {types} static constexpr int {values}; }};"
 
 
-def entry(name: str, threads: int, cluster: int = 1) -> str:
+def entry(name: str, threads: int, cluster: int = 1, resident: int | None = None) -> str:
+    """`resident` limits the registers, so that a multiprocessor holds so many blocks."""
+    bounds = f"{threads}, {resident}" if resident else threads
     attributes = f"__cluster_dims__({cluster})" * (cluster > 1)
-    head = f'extern "C" __global__ __launch_bounds__({threads}) {attributes}'
+    head = f'extern "C" __global__ __launch_bounds__({bounds}) {attributes}'
     return f"{head} void {name}(const __grid_constant__ Parameters a) {{"
 
 

@@ -91,46 +91,69 @@ template <class S> requires(S::PACKED != 0) struct Weights<S> {
 template <class S, class F> requires(S::PACKED != 0) struct PackedSums<S, F> {
   static constexpr int PARTS = Weights<S>::PARTS, SPAN = Weights<S>::SPAN, SETS = Weights<S>::SETS;
   static constexpr int HALVES = S::ROWS > 8 ? 2 : 1, HEIGHT = S::ROWS > 4 ? 8 : S::ROWS > 2 ? 4 : S::ROWS;
-  static constexpr int FOLD = (S::LOADS & -S::LOADS) < 8 / HEIGHT ? S::LOADS & -S::LOADS : 8 / HEIGHT;
+  static constexpr int FOLD = S::LOADS * HEIGHT <= 8 ? S::LOADS : S::LOADS % (8 / HEIGHT) ? 1 : 8 / HEIGHT;
+  static constexpr bool TALL = HEIGHT == 8;
   Run x[S::LOADS / FOLD][HALVES][PARTS];
   float sums[SETS / 2][HALVES][FOLD][4] = {};
 
   // Quads with no row of their own repeat the last one.
   static INLINE int row(int half) { return min(8 * half + quad() % HEIGHT, S::ROWS - 1); }
 
+  // The lanes of a quad read x 64 bytes apart, so half of them take each pair of parts the other way round. With many
+  // rows, that halves the conflicts between L1's banks.
+  static INLINE int turned() { return TALL && PARTS == 4 ? place_in_quad() / 2 : 0; }
+
   // `read(half, k, wanted)` gives the run of x that starts at k, in the quad's row.
-  INLINE void load(int fold, int k, const auto& read) {
+  INLINE void load(int fold, int part, int k, const auto& read) {
     const int own = k + SPAN * (fold * FOLD + quad() / HEIGHT % FOLD);
     UNROLL for (int half = 0; half < HALVES; half++) {
-      UNROLL for (int part = 0; part < PARTS; part++) {
-        x[fold][half][part] = read(half, own + 8 * part, S::K % S::STEP == 0 || own < S::K);
-      }
+      x[fold][half][part] = read(half, own + 8 * (part ^ turned()), S::K % S::STEP == 0 || own < S::K);
     }
   }
 
   INLINE void load(int k, const auto& read) {
-    UNROLL for (int fold = 0; fold < S::LOADS / FOLD; fold++) load(fold, k, read);
+    UNROLL for (int i = 0; i < S::LOADS / FOLD * PARTS; i++) load(i / PARTS, i % PARTS, k, read);
+  }
+
+  INLINE void add(const Weights<S>& weights, int i, int part) {
+    using Decoded = decltype(weights.template decode<F>(0, 0, 0));
+    UNROLL for (int set = 0; set < SETS; set += 2) {
+      const Run first = as_decoded(weights.template decode<F>(set, i, part));
+      const Run second = as_decoded(weights.template decode<F>(set + 1, i, part));
+      UNROLL for (int half = 0; half < HALVES; half++) {
+        const Run values = ordered_as<Decoded>(x[i / FOLD][half][part]);
+        multiply_runs<typename S::T>(sums[set / 2][half][i % FOLD], first, second, values);
+      }
+    }
   }
 
   // The first step's weights and x are loaded. Each register is loaded again as soon as it has been used.
-  INLINE void multiply(Weights<S>& weights, int k, const auto& read) {
-    using Decoded = decltype(weights.template decode<F>(0, 0, 0));
+  INLINE void multiply(Weights<S>& weights, int k, const auto& read) requires(!TALL) {
     _Pragma("unroll 1") for (int left = (S::K - 1) / S::STEP; left >= 0; left--) {
       k += S::STEP;
       UNROLL for (int i = 0; i < S::LOADS; i++) {
-        UNROLL for (int part = 0; part < PARTS; part++) {
-          UNROLL for (int set = 0; set < SETS; set += 2) {
-            const Run first = as_decoded(weights.template decode<F>(set, i, part));
-            const Run second = as_decoded(weights.template decode<F>(set + 1, i, part));
-            UNROLL for (int half = 0; half < HALVES; half++) {
-              const Run values = ordered_as<Decoded>(x[i / FOLD][half][part]);
-              multiply_runs<typename S::T>(sums[set / 2][half][i % FOLD], first, second, values);
-            }
-          }
-        }
+        UNROLL for (int part = 0; part < PARTS; part++) add(weights, i, part);
         if (!left) continue;
         UNROLL for (int set = 0; set < SETS; set++) weights.load(set, i, k);
-        if (i % FOLD == FOLD - 1) load(i / FOLD, k, read);
+        UNROLL for (int part = 0; part < PARTS && i % FOLD == FOLD - 1; part++) load(i / FOLD, part, k, read);
+      }
+    }
+  }
+
+  // Many rows leave registers for one span only. So the weights are set aside, and the next ones loaded before it.
+  INLINE void multiply(Weights<S>& next, int k, const auto& read) requires TALL {
+    static_assert(S::LOADS == 1);
+    _Pragma("unroll 1") for (int left = (S::K - 1) / S::STEP; left >= 0; left--) {
+      k += S::STEP;
+      Weights<S> weights = next;
+      UNROLL for (int i = 0; i < 4 * SETS; i++) {
+        const unsigned* words = next.stored[i / 4][0].words;
+        weights.stored[i / 4][0].words[i % 4] = turned() ? words[i % 4 ^ 1] : words[i % 4];
+      }
+      UNROLL for (int set = 0; set < SETS && left; set++) next.load(set, 0, k);
+      UNROLL for (int part = 0; part < PARTS; part++) {
+        add(weights, 0, part);
+        if (left) load(0, part, k, read);
       }
     }
   }
@@ -146,7 +169,7 @@ template <class S, class F> requires(S::PACKED != 0) struct PackedSums<S, F> {
         }
         if (HEIGHT == 1 && FOLD > 1) own[0] += own[1];
         UNROLL for (int i = 0; i < (HEIGHT > 1 ? 2 : 1); i++) {
-          UNROLL for (int apart = (HEIGHT + 1) / 2; apart < HEIGHT * FOLD / 2; apart *= 2) {
+          UNROLL for (int apart = (HEIGHT + 1) / 2; 2 * apart < HEIGHT * FOLD; apart *= 2) {
             own[i] += __shfl_xor_sync(~0u, own[i], apart);
           }
           const int row = 8 * half + 2 * place_in_quad() + i, tile = set % S::TILES;
