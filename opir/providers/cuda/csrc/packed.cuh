@@ -127,8 +127,14 @@ template <class S, class F> requires(S::PACKED != 0) struct PackedSums<S, F> {
     }
   }
 
-  // The first step's weights and x are loaded. Each register is loaded again as soon as it has been used.
-  INLINE void multiply(Weights<S>& weights, int k, const auto& read) requires(!TALL) {
+  // The first step's weights and x are loaded.
+  INLINE void multiply(Weights<S>& weights, int k, const auto& read) {
+    if constexpr (TALL) multiply_tall(weights, k, read);
+    else multiply_few(weights, k, read);
+  }
+
+  // Each register is loaded again as soon as it has been used.
+  INLINE void multiply_few(Weights<S>& weights, int k, const auto& read) {
     _Pragma("unroll 1") for (int left = (S::K - 1) / S::STEP; left >= 0; left--) {
       k += S::STEP;
       UNROLL for (int i = 0; i < S::LOADS; i++) {
@@ -141,7 +147,7 @@ template <class S, class F> requires(S::PACKED != 0) struct PackedSums<S, F> {
   }
 
   // Many rows leave registers for one span only. So the weights are set aside, and the next ones loaded before it.
-  INLINE void multiply(Weights<S>& next, int k, const auto& read) requires TALL {
+  INLINE void multiply_tall(Weights<S>& next, int k, const auto& read) {
     static_assert(S::LOADS == 1);
     _Pragma("unroll 1") for (int left = (S::K - 1) / S::STEP; left >= 0; left--) {
       k += S::STEP;

@@ -150,7 +150,9 @@ template <class S, class Format, class Scale, class Zero, class Bias> struct Til
         }
         commit_products();
         await_products<1>();
-        if (part == 0) empty[(step + S::BUFFERS - 1) % S::BUFFERS].arrive_if(step > 0 && threadIdx.x % 32 == 0);
+        if (part > 0) continue;
+        __syncwarp();  // one lane frees the last step's buffer for all
+        empty[(step + S::BUFFERS - 1) % S::BUFFERS].arrive_if(step > 0 && threadIdx.x % 32 == 0);
       }
     }
     await_products<0>();
