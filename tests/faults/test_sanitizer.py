@@ -39,9 +39,9 @@ def variants(form):
 
 
 def packed_variants(form):
-    """For a lone linear layer also in tiles, within a cluster or not, and by unpacking first."""
+    """For a lone linear layer also in tiles, within a cluster or with buffers that are used again, and by unpacking first."""
     sizes = [(1, 4128, 1030), (11 if form in packed_calls.DIRECT else 3, 2080, 46)]
-    sizes += [(40, 2080, 131), (300, 160, 520), (2100, 96, 46)] * (form == "bias")
+    sizes += [(40, 2080, 131), (300, 1184, 8200), (2100, 96, 46)] * (form == "bias")
     storages = [*packed_calls.STORAGES.values()] * 2
     pairs = zip(storages[PACKED_FORMS.index(form) % 7 :], sizes, strict=False)
     return [Call(*packed_calls.packed_call(form, own, *size, torch.bfloat16, "cuda", count=4)) for own, size in pairs]

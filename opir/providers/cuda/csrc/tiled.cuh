@@ -42,7 +42,8 @@ template <class S, class Format, class Scale, class Zero, class Bias> struct Til
     const int steps = (k + STEP - 1) / STEP, first = steps * rank / S::CLUSTER;
     const Share own{rank, tile % down * S::ROWS, tile / down * COLUMNS, first, steps * (rank + 1) / S::CLUSTER - first};
     if (threadIdx.x == 0) {
-      UNROLL for (int i = 0; i < S::BUFFERS; i++) full[i].open(2), empty[i].open(MULTIPLIERS / 32);
+      // Every thread that touches a buffer arrives for itself, which is an order that compute-sanitizer can follow.
+      UNROLL for (int i = 0; i < S::BUFFERS; i++) full[i].open(1 + 32), empty[i].open(MULTIPLIERS);
       asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
@@ -87,8 +88,7 @@ template <class S, class Format, class Scale, class Zero, class Bias> struct Til
           if constexpr (!is_none<Zero>) buffer.zeros[j][32 * i + lane] = zero[i][j];
         }
       }
-      __syncwarp();
-      full[slot].arrive_if(lane == 0);
+      full[slot].arrive_if(true);
     }
   }
 
@@ -150,9 +150,7 @@ template <class S, class Format, class Scale, class Zero, class Bias> struct Til
         }
         commit_products();
         await_products<1>();
-        if (part > 0) continue;
-        __syncwarp();  // one lane frees the last step's buffer for all
-        empty[(step + S::BUFFERS - 1) % S::BUFFERS].arrive_if(step > 0 && threadIdx.x % 32 == 0);
+        if (part == 0) empty[(step + S::BUFFERS - 1) % S::BUFFERS].arrive_if(step > 0);
       }
     }
     await_products<0>();
