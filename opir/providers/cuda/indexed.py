@@ -41,7 +41,7 @@ def choose_tiling(program: IndexedProgram) -> Tiling:
     if program.packing and program.shares:
         return Tiling(together * (2 if spans > 4 and together <= 8 else 1), min(spans, 4), 2 // len(program.weights))
     if program.packing:
-        loads = min(math.ceil(spans / 8), 3)
+        loads = 1 if clusters * len(program.weights) > _RESIDENT_WARPS or spans <= 8 else 2
         return Tiling(even_warps(spans, loads, 4), loads, 4 // len(program.weights))
     # With half the loads for each matrix of a pair, half as many warps again fit.
     loads, resident = (4, _RESIDENT_WARPS * 3 // 2) if len(program.weights) == 2 else (8, _RESIDENT_WARPS)
