@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opir.dispatch import plugins
 from opir.errors import ArgumentError, UnknownNameError, choices
 
 __all__ = ["DENSE", "FP8", "K_OUTER", "PackedFormat", "find", "names"]
@@ -72,6 +73,11 @@ class PackedFormat(Format):
     def __reduce__(self) -> tuple[Any, ...]:
         return find, (self.name,)
 
+    @property
+    def is_replaced(self) -> bool:
+        """Has `register_format(replace=True)` given its name and its ops to another format?"""
+        return self.ops["linear"].role.format is not self
+
     def inputs(self, weight: Any) -> int:
         """The K of a stored weight."""
         return weight.shape[-1] * 8 // self.bits
@@ -87,6 +93,8 @@ class PackedFormat(Format):
             weight = torch.cat([weight, weight.new_zeros(*leading, rows, groups * size - stored)], dim=-1)
 
         def by_row(given: Tensor) -> Tensor:
+            if given.shape[-2] == 1:  # `group_rows` may be far more than there are
+                return given.expand(*leading, rows, groups)[..., None]
             return (given if group_rows == 1 else given.repeat_interleave(group_rows, dim=-2))[..., :rows, :, None]
 
         codes = weight.reshape(*leading, rows, groups, size)
@@ -122,6 +130,8 @@ def names() -> list[str]:
 
 def find(name: str) -> PackedFormat:
     """The packed format of this name: "int4", "mxfp4", "fp8_block", or one that `ir.register_format` added."""
+    if isinstance(name, str) and name not in _PACKED:
+        plugins.load_installed()
     if not isinstance(name, str) or name not in _PACKED:
         raise UnknownNameError(f"There is no packed weight format named {name!r}. {choices(str(name), _PACKED)}")
     return _PACKED[name]

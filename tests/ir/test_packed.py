@@ -11,7 +11,7 @@ from opir import ir
 from opir.errors import ArgumentError, RegistrationError, UnknownNameError
 from opir.ir import ops, registry
 from tests.helpers import assert_identical, unique
-from tests.ir.fixtures import forget_new_ops  # noqa: F401
+from tests.ir.fixtures import forget_new_ops, install  # noqa: F401
 from tests.providers.packed_calls import STORAGES, packed_call
 
 F32 = {"dtype": torch.float32}
@@ -45,6 +45,11 @@ def test_the_last_blocks_may_be_short():
     weight, scale = torch.ones(576, 192).to(torch.float8_e4m3fn), torch.arange(1.0, 11).view(5, 2)
     values = ops.fp8_block_unpack(weight, scale, None, 128, 128, **F32)
     assert [values[place].item() for place in ((120, 100), (120, 128), (128, 0), (575, 191))] == [1, 2, 3, 10]
+
+
+def test_one_group_may_be_far_larger_than_the_weight():
+    weight, scale = torch.ones(2, 3, 8).to(torch.float8_e4m3fn), torch.tensor([2.0, 3.0]).view(2, 1, 1)
+    assert torch.equal(ops.fp8_block_unpack(weight, scale, None, 1 << 60, 1 << 60, **F32), scale.expand(2, 3, 8))
 
 
 @pytest.mark.parametrize(("name", "error"), [("int4", 0.12), ("mxfp4", 0.13), ("fp8_block", 0.03)])
@@ -97,6 +102,11 @@ def test_a_format_is_found_and_pickled_by_name():
     assert pickle.loads(pickle.dumps(ir.formats.find("int4"))) is ops.int4_linear.role.format
     with pytest.raises(UnknownNameError, match="Did you mean 'mxfp4'"):
         ir.formats.find("mxfp")
+
+
+def test_the_format_of_a_plugin_is_found(install):  # noqa: F811
+    name = install(ops.relu, "from opir import ir\nir.register_format(bits=8, name=__name__)(lambda c, s, _: c * s)")
+    assert ir.formats.find(name).ops["unpack"](codes([1, 2]), torch.full((1, 1), 3.0), **F32).tolist() == [[3, 6]]
 
 
 @pytest.mark.parametrize(

@@ -61,3 +61,29 @@ def test_a_mixture_is_two_launches(storage, activation, stage, cuda_or_stand_in)
 def test_an_activation_that_no_launch_takes_stays_apart(activation, tokens, cuda_or_stand_in):
     found = launches(*mixture(STORAGES["int4"], ACTIVATIONS[activation], tokens))
     assert [launch[-1] for launch in found if "int4_experts_up" in launch] == ["int4_experts_up"]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_stage_after_the_activation_of_halves_joins_too(packed, cuda_or_stand_in):
+    given = STORAGES["int4"].weight((4, 64, 128), torch.bfloat16, DEVICE)
+    up, given = (
+        (ops.int4_experts_up, given) if packed else (ops.experts_up, {"weight": ops.int4_unpack.native(**given)})
+    )
+
+    def model(x, indices):
+        return ops.relu(ops.silu_and_mul(*up(x, indices, **given).chunk(2, -1)))
+
+    args = randn(2, 128), torch.tensor([[0, 1], [2, 3]], device=DEVICE)
+    assert launches(model, args) == [[up.name, "silu_and_mul", "relu"]]
+
+
+def test_a_write_between_a_product_and_its_activation_keeps_them_apart(cuda_or_stand_in):
+    given = STORAGES["int4"].weight((4, 64, 128), torch.bfloat16, DEVICE)
+
+    def model(x, indices):
+        sums = ops.int4_experts_up(x, indices := indices.clone(), **given)
+        indices.zero_()
+        return ops.silu_and_mul(sums[..., ::2], sums[..., 1::2])
+
+    args = randn(2, 128), torch.tensor([[0, 1], [2, 3]], device=DEVICE)
+    assert launches(model, args) == [["int4_experts_up"], ["silu_and_mul"]]

@@ -9,6 +9,7 @@ from opir import ir
 from opir.dispatch import table
 from opir.dispatch.impl import KernelFailure
 from opir.ir import ops
+from opir.ir.operands import Decline
 from opir.providers import cuda
 from opir.providers.cuda import compiler, parts, tiled, unpack
 from opir.providers.skeletons import many
@@ -86,6 +87,23 @@ def test_what_no_skeleton_takes_is_declined(cuda_or_stand_in, depth, dtype, reas
     call = product(INT4, 40, depth, dtype=dtype)
     assert reason in call.op.impls["cuda"].accepts(call.args).reason
     assert call.provider == "native"
+
+
+def test_fp8_is_not_unpacked_on_a_gpu_without_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    call = unpacking(STORAGES["fp8_block"], (8, 128), BF16, "cpu")
+    kernels = UnpackKernels(cuda.PROVIDER, call.op)
+    with pytest.raises(Decline, match="sm_89"):
+        kernels.check(kernels.plan(call.args), torch.device("cuda"))
+
+
+@pytest.mark.parametrize("rows", [40, many.MAX_TILED_ROWS + 1])
+def test_in_place_takes_what_only_the_later_skeletons_take(cuda_or_stand_in, rows):
+    call = product(INT4, rows, 32, 32)
+    call = call.replace(bias=placed(call.tensors["bias"], step=2))
+    expected = call()
+    call.op.inplace(*call.args)
+    assert_identical(call.tensors["x"], expected)
 
 
 def test_unpacking_joins_no_other_op(cuda_or_stand_in):

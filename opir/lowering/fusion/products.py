@@ -45,11 +45,11 @@ class ProductRules:
         if not all(user in views or user is node for view in (whole, *views) for user in view.users):
             return None
         args = tuple(whole if arg is gate else None if arg is up else arg for arg in call.args)
-        if _takes_stack(product):
-            return self._join_halves_of_stack(product, attrs.evolve(call, args=args), (gate, up), list(views))
-        if not _are_parts((gate, up), value(whole), alternate=False):
+        if _are_parts((gate, up), value(whole), alternate=False):
+            return Replace(list(views), [node], library.torch_op_for(call.op, call.values()), args)
+        if not _takes_stack(product):
             return None
-        return Replace(list(views), [node], library.torch_op_for(call.op, call.values()), args)
+        return self._join_halves_of_stack(product, attrs.evolve(call, args=args), (gate, up), list(views))
 
     def _join_halves_of_stack(
         self, product: Call, activation: Call, parts: Sequence[Node], views: list[Node]

@@ -87,13 +87,37 @@ def register_stage(op: Op | PackedFormat, source: str) -> None:
         raise RegistrationError(f"The stage of {op!r} must be C++ source that defines a function named after the op.")
     PROVIDER.check_takes_stage(op, Rowwise, Product)
     # Apart from the built-in stages, and from other users' helpers of the same names.
-    PROVIDER.add_stage(op, StageSource(f"namespace of_{name}::stage {{\n{source}\n}}", f"of_{name}::stage::{name}"))
+    text = f"namespace of_{name}::stage {{\n{source}\n}}"
+    PROVIDER.add_stage(op, StageSource(text, f"of_{name}::stage::{name}", _decoder_for(op)))
+
+
+def _decoder_for(op: Op) -> str:
+    format = op.role.format if isinstance(op.role, Product) else None
+    if not isinstance(format, PackedFormat):
+        return ""
+    if missing := [name for name in format.sizes if name not in op.signature.names]:
+        raise RegistrationError(
+            f"{op.name} multiplies by a weight in {format.name}, so its kernel needs the sizes of the groups. "
+            f"Add {' and '.join(f'`{name}: int`' for name in missing)} to its parameters."
+        )
+    _check_current(format)
+    if PROVIDER.name not in (linear := format.ops["linear"]).impls or linear not in PROVIDER.stages:
+        raise RegistrationError(
+            f"{op.name} needs a stage that decodes {format.name}. Register that of the format first."
+        )
+    return PROVIDER.stages[linear].text
+
+
+def _check_current(format: PackedFormat) -> None:
+    if format.is_replaced:
+        raise RegistrationError(f"{format!r} has been replaced. Use the one that register_format returned last.")
 
 
 def _add_decoder(format: PackedFormat, source: str) -> None:
     """The format's products have the stages of the dense ones."""
     if not isinstance(source, str) or "decode" not in source:
         raise RegistrationError(f"The stage of {format!r} must be C++ source that defines a function named decode.")
+    _check_current(format)
     scope = f"format_{format.name}"
     text = f"""namespace {scope} {{
 {source}

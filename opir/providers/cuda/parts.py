@@ -30,6 +30,8 @@ class StageSource:
 
     text: str
     function: str
+    decoder: str = ""
+    """For a product by a packed weight, its format's C++, which several stages may share."""
 
 
 Stages = tuple[tuple[Op, StageSource], ...]
@@ -42,7 +44,8 @@ def stages_of(ops: Iterable[Op], registered: Mapping[Op, StageSource]) -> Stages
 def preamble(stages: Stages, pointers: int, ints: int, floats: int, *headers: str) -> Iterator[str]:
     for header in ("values.cuh", "reduce.cuh", "memory.cuh", *headers):
         yield (SOURCES / header).read_text()
-    yield from ("namespace stage {", *dict.fromkeys(source.text for _, source in stages), "}")
+    texts = (text for _, source in stages for text in (source.decoder, source.text) if text)
+    yield from ("namespace stage {", *dict.fromkeys(texts), "}")
     yield f"struct Parameters {{ void* p[{pointers}]; long long n[{ints}]; {f'float f[{floats}];' * bool(floats)} }};"
 
 

@@ -39,7 +39,7 @@ class InTurn:
         return self.skeletons[0].impl_for(op)
 
     def outputs(self, args: Args) -> Sequence[Any]:
-        return self.skeletons[0].outputs(args)
+        return self.serving(args).outputs(args)
 
     def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
         return self.serving(args).prepare(args, targets)

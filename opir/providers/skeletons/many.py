@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from opir import _torch
-from opir.dispatch.arguments import Args, tensors_in
+from opir.dispatch.arguments import Args, tensors_in, with_tensors
 from opir.dispatch.impl import KernelFailure, Runner, Verdict
 from opir.ir import Impl, Op, Reject, formats
 from opir.ir.dtypes import HALVES
 from opir.ir.formats import PackedFormat
 from opir.ir.operands import VECTOR, Decline
+from opir.providers.skeletons.matvec import check_device
 from opir.providers.skeletons.plan import contiguous_strides
 from opir.providers.skeletons.provider import RowProvider, architecture
 
@@ -141,6 +142,7 @@ class UnpackKernels(DecodingKernels):
         return DecodingPlan("unpack", self._decoding(format, given, given["dtype"]), given, shape)
 
     def check(self, plan: DecodingPlan, device: torch.device) -> None:
+        check_device(device, plan.given["weight"], k_outer=False)
         if plan.given["weight"].stride(-1) != 1:
             raise Decline("needs a contiguous last dimension in weight")
 
@@ -191,6 +193,10 @@ class UnpackFirstKernels:
 
     def give_up(self, args: Args, failure: KernelFailure) -> None:
         self._unpack.give_up(self._divided(args)[0], failure)
+
+    def outputs(self, args: Args) -> Sequence[Any]:
+        meta = with_tensors(args, (torch.empty_like(tensor, device="meta") for tensor in tensors_in(args)))
+        return [self.op.fake(meta)]
 
     def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
         if (unpack := self._unpack.prepare(self._divided(args)[0], targets)) is None:

@@ -139,7 +139,7 @@ def _divided(flow: Flow) -> tuple[tuple[Rows, ...], list[Step], list[list[Step]]
     return taken, before, connected(after)
 
 
-def check_device(device: torch.device, weight: Memory, k_outer: bool) -> None:
+def check_device(device: torch.device, weight: Memory | torch.Tensor, k_outer: bool) -> None:
     if weight.dtype == torch.float8_e4m3fn and device.type == "cuda" and not has_fp8(device):
         raise Decline("needs sm_89 or later for fp8")
     if k_outer and device.type == "cuda" and architecture(device) < 90:

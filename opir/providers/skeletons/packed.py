@@ -44,11 +44,30 @@ def weight_of(role: Product, given: Mapping[Any, Any]) -> Memory:
     weight, format = in_memory(given[role.weight]), role.format
     if not isinstance(format, PackedFormat):
         return weight
+    if format.is_replaced:
+        raise Decline(f"decodes {format.name} as it was before it was replaced; declare the product again")
     scale, zero = (given[name] and in_memory(given[name]) for name in format.tensors)
-    (size, rows), k = (int(given[name]) for name in format.sizes), format.inputs(weight)
+    size, rows = (int(given[name] or 0) for name in format.sizes)
+    _check_groups(format, weight, scale, zero, size, rows)
+    k = format.inputs(weight)
     packing = Packing(format.bits, min(size, k), min(rows, 1 << 30), scale.dtype, zero.dtype if zero else None)
     view = weight.slot, weight.name, weight.dtype, (*weight.shape[:-1], k), weight.strides
     return PackedMemory(*view, scale=scale, zero=zero, packing=packing)
+
+
+def _check_groups(
+    format: PackedFormat, weight: Memory, scale: Memory | None, zero: Memory | None, size: int, rows: int
+) -> None:
+    """A user's product need not check its arguments, and the kernels read wherever these say."""
+    if len(weight.shape) < 2 or 0 in weight.shape or scale is None or min(size, rows) < 1:
+        raise Decline(f"needs {weight.name} to be a matrix with scales, in groups that are not empty")
+    shape = *weight.shape[:-2], -(-weight.shape[-2] // rows), -(-format.inputs(weight) // size)
+    for view, dtypes in (scale, format.scale_dtypes), (zero, format.zero_dtypes):
+        if view and view.dtype not in dtypes:
+            dtype = str(view.dtype).removeprefix("torch.")
+            raise Decline(f"needs {view.name} to have a dtype that {format.name} lists, and not to be {dtype}")
+        if view and view.shape != shape:
+            raise Decline(f"needs {view.name} to have one element for each group of {weight.name}")
 
 
 def outputs_of(view: Memory, dim: int, first: int, count: int, step: int = 1) -> Memory:
@@ -84,8 +103,8 @@ def check_packed(weights: Sequence[Any]) -> None:
             raise Decline(f"needs the rows of {weight.name}, and their groups, to be a multiple of {packing.run} long")
         if weight.strides[-1] != 1 or any(step % _RUN_BYTES for step in (weight.offset, *weight.strides[:-1])):
             raise Decline(f"needs the rows of {weight.name} to be contiguous, and a multiple of 16 bytes apart")
-        if scale.dtype == torch.float64 or (scale.strides[-1] != 1 and scale.shape[-1] > 1):
-            raise Decline(f"needs {scale.name} to have a contiguous last dimension, and not to be float64")
+        if scale.strides[-1] != 1 and scale.shape[-1] > 1:
+            raise Decline(f"needs {scale.name} to have a contiguous last dimension")
         if scale.shape[-2] * scale.strides[-2] >= 1 << 32:
             raise Decline(f"needs each matrix of {scale.name} to span fewer than 2^32 elements")
         if zero and (zero.offset, _steps(zero)) != (scale.offset, _steps(scale)):
