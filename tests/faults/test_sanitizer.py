@@ -39,7 +39,7 @@ def variants(form):
 
 
 def packed_variants(form):
-    """For a lone linear layer also in tiles, within a cluster or with buffers that are used again, and by unpacking first."""
+    """For a lone linear layer also in tiles, with a cluster or with several laps of the ring, and unpacked."""
     sizes = [(1, 4128, 1030), (11 if form in packed_calls.DIRECT else 3, 2080, 46)]
     sizes += [(40, 2080, 131), (300, 1184, 8200), (2100, 96, 46)] * (form == "bias")
     storages = [*packed_calls.STORAGES.values()] * 2
