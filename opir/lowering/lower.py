@@ -128,12 +128,14 @@ def _lower(call: Call, selector: Selector) -> Selection:
     candidates = tuple(impl.provider for impl in choice.candidates)
     if call.op.updates and candidates[0] != NATIVE:
         _join_copies(call, selector)
+    # A provider may try several kernels of its own in turn.
+    within = getattr(choice.candidates[0].kernels, "passed_over", None)
     return Selection(
         node=call.op.name,
         op=call.op.name,
         provider=candidates[0] if len(candidates) == 1 else RUNTIME,
         candidates=candidates,
-        passed_over=dict(choice.passed_over),
+        passed_over=dict(choice.passed_over) | (within(args) if within else {}),
         shapes=tuple(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors_in(args)),
         source=source_line(call.node),
     )

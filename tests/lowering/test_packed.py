@@ -8,7 +8,7 @@ import opir
 from opir import _torch
 from opir.ir import ops
 from tests.helpers import DEVICE, randn
-from tests.providers.packed_calls import STORAGES
+from tests.providers.packed_calls import STORAGES, Storage
 
 ACTIVATIONS = {
     "halves": lambda sums: F.silu(sums.chunk(2, -1)[0]) * sums.chunk(2, -1)[1],
@@ -87,3 +87,19 @@ def test_a_write_between_a_product_and_its_activation_keeps_them_apart(cuda_or_s
 
     args = randn(2, 128), torch.tensor([[0, 1], [2, 3]], device=DEVICE)
     assert launches(model, args) == [["int4_experts_up"], ["silu_and_mul"]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "group", "reasons"),
+    [
+        (2, 32, {}),
+        (17, 32, {"cuda's matrix-vector kernel": "up to 16 rows"}),
+        (2, 16, {"cuda's matrix-vector kernel": "multiple of 32", "cuda's tiled kernel": "multiple of 32"}),
+    ],
+)
+def test_the_report_says_why_a_slower_kernel_serves(rows, group, reasons, cuda_or_stand_in):
+    weight = Storage("int4", group).weight((8, 64), torch.bfloat16, DEVICE)
+    with torch.no_grad():
+        (selection,) = opir.explain(lambda x: ops.int4_linear(x, **weight), randn(rows, 64)).selections
+    assert selection.provider == "cuda" and selection.passed_over.keys() == reasons.keys()
+    assert all(words in selection.passed_over[kernel] for kernel, words in reasons.items())

@@ -131,3 +131,11 @@ def test_an_index_that_names_no_expert_adds_nothing(form):
     call.tensors["indices"].copy_(torch.tensor([[20, 3, -1], [5, 1 << 40, 5]]))
     call.tensors["scale"][0] = torch.nan  # the expert that such a slot reads in its place
     assert_as_exact_as_eager(call.op, call.args, on_cuda(call.op, call.args))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["up", "slots", "down"])
+@pytest.mark.parametrize("storage", ["int4", "mxfp4"])
+def test_experts_are_streamed_for_more_tokens_than_dense_ones(storage, form):
+    op, args = packed_call(form, STORAGES[storage], 300, 544, 136, BF16, "cuda", count=128)
+    assert_as_exact_as_eager(op, args, on_cuda(op, args))

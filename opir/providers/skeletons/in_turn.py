@@ -8,12 +8,13 @@ import attrs
 from opir.dispatch.arguments import Args
 from opir.dispatch.impl import KernelFailure, Runner, Verdict
 from opir.ir import Impl, Op, Reject
+from opir.providers.skeletons.provider import has_real_sizes
 
 
 @attrs.frozen
 class InTurn:
     skeletons: tuple[Any, ...]
-    """Their kernels, from the most specialised to the most general."""
+    """Their kernels, from the most specialised to the most general. All but the last have a `title`."""
 
     def accepts(self, args: Args) -> Verdict:
         # The most general is asked first: it needs no number of rows, which may be symbolic.
@@ -28,6 +29,15 @@ class InTurn:
     def serving(self, args: Args) -> Any:
         """The first's kernels if none takes the call, as when a provider is called by name."""
         return next((kernels for kernels in self.skeletons if kernels.accepts(args)), self.skeletons[0])
+
+    def passed_over(self, args: Args) -> dict[str, str]:
+        """Why each one before the one that serves declines. With symbolic sizes, that is left to each call."""
+        reasons = {}
+        for kernels in self.skeletons[:-1] if has_real_sizes(args) else ():
+            if verdict := kernels.accepts(args):
+                break
+            reasons[f"{kernels.provider.name}'s {kernels.title}"] = verdict.reason
+        return reasons
 
     def plan(self, args: Args) -> Any:
         return self.serving(args).plan(args)

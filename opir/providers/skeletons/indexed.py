@@ -209,6 +209,8 @@ class GroupedKernels(RowKernels):
 class IndexedMatvecKernels(GroupedKernels):
     """For few tokens. Each slot streams its matrix, and slots with the same one meet in L2."""
 
+    title = "matrix-vector kernel"
+
     def check_factors(self, flow: Flow, factors: Factors, weights: list[Memory], before: list[Step]) -> None:
         x, (count, width, k) = factors.x, weights[0].shape
         tokens, slots = x.shape[:2]
@@ -217,7 +219,7 @@ class IndexedMatvecKernels(GroupedKernels):
         check_device(flow.device, weights[0], factors.k_outer)
         if x.strides[-1] != 1:
             raise Decline(f"needs a contiguous last dimension in {x.name}")
-        if packing_of(weights[0]):
+        if packing := packing_of(weights[0]):
             check_packed(weights)
         # With K outermost, interleaved outputs are read together.
         paired = factors.k_outer and factors.interleaved
@@ -234,5 +236,9 @@ class IndexedMatvecKernels(GroupedKernels):
                 raise Decline("needs the router to have one logit for each matrix")
             if factors.shares:
                 raise Decline("runs a router only before a product that does not sum over its slots")
-        if tokens > MAX_ROWS or (factors.index and tokens > _FEW_TOKENS and tokens * slots > count):
+        # Unpacking a stack for the grouped product moves 32 bits for each weight, beyond those that are stored.
+        if packing and not before:
+            if tokens > MAX_ROWS and tokens * slots > count * 32 // packing.bits:
+                raise Decline("takes few tokens; unpacking the stack for a grouped product is faster for more")
+        elif tokens > MAX_ROWS or (factors.index and tokens > _FEW_TOKENS and tokens * slots > count):
             raise Decline("takes few tokens; a grouped product is faster for more")

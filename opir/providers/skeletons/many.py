@@ -148,6 +148,7 @@ class UnpackKernels(DecodingKernels):
 
 
 class TiledKernels(DecodingKernels):
+    title = "tiled kernel"
     run = 32
 
     def plan(self, args: Args) -> DecodingPlan:

@@ -156,6 +156,7 @@ def _check_unpacked(weights: Sequence[Memory], k_outer: bool) -> None:
 
 
 class MatvecKernels(RowKernels):
+    title = "matrix-vector kernel"
     in_place = False
 
     def form_of(self, op: Op) -> Callable[..., Any]:
@@ -198,7 +199,7 @@ class MatvecKernels(RowKernels):
         flow.check_ungrouped(x)
         rows = math.prod(x.shape[:-1])
         if rows > MAX_ROWS:
-            raise Decline(f"takes up to {MAX_ROWS} rows; cuBLAS is faster for more")
+            raise Decline(f"takes up to {MAX_ROWS} rows" + ("" if packed else "; cuBLAS is faster for more"))
         if before and (rows > MAX_STAGED_ROWS or rows * k > MAX_STAGED_SIZE):
             raise Decline(f"runs stages before a product on up to {MAX_STAGED_ROWS} rows and {MAX_STAGED_SIZE} values")
 

@@ -106,10 +106,14 @@ def _is_idle(flow: Flow) -> bool:
     return all(out is None or 0 in out.shape for out in flow.outputs)
 
 
+def has_real_sizes(args: Args) -> bool:
+    numbers = [*args, *(size for tensor in tensors_in(args) for size in (*tensor.shape, *tensor.stride()))]
+    return not any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers)
+
+
 def _can_be_planned(flow: Flow, args: Args) -> bool:
     """A plan needs real sizes, and something to compute."""
-    numbers = [*args, *(size for tensor in tensors_in(args) for size in (*tensor.shape, *tensor.stride()))]
-    return not any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers) and not _is_idle(flow)
+    return has_real_sizes(args) and not _is_idle(flow)
 
 
 def _with_checked_lookups(launch: Launch, flow: Flow) -> Launch:
