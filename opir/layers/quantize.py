@@ -117,7 +117,7 @@ def _convert(
         steps += [functools.partial(_watch_loading, model, read)]
     for names in places:
         steps += [_prepared(model, names, linears, stacks, scales.get(names[0]))]
-    steps += [functools.partial(_share_equal_scales, model), functools.partial(lora.guard_tuners, FrozenLayer, model)]
+    steps += [functools.partial(share_equal_scales, model), functools.partial(lora.guard_tuners, FrozenLayer, model)]
     _to_the_end(steps)
     done = Conversion(tuple(name for names in places for name in names), skipped, str(linears or formats.FP8.name))
     if set(skipped.values()) - _EXPECTED or not places:
@@ -181,7 +181,7 @@ def _install_experts(module: nn.Module, stacks: list[tuple[PackedStack, torch.de
 
 def _watch_loading(model: nn.Module, read: tuple[str, ...]) -> None:
     model.register_load_state_dict_pre_hook(functools.partial(_before_loading, read))
-    model.register_load_state_dict_post_hook(_share_equal_scales)
+    model.register_load_state_dict_post_hook(share_equal_scales)
     saving.watch(model)
 
 
@@ -268,10 +268,14 @@ def _calibrate(model: nn.Module, names: list[str], calibration: Any) -> dict[str
     return {name: ops.dynamic_quant.native(seen.view(1))[1] for name, seen in largest.items() if seen > 0}
 
 
-def _share_equal_scales(model: nn.Module, *_: Any) -> None:
+def share_equal_scales(model: nn.Module, *_: Any) -> None:
     """Siblings that read one input get equal scales. As one tensor, they let the compiler quantise that input once."""
     for parent in model.modules():
         known: dict[Any, nn.Parameter] = {}
         for layer in parent.children():
             if isinstance(layer, Fp8Linear) and (scale := layer.input_scale) is not None and not scale.is_meta:
                 layer.input_scale = known.setdefault((scale.device, scale.item()), scale)
+
+
+_share_equal_scales = share_equal_scales
+"""Pickled models may name their hook so."""

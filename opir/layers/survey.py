@@ -53,7 +53,7 @@ def layers(
         if stacks and not isinstance(layer, nn.Linear):
             return _against_experts(layer, holders, owners, stacks)
         why = ROUTER if layer in routers else _against_linear(layer, holders, owners, linears)
-        return why or (READ if any(_is_read(model, name, suspects) for name in names) else None)
+        return why or (READ if any(is_read(model, name, suspects) for name in names) else None)
 
     places, skipped = [], dict[str, str]()
     for layer, names in names_of.items():
@@ -141,13 +141,13 @@ def _holders(model: nn.Module, name: str) -> list[nn.Module]:
     return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
 
 
-def _is_read(model: nn.Module, name: str, suspects: set[nn.Module]) -> bool:
+def is_read(model: nn.Module, name: str, suspects: set[nn.Module]) -> bool:
     """A wrapper hands out its base layer's weight as its own, so the base layer is judged in the wrapper's place."""
     outer, _, last = name.rpartition(".")
     parent = model.get_submodule(outer)
     if model.get_submodule(name) in suspects:
         return True
     if lora.is_wrapper(parent):
-        return bool(outer) and _is_read(model, outer, suspects)
+        return bool(outer) and is_read(model, outer, suspects)
     code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
     return code is not None and {last, "weight"} <= set(code.co_names)

@@ -226,8 +226,10 @@ def test_a_layer_that_stores_its_weight_transposed_is_replaced(tmp_path):
 def test_a_quantised_router_is_unpacked_with_a_warning(tmp_path, caplog):
     c.checkpoint(tmp_path, c.gptq(desc_act=True), "qwen3_moe", r"(_proj|gate)\.weight")
     with caplog.at_level(logging.WARNING, "opir"):
-        assert_loads(tmp_path)
+        model = assert_loads(tmp_path)
     assert "unpacked to the model's dtype: 1. The first is model.layers.0.mlp.gate.weight" in caplog.text
+    model.save_pretrained(tmp_path / "again")
+    assert "model.layers.0.mlp.gate" in c.config_in(tmp_path / "again")["quantization_config"]["ignore"]
 
 
 def test_a_layer_whose_weight_the_model_reads_is_unpacked(tmp_path, monkeypatch):
@@ -349,12 +351,26 @@ def test_an_unsupported_config_is_refused_before_any_weight_is_fetched(config, m
         c.load(tmp_path)
 
 
+def test_a_config_under_its_early_name_is_followed(tmp_path):
+    folder = c.checkpoint(tmp_path, c.packed())
+    c.configure(folder, quantization_config=None, compression_config=c.packed()[0])
+    assert not hasattr(assert_loads(tmp_path).config, "compression_config")
+
+
+def test_int8_codes_with_no_config_are_not_taken_for_weights(tmp_path):
+    def write(n, k):
+        return {"weight": torch.ones(n, k, dtype=torch.int8), "weight_scale": torch.ones(n, 1)}, torch.ones(n, k)
+
+    with pytest.raises(CheckpointError, match=r"_proj.weight belongs to a quantised weight"):
+        c.load(c.checkpoint(tmp_path, (None, write)))
+
+
 def test_tensors_that_contradict_the_config_are_refused(tmp_path):
     folder = c.checkpoint(tmp_path, c.packed())
     for config, message in [
         (c.packed()[0] | {"ignore": ["re:.*q_proj"]}, "q_proj.weight_packed is quantised, and the config leaves"),
         (c.packed(symmetric=False)[0], "weight_zero_point is missing"),
-        (None, "weight_packed belongs to a quantised weight, and config.json has no quantization_config"),
+        (None, "weight_packed belongs to a quantised weight, and the config has no quantization_config"),
         (c.awq()[0], r"down_proj.weight is missing, as are 6 others"),
     ]:
         c.configure(folder, quantization_config=config)

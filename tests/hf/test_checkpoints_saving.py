@@ -1,16 +1,19 @@
 """`save_pretrained` after a conversion."""
 
 import copy
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
+import transformers
 
 import opir
 from opir.errors import CheckpointError
 from opir.layers.packed import PackedLinear
-from tests.helpers import assert_identical
+from tests.helpers import DEVICE, assert_identical
 from tests.hf import checkpoints as c
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -79,6 +82,69 @@ def test_a_loaded_model_that_is_converted_further_gets_a_new_config(tmp_path):
     assert round_trip(model, tmp_path / "again")["format"] == "mixed-precision"
 
 
+def test_a_config_that_lists_a_layer_as_unquantised_is_not_saved_with_that_layer_quantised(tmp_path):
+    config, write = c.awq()
+    model = c.load(
+        c.checkpoint(tmp_path, (config | {"modules_to_not_convert": ["mlp"]}, write), chosen=r"attn.*weight")
+    )
+    opir.quantize(model, "int4", group_size=32)
+    saved = round_trip(model, tmp_path / "again")
+    assert (saved["quant_method"], saved["ignore"]) == ("compressed-tensors", ["lm_head"])
+
+
+def test_a_save_takes_the_place_of_an_earlier_one_sharded_or_not(tmp_path):
+    c.model_of("llama").save_pretrained(tmp_path)
+    round_trip(converted(), tmp_path, max_shard_size="40KB")
+    round_trip(converted("fp8"), tmp_path)
+    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
+def test_a_model_built_from_a_saved_config_saves_its_own_scheme(tmp_path):
+    converted("fp8_block").save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    opir.quantize_fp8(model)
+    model.save_pretrained(tmp_path)
+    c.assert_same_model(c.load(tmp_path), model)
+    assert model.config.quantization_config["quant_method"] == "fp8"
+
+
+@slow
+def test_a_model_that_peft_has_wrapped_is_refused_unless_its_keys_are_standard(tmp_path):
+    peft = pytest.importorskip("peft")
+    packed, fp8 = converted(), converted("fp8")
+    wrappers = [peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])) for model in (packed, fp8)]
+    with pytest.raises(CheckpointError, match=r"peft's layers.*unload"):
+        packed.save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    round_trip(wrappers[0].unload(), tmp_path / "out")
+    fp8.save_pretrained(tmp_path)
+    assert c.tensors_in(tmp_path).keys() == fp8.state_dict().keys()
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8_block"])
+def test_opirs_own_keys_in_a_folder_are_named_as_such(format, tmp_path):
+    model = c.model_of("llama")
+    opir.quantize(model.model, format, group_size=32)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"scale is a key of opir's own layers.*load_state_dict"):
+        c.load(tmp_path)
+
+
+@pytest.mark.parametrize("how", ["fp8", "int4", "loaded"])
+def test_del_frees_the_weights_at_once(how, tmp_path):
+    folder = c.checkpoint(tmp_path, c.awq())
+    gc.disable()
+    try:
+        model = c.load(folder) if how == "loaded" else converted(how)
+        model.save_pretrained(tmp_path / "again")
+        weights = [weakref.ref(weight) for weight in model.parameters()]
+        del model
+        assert all(weight() is None for weight in weights)
+    finally:
+        gc.enable()
+
+
 def with_a_short_group(model):
     mlp = model.model.layers[0].mlp
     mlp.down_proj = PackedLinear.from_linear(mlp.down_proj, "int4", group_size=64)
@@ -120,7 +186,7 @@ def test_a_state_dict_that_is_passed_is_the_one_saved(tmp_path):
         model.save_pretrained(tmp_path, state_dict=state)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_saves_itself(duplicate, tmp_path):
     model = duplicate(c.load(c.checkpoint(tmp_path, c.awq())))
     model.lm_head.weight.data += 1

@@ -58,9 +58,7 @@ class Files:
 
     def open(self, explicit: str | None) -> None:
         """There are no entries if the checkpoint is not in safetensors. A config may name the file to start from."""
-        suffix = f".{self.variant}" if self.variant else ""
-        usual = [f"model{suffix}.safetensors", f"model.safetensors.index{suffix}.json"]
-        first = next(filter(None, map(self.find, [explicit] if explicit else usual)), None)
+        first = next(filter(None, map(self.find, [explicit] if explicit else listings(self.variant))), None)
         if first is None or not first.endswith((".json", ".safetensors")):
             return
         self.listing = first
@@ -99,6 +97,12 @@ class Files:
 
     def error(self, key: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.entries[key].file if key in self.entries else self.listing}: {key} {problem}.")
+
+
+def listings(variant: str | None) -> list[str]:
+    """The name of a checkpoint's single file, and that of the index of its shards."""
+    suffix = f".{variant}" if variant else ""
+    return [f"model{suffix}.safetensors", f"model.safetensors.index{suffix}.json"]
 
 
 def read_json(path: str) -> dict[str, Any]:

@@ -10,18 +10,20 @@ import attrs
 import torch
 
 from opir.errors import ArgumentError, CheckpointError
-from opir.hf.checkpoints import modules, names, schemes
+from opir.hf.checkpoints import modules, names, saving, schemes
 from opir.hf.checkpoints.files import Files, read_json
 from opir.hf.checkpoints.layouts import Fp8
 from opir.hf.checkpoints.reading import Reader
 from opir.hf.checkpoints.settings import Settings
 from opir.hf.library import transformers
 from opir.ir.ops.quant import FP8
-from opir.layers import saving
+from opir.layers.saving import watch
 
 _METHOD = "opir"
 _TAKEN = "opir_has_read_this"
 _REFUSED = ("quantization_config", "state_dict", "gguf_file", "distributed_config", "tp_plan", "tp_size", "device_mesh")
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+"""Early releases of compressed-tensors wrote the second."""
 _SPREAD = ("auto", "balanced", "balanced_low_0", "sequential")
 # While transformers builds a model, it changes the default dtype of the whole process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -64,7 +66,7 @@ def _plan(files: Files, kwargs: dict[str, Any]) -> "_Plan | None":
     else:
         whole = read_json(path)
     holders = [whole, *(part for part in whole.values() if isinstance(part, dict))]
-    found = next(filter(None, (holder.get("quantization_config") for holder in holders)), None)
+    found = next(filter(None, (holder.get(key) for key in _CONFIG_KEYS for holder in holders)), None)
     config = _with_side_file(files, found and Settings(found, path))
     scheme = config and schemes.find(config)
     layouts = config and scheme and scheme.layouts(config)
@@ -96,15 +98,26 @@ def _with_side_file(files: Files, config: Settings | None) -> Settings | None:
 
 def _without_a_config(files: Files) -> "_Plan | None":
     """`quantize_fp8` once left `save_pretrained` to write its state dict: fp8 weights with a scale for each row."""
+    codes = {
+        key
+        for key, entry in files.entries.items()
+        if entry.dtype in (torch.int8, torch.uint8, torch.int32, FP8)
+        and key.endswith(("weight", "weight_packed", "_blocks"))
+    }
     for key, entry in files.entries.items():
-        codes = entry.dtype in (torch.uint8, torch.int32) and key.endswith(("weight", "weight_packed", "_blocks"))
-        if codes or key.endswith("weight_scale_inv"):
+        if key.endswith(".scale") and key.removesuffix("scale") + "weight" in codes:
             raise files.error(
                 key,
-                "belongs to a quantised weight, and config.json has no quantization_config. opir supports one whose "
+                "is a key of opir's own layers, as a model writes them when only a part of it was converted. Convert a "
+                "model in the same way, and pass these tensors to its load_state_dict",
+            )
+        if key.endswith("weight_scale_inv") or (key in codes and entry.dtype != FP8):
+            raise files.error(
+                key,
+                "belongs to a quantised weight, and the config has no quantization_config. opir supports one whose "
                 f"quant_method is among: {', '.join(sorted(schemes.SCHEMES))}",
             )
-    if not any(entry.dtype == FP8 and key.endswith(".weight") for key, entry in files.entries.items()):
+    if not any(key.endswith(".weight") for key in codes):
         return None
 
     def layouts(layer: Any) -> Fp8:
@@ -142,7 +155,8 @@ class _Plan:
                 | {key: rest[key] for key in ("trust_remote_code", "code_revision") if key in rest}
             )
         for holder in (config, config.get_text_config(decoder=True)):
-            vars(holder).pop("quantization_config", None)
+            for key in _CONFIG_KEYS:
+                vars(holder).pop(key, None)
         AUTO_QUANTIZER_MAPPING[_METHOD] = lambda settings, **_: _quantizer(self, settings)
         try:
             method = types.SimpleNamespace(quant_method=_METHOD, to_dict=dict)
@@ -213,6 +227,8 @@ def _quantizer(plan: _Plan, settings: Any) -> Any:
             reader, device = self.reader, model.device
             del model.hf_quantizer, self.model, self.reader
             modules.install(model, reader.sources, self.unpacked, lambda name: reader.read(name, device))
-            saving.watch(model, plan.config)
+            watch(model)
+            if plan.config and not self.unpacked:
+                saving.remember(model, plan.config)
 
     return Quantizer(settings, pre_quantized=False)

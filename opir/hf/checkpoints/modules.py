@@ -30,7 +30,7 @@ def obstacles(model: nn.Module, parameters: Mapping[str, Source], trusted: bool)
             why = experts.against(module) if whole else "the experts' other weight is not quantised"
         elif leaf != "weight" or not (type(module) is nn.Linear or is_transposed(module)):
             why = f"a {type(module).__name__} is not a plain linear layer"
-        elif type(module) is nn.Linear and not trusted and survey._is_read(model, owner, suspects):
+        elif type(module) is nn.Linear and not trusted and survey.is_read(model, owner, suspects):
             why = survey.READ
         if why:
             found[name] = why
@@ -65,7 +65,7 @@ def install(
             stacks = (_packed(PackedStack, read(f"{owner}.{stack}")) for stack in experts.stack_names(module))
             experts.pack_experts(module, *stacks)
     _share_equal_orders(model)
-    quantize._share_equal_scales(model)
+    quantize.share_equal_scales(model)
     if unpacked:
         name, why = next(iter(unpacked.items()))
         log.warning("Weights unpacked to the model's dtype: %d. The first is %s, as %s.", len(unpacked), name, why)

@@ -1,7 +1,9 @@
 """`save_pretrained` for a model with opir's quantised layers, as a standard checkpoint."""
 
+import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -9,42 +11,55 @@ from torch import Tensor, nn
 
 from opir.errors import CheckpointError
 from opir.hf.checkpoints import names
+from opir.hf.checkpoints.files import listings
 from opir.hf.checkpoints.layouts import Layout
 from opir.hf.checkpoints.schemes import SCHEMES, Weights
 from opir.hf.checkpoints.settings import Settings
 from opir.hf.checkpoints.weights import Weight, unstacked
+from opir.layers import lora
 from opir.layers.experts import is_experts, stack_names
 from opir.layers.fp8 import Fp8Linear
 from opir.layers.packed import PackedStack, PackedWeight
 
+_ORIGIN = "_opir_origin"
 _STANDARD = ("int4", "mxfp4", "fp8_block")
 _INSTEAD = "torch.save(model.state_dict(), path) saves it, to be loaded into a model that was converted in the same way"
 # The model's config holds the scheme while it is being written.
 _ONE_AT_A_TIME = threading.RLock()
 
 
-def save(model: Any, origin: dict[str, Any] | None, arguments: dict[str, Any]) -> Any:
-    """`origin` is the config that the model was loaded with, and `arguments` are those of the stock method."""
+def remember(model: nn.Module, config: dict[str, Any]) -> None:
+    """The config that the model was loaded with. Its lists of layers hold only while the same ones are quantised."""
+    vars(model)[_ORIGIN] = config, list(_layers(model))
+
+
+def _layers(model: nn.Module) -> dict[str, Any]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: layer for name, layer in modules if isinstance(layer, Fp8Linear | PackedWeight)}
+
+
+def save(model: Any, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """`arguments` are those of `stock`, which is transformers' own method."""
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    stock, quantised = type(model).save_pretrained, Fp8Linear | PackedWeight
-    layers = {
-        name: layer for name, layer in model.named_modules(remove_duplicate=False) if isinstance(layer, quantised)
-    }
+    layers = _layers(model)
     # With an adapter, transformers saves only that.
     if not layers or getattr(model, "_hf_peft_config_loaded", False):
-        return stock(model, **arguments)
+        return stock(**arguments)
+    if why := _against(model, arguments):
+        if all(isinstance(layer, Fp8Linear) for layer in layers.values()):  # whose own keys are standard ones
+            return stock(**arguments)
+        raise CheckpointError(f"{why}. {_INSTEAD}.")
+    origin, loaded = vars(model).get(_ORIGIN, (None, None))
     with _ONE_AT_A_TIME:
-        if getattr(model.config, "quantization_config", None) or arguments.get("distributed_checkpoint"):
-            raise CheckpointError(f"The model is distributed, or another library has quantised a part. {_INSTEAD}.")
         given, original = arguments.get("state_dict"), arguments.get("save_original_format", True)
         state, places = dict(model.state_dict() if given is None else given), names.Saved(model, original)
         matrices: dict[tuple[str, str], Weight] = {}
         for name, layer in layers.items():
             matrices |= _matrices(name, layer, _take(name, layer, state), places)
         weights: Weights = {(key.removesuffix(".weight"), name): weight for (key, name), weight in matrices.items()}
-        config, fitted = _choose(weights, _plain(model, places), origin)
+        config, fitted = _choose(weights, _plain(model, places), origin if loaded == list(layers) else None)
         for key in model._keys_to_ignore_on_save or ():
             state.pop(key, None)
         state = remove_tied_weights_from_state_dict(state, model)
@@ -53,11 +68,43 @@ def save(model: Any, origin: dict[str, Any] | None, arguments: dict[str, Any]) -
             tensors = layout.write(weight)
             # Copies, since safetensors refuses tensors that share memory.
             state |= {names.key_of(key, end): tensors[end].to("cpu", copy=True) for end in layout.tensors(weight.shape)}
-        model.config.quantization_config = config
-        try:
-            return stock(model, **arguments | {"state_dict": state, "save_original_format": False})
-        finally:
-            del model.config.quantization_config
+        with _holding(model.config, config), _one_listing(Path(arguments["save_directory"]), arguments.get("variant")):
+            return stock(**arguments | {"state_dict": state, "save_original_format": False})
+
+
+def _against(model: nn.Module, arguments: Mapping[str, Any]) -> str | None:
+    if getattr(model, "hf_quantizer", None) or arguments.get("distributed_checkpoint"):
+        return "The model is distributed, or another library has quantised a part"
+    if any(map(lora.is_wrapper, model.modules())):
+        return "peft's layers are in the model. Save the PeftModel for its adapter, or call its unload() first"
+    return None
+
+
+@contextlib.contextmanager
+def _holding(config: Any, scheme: dict[str, Any]) -> Iterator[None]:
+    """A model that was built from a checkpoint's config has a scheme already, which says nothing of its layers."""
+    had = {key: value for key, value in vars(config).items() if key == "quantization_config"}
+    config.quantization_config = scheme
+    try:
+        yield
+    finally:
+        del config.quantization_config
+        vars(config).update(had)
+
+
+@contextlib.contextmanager
+def _one_listing(folder: Path, variant: str | None) -> Iterator[None]:
+    """transformers leaves an earlier save's single file beside new shards, and would load that. So too for an index."""
+    paths = [folder / name for name in listings(variant)]
+
+    def stamps() -> set[tuple[Path, int]]:
+        return {(path, path.stat().st_mtime_ns) for path in paths if path.exists()}
+
+    before = stamps()
+    yield
+    if (after := stamps()) - before:
+        for path, _ in after & before:
+            path.unlink(missing_ok=True)
 
 
 def _take(name: str, layer: Any, state: dict[str, Tensor]) -> Weight:

@@ -70,6 +70,7 @@ def _describe_gptq(weights: Weights, plain: list[str]) -> dict[str, Any]:
         "sym": (symmetric := all(weight.zero is None for weight in weights.values())),
         "desc_act": any(weight.order is not None for weight in weights.values()),
         "checkpoint_format": "gptq" if symmetric else "gptq_v2",
+        "lm_head": any("lm_head" in layer for layer in weights),
         "dynamic": {f"-:{name.replace('.', '[.]')}$": {} for name in plain},
     }
 
