@@ -15,7 +15,7 @@ _QUANTISED_AT_ONCE = 1 << 22
 """Elements. Native quantises through fp32 copies."""
 
 
-class Fp8Linear(FrozenLinear):
+class Fp8Linear(FrozenLayer):
     """As `nn.Linear`, with e4m3 weights that have a scale for each output. Make one with `from_linear`.
 
     Inputs are quantised with a scale for each token, or with `input_scale` if that is set. The weights are frozen.
@@ -23,7 +23,7 @@ class Fp8Linear(FrozenLinear):
     """
 
     fixed_dtypes = ("weight", "weight_scale", "input_scale")
-    bias: nn.Parameter | None  # type: ignore[assignment]
+    bias: nn.Parameter | None
     input_scale: nn.Parameter | None
 
     def __init__(
@@ -68,6 +68,17 @@ class Fp8Linear(FrozenLinear):
         scale = "per token" if self.input_scale is None else "static"
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, input scale {scale}"
 
+    def _admit_adapters(self) -> None:
+        if type(self) is Fp8Linear:
+            self.__class__ = _AdaptableFp8Linear
+
+
+class _AdaptableFp8Linear(Fp8Linear, FrozenLinear):  # type: ignore[misc]
+    """Only under peft is the layer an `nn.Linear`. Other code tells the unconverted layers by that class."""
+
+    def _get_name(self) -> str:
+        return Fp8Linear.__name__
+
 
 def _multiply(x: Tensor, input_scale: Tensor | None, *rest: Any) -> Tensor:
     quantised = ops.dynamic_quant(x) if input_scale is None else (ops.static_quant(x, input_scale), input_scale)
@@ -101,7 +112,7 @@ def check_saved(
     The layers in `replaced` are about to become `Fp8Linear`s.
     """
     for name, layer in module.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-        if not isinstance(layer, nn.Linear) or (isinstance(layer, FrozenLayer) and not isinstance(layer, Fp8Linear)):
+        if not isinstance(layer, Fp8Linear) and (isinstance(layer, FrozenLayer) or not isinstance(layer, nn.Linear)):
             continue
         stem, in_fp8 = f"{name}." if name else "", isinstance(layer, Fp8Linear) or layer in replaced
         saved = state.get(f"{stem}weight")

@@ -24,6 +24,9 @@ class FrozenLayer(_torch.ModuleWithFixedDtypes):
         super().__setstate__(state)
         lora.watch(FrozenLayer)
 
+    def _admit_adapters(self) -> None:
+        """peft is about to look for the layers to adapt."""
+
 
 class FrozenLinear(FrozenLayer, nn.Linear):
     """It is an `nn.Linear` because peft puts adapters on no other class."""

@@ -87,7 +87,10 @@ def _is_tuner(module: nn.Module) -> bool:
 
 
 def _guard_tuner(quantised: type, tuner: nn.Module, model: nn.Module) -> None:
-    """Packed experts hold modules where peft expects parameters, so it would match its targets wrongly."""
+    for layer in model.modules():
+        if isinstance(layer, quantised):
+            layer._admit_adapters()  # type: ignore[operator]
+    # Packed experts hold modules where peft expects parameters, so it would match its targets wrongly.
     if any(_is_stack(quantised, module) for module in model.modules()):
         for method, function in (("_prepare_model", _prepare), ("_check_target_module_exists", _is_target)):
             vars(tuner)[method] = _Around(tuner, method, functools.partial(function, quantised))

@@ -296,3 +296,15 @@ def test_the_perplexity_of_the_real_smollm2_rises_by_under_3_percent(native):
     after = perplexity()
     print(f"perplexity {before:.3f} -> {after:.3f}")
     assert before != after < 1.03 * before
+
+
+def test_a_converted_layer_is_no_nn_linear_and_still_takes_an_adapter():
+    peft = pytest.importorskip("peft")
+    model, x = nn.Sequential(nn.Linear(32, 16)), torch.randn(2, 32)
+    opir.quantize_fp8(model)
+    assert type(model[0]) is Fp8Linear and not isinstance(model[0], nn.Linear)
+    before = model(x)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], init_lora_weights=False, lora_alpha=8))
+    added = model[0].lora_B["default"](model[0].lora_A["default"](x))
+    assert added.any()
+    torch.testing.assert_close(adapted(x), before + added)

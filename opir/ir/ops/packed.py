@@ -57,7 +57,9 @@ def register_format(
         table.check_name(own, "a format")
         dtypes: dict[str, Any] = {"scale_dtypes": tuple(scale_dtypes), "zero_dtypes": tuple(zero_dtypes)}
         rounding: dict[str, Any] = {"quantise": quantise, "group_size": group_size, "group_rows": group_rows}
-        format = PackedFormat(own, dequantise, f"stage::format_{own}::Format", dtype=dtype, bits=bits, **dtypes, **rounding)
+        format = PackedFormat(
+            own, dequantise, f"stage::format_{own}::Format", dtype=dtype, bits=bits, **dtypes, **rounding
+        )
         if registry.is_sealed():
             packed_checks.check_declaration(format)
         with table.LOCK:
