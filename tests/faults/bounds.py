@@ -340,6 +340,38 @@ def experts(x, indices, shares, gate_up, down, up_bias, down_bias, name, transpo
     return experts_down(hidden, indices, shares, down, down_bias, transposed, library)
 
 
+def _nibbles(codes):
+    return torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()
+
+
+def _by_weight(groups, shape, size, rows):
+    """Each weight's element of a tensor that has one for each group."""
+    n, k = (torch.arange(count, device=groups.device) for count in shape[-2:])
+    return groups[..., n[:, None] // rows, k // size]
+
+
+def int4_linear(x, weight, scale, zero, bias, size, rows, library):
+    codes = _nibbles(weight)
+    steps = codes - _by_weight(zero, codes.shape, size, rows).long() % 16
+    exact = Bounds.of(steps.double()) * scale.each(lambda end: _by_weight(end, codes.shape, size, rows))
+    # A scale of another dtype is multiplied by in two parts, of which the smaller is rounded.
+    matrix = exact if scale.dtype == x.dtype else exact.give_or_take(2.0**-15 * exact.size)
+    return linear(x, matrix.to(x.dtype), bias, library)
+
+
+def mxfp4_experts_up(x, indices, weight, scale, zero, bias, size, rows, interleaved, library):
+    codes, sizes = _nibbles(weight), x.low.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    powers = (_by_weight(scale, codes.shape, size, rows).double() - 127).exp2()
+    matrices = Bounds.of(torch.cat([sizes, -sizes])[codes] * powers).to(x.dtype)
+    sums, found = _by_expert(x if len(x.shape) == 3 else x[:, None], indices, matrices, bias, False)
+    return sums.each(lambda end: torch.where(found, end, 0)).to(x.dtype)
+
+
+def fp8_block_experts_down(x, indices, shares, weight, scale, zero, bias, size, rows, library):
+    matrices = (weight * scale.each(lambda end: _by_weight(end, weight.shape, size, rows))).to(x.dtype)
+    return experts_down(x, indices, shares, matrices, bias, False, library)
+
+
 def route(logits, k, *_):
     """Only the softmax of the best `k`. Of equal logits, any may be chosen."""
     best, numbers = logits.low.topk(k).values, torch.arange(logits.shape[-1], device=logits.low.device).double()

@@ -4,13 +4,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from opir.ir import registry
+from opir.ir import formats, ops, registry
 from opir.ir.fused import FusedOp
 from tests.helpers import DEVICE, assert_agrees
 from tests.providers.cases import build
 from tests.providers.launches import attention_call, fp8_call, linear_call
 
-BUILT_IN = [op for op in registry.all_ops() if not isinstance(op, FusedOp) and op.native.__module__.startswith("opir.")]
+# The packed formats' ops all come from one declaration, so each format stands for one of its products.
+_PACKED = {op for name in formats.names() for op in formats.find(name).ops.values()}
+BUILT_IN = [
+    op
+    for op in registry.all_ops()
+    if not isinstance(op, FusedOp) and op.native.__module__.startswith("opir.") and op not in _PACKED
+] + [ops.int4_linear, ops.mxfp4_experts_up, ops.fp8_block_experts_down]
 
 
 def table(tokens=3, dtype=torch.float16):

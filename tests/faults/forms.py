@@ -6,11 +6,13 @@ import torch
 from opir import ir
 from opir.ir import ops
 from opir.ir.ops import backward
+from opir.providers.skeletons.many import UnpackFirstKernels
 from opir.tools.check.cases import Case
 from tests.faults.bounds import assert_within, bounds_of
 from tests.helpers import DEVICE, outputs
 from tests.mixtures import LAYOUTS, experts_call
 from tests.providers import launches
+from tests.providers.packed_calls import STORAGES, packed_call
 
 _INT8, _GEMMA = {"dtype": torch.int8}, {"weight_offset": 1.0, "multiply_in_fp32": True}
 _ROWS = {
@@ -56,7 +58,9 @@ PRODUCT_FORMS = [
 ATTENTION_FORMS = [f"attention:{name}" for name in launches.ATTENTIONS]
 GROUPED_FORMS = [f"mixture:{name}" for name in ("experts", "transposed", "up", "down")]
 MIXTURE_FORMS = [*GROUPED_FORMS, "mixture:heads", "mixture:route", "mixture:widened"]
-FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS
+_PACKED = {"packed:bias": "int4 in 32 with zeros", "packed:slots": "mxfp4", "packed:down": "fp8_block"}
+PACKED_FORMS = list(_PACKED)
+FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS + PACKED_FORMS
 
 
 @attrs.frozen
@@ -75,6 +79,12 @@ class Call:
         return self.op.signature.call(self.op.dispatch, self.args).provider
 
     @property
+    def kernel(self):
+        """The provider, and the skeleton where that has several for the op."""
+        kernels = self.op.impls[self.provider].kernels
+        return self.provider, type(kernels.serving(self.args)) if hasattr(kernels, "serving") else None
+
+    @property
     def tensors(self):
         return {name: arg for name, arg in zip(self.op.signature.names, self.args, strict=True) if torch.is_tensor(arg)}
 
@@ -91,7 +101,7 @@ class Call:
         return self.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
 
     def bounds(self):
-        return bounds_of(self.op, self.args, library=self.provider == "native")
+        return bounds_of(self.op, self.args, library=self.provider == "native" or self.kernel[1] is UnpackFirstKernels)
 
     def assert_right(self, close=True):
         """Returns the result, which lies within float64's bounds. Loose ones would prove little."""
@@ -110,6 +120,8 @@ def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 
         op, args, options = launches.fp8_call(name, (tokens,), width, other, device)
     elif family == "mixture":
         op, args, options = _mixture_call(name, tokens, width, -(-other // 8) * 8, dtype, device)
+    elif family == "packed":
+        return Call(*packed_call(name, STORAGES[_PACKED[form]], tokens, width, other, dtype, device, count=3, slots=2))
     elif family == "attention":
         op, args, options = launches.attention_call(name, tokens, *heads, width, other, dtype, device)
     else:
@@ -144,7 +156,7 @@ def _mixture_call(name, tokens, width, inner, dtype, device):
 def possible_width(form, width):
     """The first width from `width` on that the form can have."""
     step = _ROWS.get(form, (None, {}))[1].get("group_size", 1)
-    if form in ("gelu_halves", "silu_static", "attention:normed_cached") or "rotary" in form:
+    if form in ("gelu_halves", "silu_static", "attention:normed_cached", *PACKED_FORMS) or "rotary" in form:
         step = 2
     return -(-width // step) * step
 

@@ -19,7 +19,7 @@ from tests.providers import packed_calls
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
 SHARES = 4
 PACKED_FORMS = packed_calls.DIRECT + packed_calls.STAGED + packed_calls.INDEXED
-ALL_FORMS = FORMS + PACKED_FORMS
+ALL_FORMS = [form for form in FORMS if not form.startswith("packed:")] + PACKED_FORMS
 
 
 def variants(form):

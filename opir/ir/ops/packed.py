@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.dispatch import plugins, table
-from opir.errors import ArgumentError, RegistrationError
+from opir.errors import RegistrationError
 from opir.ir import formats, registry
 from opir.ir.dtypes import FLOATS
 from opir.ir.formats import Packed, PackedFormat
