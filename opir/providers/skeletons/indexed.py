@@ -29,6 +29,8 @@ from opir.providers.skeletons.router import check_router
 
 MAX_SLOTS = 16
 _FEW_TOKENS = 4
+_STREAMS_PER_UNPACKING = 8
+"""A packed matrix is streamed so many times in the time that unpacking it for a grouped product takes on an H100."""
 
 
 @attrs.frozen(eq=False)
@@ -236,9 +238,8 @@ class IndexedMatvecKernels(GroupedKernels):
                 raise Decline("needs the router to have one logit for each matrix")
             if factors.shares:
                 raise Decline("runs a router only before a product that does not sum over its slots")
-        # Unpacking a stack for the grouped product moves 32 bits for each weight, beyond those that are stored.
         if packing and not before:
-            if tokens > MAX_ROWS and tokens * slots > count * 32 // packing.bits:
+            if tokens > MAX_ROWS and tokens * slots > count * _STREAMS_PER_UNPACKING:
                 raise Decline("takes few tokens; unpacking the stack for a grouped product is faster for more")
         elif tokens > MAX_ROWS or (factors.index and tokens > _FEW_TOKENS and tokens * slots > count):
             raise Decline("takes few tokens; a grouped product is faster for more")
