@@ -77,7 +77,9 @@ def _on_registration(quantised: type, parent: nn.Module, name: str, child: nn.Mo
 
 
 def guard_tuners(quantised: type, model: nn.Module) -> None:
-    """For those that held `model`'s layers before they were quantised."""
+    """For those that held `model`'s layers before they were quantised. A tuner may also lie outside `model`."""
+    if any(map(is_wrapper, model.modules())):
+        _admit_adapters(quantised, model)
     for tuner in filter(_is_tuner, model.modules()):
         _guard_tuner(quantised, tuner, tuner)
 
@@ -86,10 +88,14 @@ def _is_tuner(module: nn.Module) -> bool:
     return hasattr(type(module), "_prepare_model") and _is_from_peft(module)
 
 
-def _guard_tuner(quantised: type, tuner: nn.Module, model: nn.Module) -> None:
+def _admit_adapters(quantised: type, model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, quantised):
             layer._admit_adapters()  # type: ignore[operator]
+
+
+def _guard_tuner(quantised: type, tuner: nn.Module, model: nn.Module) -> None:
+    _admit_adapters(quantised, model)
     # Packed experts hold modules where peft expects parameters, so it would match its targets wrongly.
     if any(_is_stack(quantised, module) for module in model.modules()):
         for method, function in (("_prepare_model", _prepare), ("_check_target_module_exists", _is_target)):

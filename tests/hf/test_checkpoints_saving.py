@@ -192,3 +192,38 @@ def test_a_copy_saves_itself(duplicate, tmp_path):
     model.lm_head.weight.data += 1
     assert round_trip(model, tmp_path / "quantised")["quant_method"] == "awq"
     assert "max_shard_size" in inspect.signature(model.save_pretrained).parameters
+
+
+class PassesOn(transformers.LlamaForCausalLM):
+    def save_pretrained(self, *args, **options):
+        super().save_pretrained(*args, **options)
+
+
+class Renames(transformers.LlamaForCausalLM):
+    def save_pretrained(self, path, **options):
+        super().save_pretrained(path, **options)
+
+
+@pytest.mark.parametrize("kind", [PassesOn, Renames])
+def test_a_class_may_have_a_save_pretrained_of_its_own(kind, tmp_path):
+    model = c.model_of("llama")
+    model.__class__ = kind
+    opir.quantize(model, "int4", group_size=32)
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    c.assert_same_model(c.load(tmp_path).model, model.model)
+
+
+def test_a_converted_model_is_copied_after_a_class_is_mixed_into_it():
+    model = converted()
+    model.__class__ = type("Mixed", (type("Mixin", (), {}), type(model)), {})
+    twin = copy.deepcopy(model)
+    assert type(twin) is type(model)
+    assert_identical(twin.state_dict(), model.state_dict())
+
+
+def test_another_tools_compression_config_is_no_scheme(tmp_path):
+    model = c.model_of("llama")
+    model.config.compression_config = {"algorithm": "magnitude_sparsity"}
+    model.save_pretrained(tmp_path)
+    assert_identical(c.load(tmp_path).state_dict(), model.state_dict())

@@ -308,3 +308,12 @@ def test_a_converted_layer_is_no_nn_linear_and_still_takes_an_adapter():
     added = model[0].lora_B["default"](model[0].lora_A["default"](x))
     assert added.any()
     torch.testing.assert_close(adapted(x), before + added)
+
+
+def test_a_second_adapter_finds_layers_that_were_converted_beneath_the_first():
+    peft = pytest.importorskip("peft")
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 16))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))
+    opir.quantize_fp8(model)
+    adapted.add_adapter("second", peft.LoraConfig(target_modules=["1"]))
+    assert isinstance(model[1].base_layer, Fp8Linear) and list(model[1].lora_A) == ["second"]

@@ -66,8 +66,11 @@ def _plan(files: Files, kwargs: dict[str, Any]) -> "_Plan | None":
     else:
         whole = read_json(path)
     holders = [whole, *(part for part in whole.values() if isinstance(part, dict))]
-    found = next(filter(None, (holder.get(key) for key in _CONFIG_KEYS for holder in holders)), None)
-    config = _with_side_file(files, found and Settings(found, path))
+    # Tools for pruning use the older key too.
+    older = (holder.get("compression_config") for holder in holders)
+    schemes_of_old = (own for own in older if isinstance(own, dict) and "quant_method" in own)
+    found = next(filter(None, [*(holder.get("quantization_config") for holder in holders), *schemes_of_old]), None)
+    config = _with_side_file(files, Settings(found, path) if found else None)
     scheme = config and schemes.find(config)
     layouts = config and scheme and scheme.layouts(config)
     if kwargs.get("use_safetensors") is not False:
