@@ -211,7 +211,7 @@ def test_a_class_may_have_a_save_pretrained_of_its_own(kind, tmp_path):
     opir.quantize(model, "int4", group_size=32)
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    c.assert_same_model(c.load(tmp_path).model, model.model)
+    assert_identical(c.logits(c.load(tmp_path)), c.logits(model))
 
 
 def test_a_converted_model_is_copied_after_a_class_is_mixed_into_it():
