@@ -1,6 +1,6 @@
 """Weight formats: the ways in which the weight of a product can be stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -81,6 +81,11 @@ class PackedFormat(Format):
     def inputs(self, weight: Any) -> int:
         """The K of a stored weight."""
         return weight.shape[-1] * 8 // self.bits
+
+    def scale_shape(self, stored: Sequence[int], group_size: int, group_rows: int) -> tuple[int, ...]:
+        """The shape of the scales and of the zero points, for codes of the shape `stored`."""
+        *stack, rows, width = stored
+        return *stack, (rows + group_rows - 1) // group_rows, (width * 8 // self.bits + group_size - 1) // group_size
 
     def unpack(
         self, weight: Tensor, scale: Tensor, zero: Tensor | None, group_size: int, group_rows: int, dtype: torch.dtype

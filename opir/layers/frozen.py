@@ -24,6 +24,10 @@ class FrozenLayer(_torch.ModuleWithFixedDtypes):
         super().__setstate__(state)
         lora.watch(FrozenLayer)
 
+    def _keep_notes_of(self, old: nn.Module) -> None:
+        """The model's code may have left attributes of its own on the layer that this one replaces."""
+        vars(self).update({name: value for name, value in vars(old).items() if not hasattr(self, name)})
+
     def _admit_adapters(self) -> None:
         """peft is about to look for the layers to adapt."""
 

@@ -70,11 +70,12 @@ class PackedWeight(FrozenLayer):
                 "Pass positive integers, such that a row fills whole bytes."
             )
         self.in_features, self.out_features, self.group_size, self.group_rows = inputs, outputs, group_size, group_rows
-        groups = (*stack, -(-outputs // group_rows), -(-inputs // group_size))
+        stored = (*stack, outputs, inputs * bits // 8)
+        groups = self.format.scale_shape(stored, group_size, group_rows)
         if scale_dtype is None:
             scale_dtype = torch.float32 if torch.float32 in scale_dtypes else scale_dtypes[0]
         self._hold(
-            torch.zeros(*stack, outputs, inputs * bits // 8, dtype=self.format.dtype, device=device),
+            torch.zeros(stored, dtype=self.format.dtype, device=device),
             torch.zeros(groups, dtype=scale_dtype, device=device),
             torch.zeros(groups, dtype=(*zero_dtypes, torch.uint8)[0], device=device) if zero else None,
             torch.arange(inputs, dtype=torch.int32, device=device).repeat(*stack, 1) if order else None,

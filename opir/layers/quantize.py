@@ -147,8 +147,7 @@ def _new_linear(old: Any, rounding: Rounding | None, input_scale: Tensor | None)
         layer = PackedLinear.from_linear(old, rounding.format, **rounding.sizes(old.weight.shape[1]))
     else:
         layer = Fp8Linear.from_linear(old, input_scale)
-    # The model's code may have left notes of its own on the layer.
-    vars(layer).update({name: value for name, value in vars(old).items() if not hasattr(layer, name)})
+    layer._keep_notes_of(old)
     return _parked(layer)
 
 

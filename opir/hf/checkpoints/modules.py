@@ -11,7 +11,7 @@ from opir.hf.checkpoints.reading import Source, is_transposed
 from opir.hf.checkpoints.weights import Weight
 from opir.layers import experts, quantize, survey, weight_reads
 from opir.layers.fp8 import Fp8Linear
-from opir.layers.frozen import frozen
+from opir.layers.frozen import FrozenLayer, frozen
 from opir.layers.packed import PackedLinear, PackedStack
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,7 @@ def install(
             setattr(module, leaf, frozen((matrix.mT if is_transposed(module) else matrix).contiguous()))
         elif not experts.is_experts(module):
             layer = _linear(read(name), None if module.bias is None else module.bias.detach())
-            # The model's code may have left notes of its own on the layer.
-            vars(layer).update({key: value for key, value in vars(module).items() if not hasattr(layer, key)})
+            layer._keep_notes_of(module)
             model.set_submodule(owner, layer.eval())
         elif not isinstance(module, experts.PackedExperts):
             stacks = (_packed(PackedStack, read(f"{owner}.{stack}")) for stack in experts.stack_names(module))
@@ -77,7 +76,7 @@ def _packed(kind: Any, weight: Weight, *bias: Any) -> Any:
     return kind.from_tensors(weight.format, weight.codes, weight.scale, weight.zero, *bias, order=order, **sizes)
 
 
-def _linear(weight: Weight, bias: Any) -> nn.Module:
+def _linear(weight: Weight, bias: Any) -> FrozenLayer:
     outputs, inputs = weight.shape
     if not weight.rounds_inputs or outputs % 16 or inputs % 16:
         return _packed(PackedLinear, weight, bias)

@@ -48,7 +48,7 @@ def check_weight(
         )
     if size < 1 or rows < 1 or size * format.bits % 8:
         raise ArgumentError(f"{op}: groups are {rows} by {size}. Pass positive sizes that fill whole bytes of a row.")
-    shape = (*weight.shape[:-2], (weight.shape[-2] + rows - 1) // rows, (format.inputs(weight) + size - 1) // size)
+    shape = format.scale_shape(weight.shape, size, rows)
     for name, given, dtypes in (("scale", scale, format.scale_dtypes), ("zero", zero, format.zero_dtypes)):
         if given is None:
             continue

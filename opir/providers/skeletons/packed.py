@@ -61,7 +61,7 @@ def _check_groups(
     """A user's product need not check its arguments, and the kernels read wherever these say."""
     if len(weight.shape) < 2 or 0 in weight.shape or scale is None or min(size, rows) < 1:
         raise Decline(f"needs {weight.name} to be a matrix with scales, in groups that are not empty")
-    shape = *weight.shape[:-2], -(-weight.shape[-2] // rows), -(-format.inputs(weight) // size)
+    shape = format.scale_shape(weight.shape, size, rows)
     for view, dtypes in (scale, format.scale_dtypes), (zero, format.zero_dtypes):
         if view and view.dtype not in dtypes:
             dtype = str(view.dtype).removeprefix("torch.")
