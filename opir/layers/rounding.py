@@ -25,10 +25,11 @@ class Rounding:
     def checked(cls, format: str | PackedFormat, group_size: int | None) -> "Rounding":
         """From the arguments of `quantize`."""
         if not isinstance(format, PackedFormat):
-            if not isinstance(format, str) or format not in formats.names():
+            try:
+                format = formats.find(format)
+            except UnknownNameError:
                 known = choices(str(format), [formats.FP8.name, *formats.names()])
-                raise UnknownNameError(f"quantize: there is no weight format named {format!r}. {known}")
-            format = formats.find(format)
+                raise UnknownNameError(f"quantize: there is no weight format named {format!r}. {known}") from None
         if format.quantise is None:
             raise ArgumentError(
                 f"quantize: nothing says how to round to {format.name}. Give register_format a quantise=."

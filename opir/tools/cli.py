@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import torch
 
-from opir.dispatch import plugins, priority_file
+from opir.dispatch import priority_file
 from opir.errors import OpirError
 from opir.layers.quantize import check_arguments
 from opir.runtime.config import CompilationConfig, PassConfig
@@ -35,7 +35,6 @@ def _load(loader: Callable[..., Any], options: argparse.Namespace) -> Any:
     if len(formats) > 1:
         raise OpirError(f"{options.model} names a format, and so does an option. Give only one of the two.")
     if formats:
-        plugins.load_installed()  # one may bring the format
         check_arguments(formats[0], options.group_size)  # before the model takes its time to load
     elif options.group_size is not None:
         raise OpirError("--group-size is for a conversion. Pass --quantize FORMAT too, or name the model MODEL:FORMAT.")

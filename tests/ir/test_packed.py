@@ -109,6 +109,15 @@ def test_the_format_of_a_plugin_is_found(install):  # noqa: F811
     assert ir.formats.find(name).ops["unpack"](codes([1, 2]), torch.full((1, 1), 3.0), **F32).tolist() == [[3, 6]]
 
 
+def test_quantize_finds_the_format_of_a_plugin(install):  # noqa: F811
+    rounding = "quantise=lambda g: (g.to(torch.uint8), torch.ones_like(g[..., :1]), None)"
+    declaration = f"ir.register_format(bits=8, name=__name__, {rounding})(lambda c, s, _: c * s)"
+    name = install(ops.relu, f"import torch\nfrom opir import ir\n{declaration}")
+    model = torch.nn.Sequential(torch.nn.Linear(128, 4))
+    opir.quantize(model, name)
+    assert model[0].format.name == name
+
+
 @pytest.mark.parametrize(
     ("options", "function", "message"),
     [
