@@ -220,7 +220,7 @@ class _Marker:
 
 
 def _picks_a_part(node: fx.Node) -> bool:
-    return node.target is operator.getitem and isinstance(node.args[1], int)
+    return node.target is operator.getitem and not node.all_input_nodes[1:]
 
 
 def _ancestors(root: fx.Node) -> Iterator[fx.Node]:

@@ -211,3 +211,21 @@ class Attention(Role):
     @property
     def rows(self) -> tuple[str, ...]:
         return ("query", "key", "value")
+
+
+@attrs.frozen
+class Convolution(Role):
+    """The op convolves each channel of one token `x` with the inputs before it, which `state` holds and it updates."""
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return ("x", "state")
+
+
+@attrs.frozen
+class Recurrence(Role):
+    """The op updates a matrix `state` for each head with one token's `key` and `value`, and reads it with `query`."""
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return ("query", "key", "value", "g", "beta", "state")

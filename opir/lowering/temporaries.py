@@ -1,11 +1,12 @@
-"""Taking a step in place, such as `weights /= total`, out of place where its tensor is a temporary.
+"""Taking writes to temporaries out of the graph: a step in place, such as `weights /= total`, or filling a new tensor.
 
-Patterns have no writes, so this lets one spelling serve for both.
+Patterns have no writes, so this lets one spelling serve with them and without.
 """
 
 import collections
+import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 from torch.fx import Node
@@ -15,10 +16,11 @@ from opir.dispatch.arguments import tensors_in
 from opir.lowering.effects import Effects, function_name, storages, written
 from opir.lowering.nodes import Call, evaluate, needs_gradient, same_shape, source_line, tensor, value, value_key
 from opir.lowering.report import Note, Report
-from opir.lowering.views import reads_addresses
+from opir.lowering.views import Sizes, reads_addresses
 
 _OUT_OF_PLACE: dict[Any, Any] = {operator.imul: operator.mul, operator.itruediv: operator.truediv}
 _OUT_OF_PLACE |= {f"{name}_": name for name in ("mul", "div", "scatter")}
+_BLANKS = ("zeros", "empty", "zeros_like", "empty_like", "new_zeros", "new_empty")
 
 
 def take_out_of_place(graph: fx.Graph, report: Report) -> None:
@@ -42,6 +44,53 @@ def take_out_of_place(graph: fx.Graph, report: Report) -> None:
             _detach(target, step)
             held.popleft()
             effects.follow([step], [step])
+
+
+def drop_fills(graph: fx.Graph, report: Report) -> None:
+    """`out = zeros_like(x); out[:, 0] = y` is a reshape of `y` if that fills all of `out`, as in a loop of one turn."""
+    fills = [node for node in graph.find_nodes(op="call_function", target=operator.setitem) if _fills_a_blank(node)]
+    effects: Any = Effects(graph) if fills else None
+    for fill in fills:
+        blank, _, source = cast(tuple[Node, Any, Node], fill.args)
+        if report.at_limit or len(source.users) > 1 or storages([blank]) & effects.reshaped:
+            continue
+        if not _is_temporary(source, fill, effects) or len(_producer(source).users) > 1:
+            continue
+        with graph.inserting_before(fill):
+            sizes = [Sizes(graph).operand(size) for size in value(blank).shape]
+            if any(size is None for size in sizes):
+                continue
+            reshaped = graph.call_method("reshape", (source, *sizes))
+        reshaped.meta.update(blank.meta)
+        report.record(Note("out_of_place", "a write that fills a new tensor", source_line(fill)))
+        effects.follow([], [fill])
+        graph.erase_node(fill)
+        blank.replace_all_uses_with(reshaped)
+        graph.erase_node(blank)
+
+
+def _fills_a_blank(write: Any) -> bool:
+    """Does it write every element of a new tensor, which nothing has seen yet, from one that is laid out alike?"""
+    blank, index, source = write.args
+    new, given = tensor(blank), tensor(source)
+    if new is None or given is None or function_name(blank) not in _BLANKS or written(blank) or write.users:
+        return False
+    parts = index if isinstance(index, tuple) else (index,)
+    if min(blank.users) is not write or not all(type(part) is int or part in (..., slice(None)) for part in parts):
+        return False
+    filled = evaluate(operator.getitem, (blank, index), {})
+    return (
+        same_shape((new.numel(), *filled.shape), (given.numel(), *given.shape))
+        and (new.dtype, new.device) == (given.dtype, given.device)
+        and new.dim() > 0
+        and all(_torch.is_plain_fake(fake) and _is_dense(fake) for fake in (new, given))
+    )
+
+
+def _is_dense(x: Any) -> bool:
+    steps = [math.prod(x.shape[dim + 1 :]) for dim in range(x.dim())]
+    pairs = zip(x.shape, x.stride(), steps, strict=True)
+    return all(_torch.certainly(size == 1) or _torch.certainly(own == step) for size, own, step in pairs)
 
 
 def _producer(target: Node) -> Any:

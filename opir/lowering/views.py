@@ -81,6 +81,12 @@ def is_view(node: Any) -> bool:
     return is_reshape(node) or permutation(node) is not None
 
 
+def keeps_order(view: Node) -> bool:
+    """Does the view have its source's elements in the same order? A transposition may move only sizes of 1."""
+    moved = [dim for dim in permutation(view) or () if not _torch.certainly(value(view.args[0]).shape[dim] == 1)]
+    return moved == sorted(moved)
+
+
 def readers(node: Node) -> list[Node]:
     """The nodes that read it or a view of it, other than those views."""
     return [found for user in node.users for found in (readers(user) if is_view(user) else [user])]

@@ -17,7 +17,7 @@ from opir.lowering.effects import Effects, function_name, storages, view_chain
 from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass
-from opir.lowering.temporaries import take_out_of_place
+from opir.lowering.temporaries import drop_fills, take_out_of_place
 from opir.lowering.views import (
     is_view,
     read_sizes_from_inputs,
@@ -37,6 +37,7 @@ class WriteForwardingPass(Pass):
         for graph in graphs:
             read_sizes_from_inputs(graph)
             take_out_of_place(graph, report)
+            drop_fills(graph, report)
             copies = [copy for copy in graph.find_nodes(op="call_method", target="copy_") if _source_call(copy)]
             if not copies:
                 continue

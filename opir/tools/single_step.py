@@ -1,5 +1,6 @@
 """One decode step in a fixed setting, for benchmarks."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,28 @@ _CHUNK = 512
 
 
 def check_has_step(model: Any) -> None:
-    if why := support.against_static_cache(model):
+    if why := support.against_static_cache(model) or _against_rewinding(model):
         raise ArgumentError(f"There is no fixed decode step for this model: {why}. Give one such as llama-1b.")
+
+
+def _against_rewinding(model: Any) -> str | None:
+    """A step here runs with no trial, and is taken back by setting a length."""
+    name, module = type(model).__name__, transformers().cache_utils
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return f"{name}.forward takes no position_ids"
+    for layer in caches.dynamic(model).layers:
+        if type(layer) not in (module.DynamicLayer, module.DynamicSlidingWindowLayer):
+            return f"the cache of {name} has a {type(layer).__name__}"
+    # Some of these would trace, and then take the cache's length for the sequence's.
+    if not getattr(model, "_can_compile_fullgraph", False):
+        return f"transformers does not mark {name} as fit for a static cache and one graph"
+    return None
+
+
+def _prompt_inputs(model: Any) -> dict[str, Any]:
+    """A new cache that keeps every token, and no logits but the last."""
+    last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    return {cache_keyword(model): transformers().DynamicCache(), "use_cache": True, **last}
 
 
 class DecodeStep:
@@ -30,10 +51,13 @@ class DecodeStep:
     def __init__(self, model: Any, tokens: Tensor, room: int = 512) -> None:
         check_has_step(model)
         batch, self._context = len(tokens), tokens.shape[1] - 1
-        _, history = caches.prefill(model, input_ids=tokens[:, :-1], **support.last_logits_only(model))
+        model(input_ids=tokens[:, :-1], **(prompt := _prompt_inputs(model)))
         self.device, self.room, self._left = tokens.device, room, room
-        self._cache = caches.static_cache(model, history, batch, self._context + room)
-        caches.fill(self._cache, history)
+        self._cache = transformers().StaticCache(config=model.config, max_cache_len=self._context + room)
+        self._cache.layers = []
+        for held in prompt[cache_keyword(model)].layers:
+            self._cache.layers.append(layer := transformers().StaticLayer(max_cache_len=self._context + room))
+            layer.update(held.keys, held.values)
         self.inputs = {
             "input_ids": tokens[:, -1:].clone(memory_format=torch.contiguous_format),
             "position_ids": torch.full((batch, 1), self._context, device=tokens.device),
@@ -50,7 +74,8 @@ class DecodeStep:
         return forward(**self.inputs).logits
 
     def rewind(self) -> None:
-        caches.set_length(self._cache, self._context)
+        first, *others = (layer.cumulative_length for layer in self._cache.layers)
+        _torch.copy_all(others, [first.fill_(self._context)] * len(others))
         self._left = self.room
 
 
@@ -61,11 +86,11 @@ def fp32_logits(model: Any, tokens: Tensor) -> Tensor:
     Each weight is widened as it is used, so there is never a second copy of the model. Quantised weights
     are taken for the values that they stand for.
     """
-    inputs = {cache_keyword(model): transformers().DynamicCache(), **support.last_logits_only(model)}
+    inputs = _prompt_inputs(model)
     with _Widening(), ir.set_priority(["native"]):
         # In fp32, attention may hold all of its scores at once.
         for chunk in tokens.split(_CHUNK, dim=1):
-            logits = model(input_ids=chunk, use_cache=True, **inputs).logits
+            logits = model(input_ids=chunk, **inputs).logits
     return logits[:, -1:].clone()
 
 

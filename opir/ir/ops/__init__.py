@@ -4,13 +4,15 @@ from opir.ir import registry as _registry
 from opir.ir.ops import backward as _backward  # noqa: F401
 from opir.ir.ops import mixture_patterns as _mixture_patterns  # noqa: F401
 from opir.ir.ops import packed_formats as _packed
+from opir.ir.ops import recurrent_patterns as _recurrent_patterns  # noqa: F401
 from opir.ir.ops.activation import clamped_silu_and_mul, gelu, gelu_and_mul, relu, silu, silu_and_mul, squared_relu
 from opir.ir.ops.attention import attention
 from opir.ir.ops.experts import experts, experts_down, experts_up, head_linear
 from opir.ir.ops.layer_norm import layer_norm
 from opir.ir.ops.linear import linear, matmul, residual_add, scaled_linear, widened_linear
-from opir.ir.ops.norm import fused_add_rms_norm, rms_norm
+from opir.ir.ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
+from opir.ir.ops.recurrent import causal_conv1d_update, gated_delta_rule
 from opir.ir.ops.rotary import apply_rotary, rotary_embedding
 from opir.ir.ops.router import route
 
@@ -21,6 +23,7 @@ fp8_block_linear, fp8_block_experts_up, fp8_block_experts_down, fp8_block_unpack
 __all__ = [
     "apply_rotary",
     "attention",
+    "causal_conv1d_update",
     "clamped_silu_and_mul",
     "dynamic_quant",
     "experts",
@@ -31,6 +34,8 @@ __all__ = [
     "fp8_block_linear",
     "fp8_block_unpack",
     "fused_add_rms_norm",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "gelu",
     "gelu_and_mul",
     "head_linear",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opir.dispatch.impl import Reject
@@ -58,6 +59,14 @@ def fused_add_rms_norm(
     return rms_norm.native(total, weight, epsilon, variance_size, **options), total
 
 
+@register_op(role=Rowwise(("x", "gate"), kinds={"weight": Kind.PER_COLUMN}), lift=True)
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """`rms_norm(x, weight, epsilon)`, times SiLU of `gate`. The SiLU and that last product are in fp32."""
+    wide = widen(x)
+    normed = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+    return (weight * normed * F.silu(widen(gate))).to(x.dtype)
+
+
 @fused_add_rms_norm.register_pattern
 def _(
     x: Tensor,
@@ -89,6 +98,7 @@ def _(stage: CallStage, *args: Any) -> Any:
 
 
 rms_norm.register_fake(lambda x, *_: empty(x))
+gated_rms_norm.register_fake(lambda x, *_: empty(x))
 fused_add_rms_norm.register_fake(lambda x, *_: (empty(x), empty(x)))
 
 
@@ -119,11 +129,19 @@ def _(x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float, varian
     _check_norm("fused_add_rms_norm", x, weight, variance_size)
 
 
+@gated_rms_norm.register_check
+def _(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
+    check_one_device("gated_rms_norm", x=x, gate=gate, weight=weight)
+    check_alike("gated_rms_norm", x=x, gate=gate)
+    _check_norm("gated_rms_norm", x, weight, None)
+
+
 @rms_norm.register_input_generator
 def _norm_inputs(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
     return torch.randn(tokens, width, dtype=dtype, device=device), torch.randn(width, dtype=dtype, device=device), 1e-6
 
 
 @fused_add_rms_norm.register_input_generator
+@gated_rms_norm.register_input_generator
 def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
     return torch.randn(tokens, width, dtype=dtype, device=device), *_norm_inputs(tokens, width, dtype, device)

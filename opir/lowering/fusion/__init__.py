@@ -11,6 +11,7 @@ from opir.lowering.edit import Editor
 from opir.lowering.fusion.attention import AttentionRules
 from opir.lowering.fusion.mixtures import MixtureRules
 from opir.lowering.fusion.products import ProductRules
+from opir.lowering.fusion.recurrence import RecurrenceRules
 from opir.lowering.fusion.rows import CheapOps, join_epilogue, share_quantisation
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass, Rule, rewrite
@@ -61,7 +62,7 @@ class ActivationQuantFusionPass(FusionPass):
 
 
 class LaunchFusionPass(_Driver):
-    """Joins sibling products with the stages before and after them, and attention with rotary and cache writes.
+    """Joins sibling products, attention and recurrences with the ops and the cache writes around them.
 
     Whether that pays depends on the sizes, so it asks the providers, and joins only what a kernel takes whole.
     """
@@ -74,5 +75,5 @@ class LaunchFusionPass(_Driver):
         products, attention = ProductRules(selector, cheap), AttentionRules(selector)
         mixtures = MixtureRules(selector)
         yield cheap.join_before_reduction, products.rejoin_halves, mixtures.take_apart, attention.join_cache_writes
-        yield products.join_products, attention.join_attention
+        yield products.join_products, attention.join_attention, RecurrenceRules(selector).join_recurrence
         yield (mixtures.join_router,)

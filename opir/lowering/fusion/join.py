@@ -18,7 +18,8 @@ from opir.ir.group import Builder, Input, Port
 from opir.lowering.nodes import Call, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
-from opir.lowering.views import is_view, permutation, readers
+from opir.lowering.stores import with_its_stores
+from opir.lowering.views import is_view, keeps_order, permutation, readers
 
 Views = tuple[tuple[str, Any], ...]
 """Methods of a tensor, each with its argument."""
@@ -70,7 +71,8 @@ class Joined:
             pairs = zip(outputs, (value(node).shape for node in self.results), strict=True)
             return [out if same_shape(value(out.node).shape, shape) else out.reshape(*shape) for out, shape in pairs]
 
-        return Replace(self.covers, list(self.results), build, self.whole.args)
+        change = Replace(self.covers, list(self.results), build, self.whole.args)
+        return with_its_stores(change) if op.updates else change
 
 
 def _viewed(argument: Any, views: Views) -> Any:
@@ -166,7 +168,7 @@ class _Arrangement:
         feeds = {place: path for (node, place), path in self.feeds.items() if node is call.node}
         transposed = any(permutation(view) for path in feeds.values() for view in path[1:])
         changed = [n for n, path in feeds.items() if not same_shape(self._shape(path), value(path[-1]).shape)]
-        if not changed and not transposed:
+        if not changed and all(keeps_order(view) for path in feeds.values() for view in path[1:]):
             return None
         span = call.op.span(call.values())
         for path in feeds.values():

@@ -18,6 +18,7 @@ from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
 from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, steps_of, term, through_casts
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Named, Replace
+from opir.lowering.stores import with_its_stores
 from opir.lowering.views import readers
 
 
@@ -92,7 +93,8 @@ class Lift:
             result = self.becomes(*args) if self.becomes else library.call(op, *args)
             return [result[number] if op.signature.returns_tuple else result for number in results]
 
-        return Replace(self.call.covers, list(results.values()), build, self.call.args)
+        change = Replace(self.call.covers, list(results.values()), build, self.call.args)
+        return with_its_stores(change) if op.updates else change
 
 
 class Patterns:
@@ -196,11 +198,11 @@ class Patterns:
 
 
 def _counterpart(output: Node | None, same: dict[Node, Node]) -> Node | None:
-    """The graph's node for an output of the pattern: a step, or another part of a step that gives several tensors."""
+    """The graph's node for an output of the pattern: a step, or a part of one that the pattern picks."""
     if output is None or output in same:
         return same.get(output)  # type: ignore[arg-type]
-    if (source := output.all_input_nodes[0]) in same and tensor(source) is None:
-        return next((part for part in same[source].users if term(part)[::2] == term(output)[::2]), None)
+    if (source := output.all_input_nodes[0]) in same and (picked := term(output))[0] == "getitem":
+        return next((part for part in same[source].users if term(part)[::2] == picked[::2]), None)
     return _counterpart(source, same) if len(through_casts(output)) > 1 and _is_same(output, source) else None
 
 

@@ -10,16 +10,18 @@ from opir.dispatch.impl import Kernels, Verdict
 from opir.errors import RegistrationError
 from opir.ir import Attention, Op, Product, Reject, Rowwise, formats, registry
 from opir.ir.formats import PackedFormat
-from opir.ir.roles import Composite, IndexedProduct, Router
+from opir.ir.roles import Composite, Convolution, IndexedProduct, Recurrence, Router
 from opir.providers.cuda import dense
 from opir.providers.cuda.parts import SOURCES, StageSource
 from opir.providers.skeletons.attention import DecodeKernels
 from opir.providers.skeletons.composite import CompositeKernels
+from opir.providers.skeletons.convolution import ConvolutionKernels
 from opir.providers.skeletons.in_turn import InTurn
 from opir.providers.skeletons.indexed import IndexedMatvecKernels
 from opir.providers.skeletons.many import TiledKernels, UnpackFirstKernels, UnpackKernels
 from opir.providers.skeletons.matvec import MatvecKernels
 from opir.providers.skeletons.provider import RowProvider, architecture, gpu_availability
+from opir.providers.skeletons.recurrence import RecurrenceKernels
 from opir.providers.skeletons.router import RouterKernels
 
 __all__ = ["register_stage"]
@@ -69,6 +71,8 @@ PROVIDER = _Cuda(
         IndexedProduct: functools.partial(_products, [IndexedMatvecKernels]),
         Router: RouterKernels,
         Attention: DecodeKernels,
+        Convolution: ConvolutionKernels,
+        Recurrence: RecurrenceKernels,
         Composite: CompositeKernels,
     }
 )
@@ -136,7 +140,7 @@ def _add_built_in_stages() -> None:
     texts = [path.read_text() for path in (SOURCES / "stages").glob("*.cuh")]
     defined = {name: text for text in texts for name in re.findall(r"INLINE auto (\w+)\(", text)}
     for op in registry.all_ops():
-        if op.name in defined or isinstance(op.role, Attention | Composite):
+        if op.name in defined or isinstance(op.role, Attention | Composite | Convolution):
             PROVIDER.add_stage(op, StageSource(defined.get(op.name, ""), op.name))
     for path in (SOURCES / "formats").glob("*.cuh"):
         _add_decoder(formats.find(path.stem), path.read_text())

@@ -12,13 +12,12 @@ import attrs
 import torch
 
 from opir.dispatch.arguments import Args
-from opir.dispatch.impl import Runner
 from opir.ir import Attention, Op
 from opir.ir.dtypes import FLOATS, HALVES
 from opir.ir.operands import VECTOR, CallStage, Decline, Memory, Rows, in_memory
 from opir.providers.skeletons.flow import Accumulator, Flow
 from opir.providers.skeletons.plan import KernelArguments, Part
-from opir.providers.skeletons.provider import RowKernels
+from opir.providers.skeletons.updating import UpdatingKernels
 
 MAX_HEAD_SIZE = 576
 _MAX_STAGED_SIZE = 32 * VECTOR
@@ -145,7 +144,7 @@ def _broadcast(mask: Memory) -> tuple[int, ...]:
     return strides[-4], strides[-3], strides[-1]
 
 
-class DecodeKernels(RowKernels):
+class DecodeKernels(UpdatingKernels):
     dtypes: tuple[torch.dtype, ...] = HALVES
     latent_sizes = 128, 512
     """The largest key and value in a call with a `value_query`."""
@@ -187,20 +186,6 @@ class DecodeKernels(RowKernels):
 
     def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> DecodePlan:
         return DecodePlan(self.flow(args))
-
-    def prepare(self, args: Args, targets: Sequence[int | None] | None) -> Runner | None:
-        caches = [out.slot for out in self.flow(args).outputs[1:]]
-        if not caches:
-            return None if targets else super().prepare(args, None)
-        if targets:
-            return super().prepare(args, targets)
-
-        def with_new_caches(args: Args) -> Args:
-            new = {slot: args[slot].clone(memory_format=torch.contiguous_format) for slot in caches}
-            return tuple(new.get(slot, arg) for slot, arg in enumerate(args))
-
-        run: Any = super().prepare(with_new_caches(args), [None, *caches])
-        return lambda args: run(with_new_caches(args))
 
 
 class BareDecodeKernels(DecodeKernels):

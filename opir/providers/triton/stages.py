@@ -49,6 +49,16 @@ def fused_add_rms_norm(
 
 
 @triton.jit
+def gated_rms_norm(
+    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    normed = rms_norm(x, weight, epsilon, None, False, width)
+    if weight.dtype == x.dtype:
+        normed = round_like(x, normed)
+    return normed * (widen(gate) * sigmoid(widen(gate)))
+
+
+@triton.jit
 def layer_norm(
     x: tl.tensor,
     weight: tl.tensor,

@@ -16,6 +16,10 @@ INLINE auto fused_add_rms_norm(auto x, auto residual, auto... rest) {
   return results(rms_norm(total, rest...), total);
 }
 
+INLINE auto gated_rms_norm(auto x, auto gate, auto weight, float epsilon) {
+  return rms_norm(x, weight, epsilon, None{}, Constant<false>{}) * map([](float g) { return g * sigmoid(g); }, gate);
+}
+
 INLINE auto layer_norm(auto x, auto weight, auto bias, float epsilon, auto multiply_in_fp32) {
   // A true division, so that a row of equal values is centred to zeros. The two sums are different instances of
   // only_row_dot, so each has shared memory of its own.
