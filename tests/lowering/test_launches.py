@@ -184,6 +184,11 @@ def with_a_read_between(query, key, value, keys, values, index):
     return keys[:, :, 5].sum(), attend(query, keys, values)
 
 
+def with_a_result_read_between(query, key, value, keys, values, index):
+    keys, values = keys.index_copy_(2, index, key), values.index_copy_(2, index, value)
+    return keys[:, :, 5].sum(), attend(query, keys, values)
+
+
 def with_the_index_changed(query, key, value, keys, values, index):
     keys.index_copy_(2, index, key)
     values.index_copy_(2, index, value)
@@ -212,6 +217,23 @@ def test_cache_writes_join_attention_and_nothing_is_copied(model):
     assert not re.search("copy_|setitem", str(backend.graph_post_pass))
 
 
+def sharing_the_results(query, key, value, keys, values, index):
+    keys, values = keys.index_copy_(2, index, key), values.index_copy_(2, index, value)
+    return attend(attend(query, keys, values), keys, values), keys
+
+
+def sharing_the_caches(query, key, value, keys, values, index):
+    return attend(by_index_copy(query, key, value, keys, values, index), keys, values)
+
+
+@pytest.mark.parametrize("model", [sharing_the_results, sharing_the_caches])
+def test_cache_writes_join_the_first_of_the_layers_that_share_them(model):
+    backend = joined(model, *cache_arguments())
+    assert launches(backend.report) == {"cached_attention": 1, "attention": 1}
+    assert not re.search("copy_|setitem", str(backend.graph_post_pass))
+    assert not backend.report.near_misses
+
+
 def test_parameters_do_not_keep_the_caches_from_being_written_in_place():
     def model(query, key, value, keys, values, index, norm, sinks):
         keys[:, :, index], values[:, :, index] = ops.rms_norm(key, norm, 1e-6), value
@@ -223,7 +245,15 @@ def test_parameters_do_not_keep_the_caches_from_being_written_in_place():
 
 
 @pytest.mark.parametrize(
-    "model", [with_a_read_between, with_the_index_changed, at_two_indices, into_copies, into_one_cache]
+    "model",
+    [
+        with_a_read_between,
+        with_a_result_read_between,
+        with_the_index_changed,
+        at_two_indices,
+        into_copies,
+        into_one_cache,
+    ],
 )
 def test_cache_writes_that_cannot_move_stay(model):
     report = joined(model, *cache_arguments()).report

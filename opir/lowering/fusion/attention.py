@@ -61,10 +61,13 @@ class AttentionRules:
         key, val = (_Write.behind(call[name], node) for name in ("key", "value"))
         if key is None or val is None:
             return None
-        if key.index is not val.index or any(user is not node for w in (key, val) for user in w.node.users):
-            return Reject("the caches are written at different indices, or the result of a write is read elsewhere")
+        if key.index is not val.index:
+            return Reject("the caches are written at different indices")
+        if any(user < node for write in (key, val) for user in write.node.users):
+            return Reject("the result of a write is read before the attention")
         given = dict(zip(call.op.signature.names, call.args, strict=True))
-        caches = {"key_cache": key.cache, "value_cache": val.cache}
+        writes = {"key_cache": key, "value_cache": val}
+        caches = {name: write.cache for name, write in writes.items()}
         given |= {"key": key.rows, "value": val.rows, "index": key.index, **caches}
         whole = Call(node, cached, tuple(given[name] for name in cached.signature.names))
         others = storages(whole[name] for name in cached.signature.names if name not in caches)
@@ -78,6 +81,8 @@ class AttentionRules:
             return Reject(f"the cache writes stay apart: {str(error).splitlines()[0]}")
         if provider != (wanted := self.selector.provider(call.op, call.values())):
             return Reject(f"the cache writes stay apart: {wanted} serves the attention, and does not make them")
+        # A write returns its cache, so later readers, such as layers that share keys and values, take that instead.
+        read_later = {name: write.node for name, write in writes.items() if write.node.users.keys() - {node}}
 
         def build(*args: Any) -> Any:
             result = library.call(cached, *args)
@@ -85,9 +90,10 @@ class AttentionRules:
             for name, output in zip(cached.inplace_names, outputs, strict=True):
                 if name:
                     args[cached.signature.names.index(name)].copy_(output)
-            return outputs[cached.inplace_names.index(None)]
+            written = (args[cached.signature.names.index(name)] for name in read_later)
+            return [outputs[cached.inplace_names.index(None)], *written]
 
-        return Replace([key.node, val.node], [node], build, whole.args)
+        return Replace([key.node, val.node], [node, *read_later.values()], build, whole.args)
 
     def join_attention(self, node: Node) -> Iterator[Replace | Reject] | None:
         """The stages that make the query, and a fresh key and value, run in attention's launch."""
