@@ -217,6 +217,14 @@ def case_linear_and_attention(mesh):
         check(mesh, ops.attention, [query, key, value, (randn(2, 1, 4, 4), None)], placed)
 
 
+def case_recurrent_ops(mesh):
+    for at in (S0, S1):
+        check(mesh, ops.gated_rms_norm, [(randn(4, 4, 8), at), (randn(4, 4, 8), R), (randn(8), S0), 1e-6], at)
+        for op in (ops.causal_conv1d_update, ops.gated_delta_rule):
+            args = op.generate_inputs(4, 8, torch.float32)
+            check(mesh, op, [(arg, at if arg.dim() > 1 else R) if torch.is_tensor(arg) else arg for arg in args], R)
+
+
 def case_a_mesh_of_two_dimensions(_):
     mesh = init_device_mesh("cpu", (1, 2))
     for at in ([S0, S1], [S1, S1], [S1, S0], [R, S1]):

@@ -191,6 +191,12 @@ def relu(x):
     return x.each(torch.relu)
 
 
+def gated_rms_norm(x, gate, weight, epsilon):
+    normed = rms_norm(x, None, epsilon, None, 0.0, False)
+    weighted = (normed * weight).to(torch.promote_types(x.dtype, weight.dtype))
+    return (weighted * silu(gate.to(F32))).to(x.dtype)
+
+
 def squared_relu(x):
     return (relu(x) * relu(x)).to(x.dtype)
 
@@ -421,6 +427,54 @@ def cached_attention(
 
     keys, values = written(key_cache, key), written(value_cache, value)
     return attention(query, keys, values, mask, False, scale, softcap, sinks, value_query, library), keys, values
+
+
+def causal_conv1d_update(x, state, weight, bias, with_silu, library):
+    window = _cat([state, x[..., None]])
+    terms = window[..., -weight.shape[-1] :] * weight
+    y = _with_bias(_summed(terms.each(lambda end: end.sum(-1)), terms.size.sum(-1)), bias, x.dtype, False)
+    return silu(y) if with_silu else y, window[..., 1:]
+
+
+def _step(x):
+    """A few fp32 steps, whose result may be too small for fp32's normal numbers."""
+    return x.give_or_take(torch.full_like(x.low, 2.0**-126)).roughly()
+
+
+def _softplus(x):
+    return _step(x.each(lambda end: end.logaddexp(torch.zeros_like(end))))
+
+
+def gated_delta_rule(query, key, value, g, beta, state, scale, normalize, a_log, dt_bias, sigmoid_beta, library):
+    """The output may also be `q @ decayed + (q . k) * delta`, and `q` and `k` may be scaled after the sums."""
+    (batch, heads, size, value_size), dtype = state.shape, query.dtype
+    if key is None:
+        keys = (query.shape[1] - heads * value_size) // 2
+        query, key, value = query[:, :keys], query[:, keys : 2 * keys], query[:, 2 * keys :]
+        query, key = (x.each(lambda end: end.reshape(batch, keys // size, size)) for x in (query, key))
+        value = value.each(lambda end: end.reshape(batch, heads, value_size))
+    q, k = (x.each(lambda end: end.repeat_interleave(heads // end.shape[1], 1)[..., None, :]) for x in (query, key))
+    if a_log is not None:
+        g = -(_step(a_log.each(torch.exp)) * _softplus((g + dt_bias).to(F32))).roughly()
+    if sigmoid_beta:
+        beta = _share(beta, "silu")[0].to(beta.dtype)
+    decayed = _step(state * _step(g.each(torch.exp))[..., None, None])
+    given_q, given_k = q.size, k.size
+    if normalize:
+        q, k = (x * _inverse_rms(x, 1e-6 / size) / size**0.5 for x in (q, k))
+    q, k = _step(q * (size**-0.5 if scale is None else scale)), _step(k)
+    delta = _step((value[..., None, :] - _product(k, decayed)).roughly() * beta[..., None, None])
+    column = k.each(lambda end: end.mT)
+    largest = decayed.size + column.size * delta.size
+    output = (_product(q, decayed) + _product(q, column) * delta).give_or_take(FUNCTION * (q.size @ largest))
+
+    def overflows(*magnitudes):
+        """Each order has steps that may overflow where those of the other do not."""
+        return Bounds.of(torch.where(sum(magnitudes) < 3.4e38, 0.0, torch.nan))
+
+    recalled = overflows(given_k @ decayed.size)
+    output += recalled + overflows((given_q + q.size + 1) @ largest, given_q @ given_k.mT)
+    return _step(output)[..., 0, :].to(dtype), _step(decayed + _step(column * delta) + recalled).to(state.dtype)
 
 
 def bounds_of(op, args, library=False):

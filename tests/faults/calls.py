@@ -9,6 +9,7 @@ from opir.ir.fused import FusedOp
 from tests.helpers import DEVICE, assert_agrees
 from tests.providers.cases import build
 from tests.providers.launches import attention_call, fp8_call, linear_call
+from tests.providers.recurrent_calls import recurrent_call
 
 # The packed formats' ops all come from one declaration, so each format stands for one of its products.
 _PACKED = {op for name in formats.names() for op in formats.find(name).ops.values()}
@@ -28,7 +29,8 @@ def table(tokens=3, dtype=torch.float16):
         fp8_call("quant", (tokens,), 64, 32, DEVICE),
         attention_call("rotary_cached", tokens, 4, 2, 64, 16, dtype, DEVICE),
     ]
-    return {op: op.signature.bind(*args, **options) for op, args, options in calls}
+    whole = recurrent_call("whole", tokens, 4, 2, 16, 64, dtype, DEVICE)
+    return dict([*((op, op.signature.bind(*args, **options)) for op, args, options in calls), whole])
 
 
 def caller(called):

@@ -13,11 +13,13 @@ from tests.helpers import DEVICE, outputs
 from tests.mixtures import LAYOUTS, experts_call
 from tests.providers import launches
 from tests.providers.packed_calls import STORAGES, packed_call
+from tests.providers.recurrent_calls import RECURRENCES, recurrent_call
 
 _INT8, _GEMMA = {"dtype": torch.int8}, {"weight_offset": 1.0, "multiply_in_fp32": True}
 _ROWS = {
     "norm": (ops.rms_norm, {}),
     "add_norm": (ops.fused_add_rms_norm, _GEMMA),
+    "gated_norm": (ops.gated_rms_norm, {}),
     "add": (ops.residual_add, {}),
     "silu": (ops.silu_and_mul, {}),
     "gelu_halves": (ops.gelu_and_mul, {"up": None}),
@@ -60,7 +62,8 @@ GROUPED_FORMS = [f"mixture:{name}" for name in ("experts", "transposed", "up", "
 MIXTURE_FORMS = [*GROUPED_FORMS, "mixture:heads", "mixture:route", "mixture:widened"]
 _PACKED = {"packed:bias": "int4 in 32 with zeros", "packed:slots": "mxfp4", "packed:down": "fp8_block"}
 PACKED_FORMS = list(_PACKED)
-FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS + PACKED_FORMS
+RECURRENT_FORMS = [f"recurrent:{name}" for name in RECURRENCES]
+FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS + PACKED_FORMS + RECURRENT_FORMS
 
 
 @attrs.frozen
@@ -112,7 +115,7 @@ class Call:
 
 
 def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 2), device=DEVICE):
-    """A call with rows or heads of `width`. `other` is a product's outputs, or attention's keys."""
+    """A call with rows or heads of `width`. `other` is a product's outputs, attention's keys, or a key's size."""
     family, _, name = form.partition(":")
     if family == "linear":
         op, args, options = launches.linear_call(name, (tokens,), width, other, dtype, device)
@@ -122,6 +125,10 @@ def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 
         op, args, options = _mixture_call(name, tokens, width, -(-other // 8) * 8, dtype, device)
     elif family == "packed":
         return Call(*packed_call(name, STORAGES[_PACKED[form]], tokens, width, other, dtype, device, count=3, slots=2))
+    elif family == "recurrent":
+        op, args = recurrent_call(name, tokens, *heads, other, width, dtype, device)
+        op.check(args)
+        return Call(op, args)
     elif family == "attention":
         op, args, options = launches.attention_call(name, tokens, *heads, width, other, dtype, device)
     else:

@@ -110,7 +110,8 @@ def test_assumption_frozen_about_autocast(check_guards):
 def test_assumption_frozen_in_any_op(no_inductor, cuda_or_stand_in):
     def without_options(op, args):
         pairs = zip(op.signature.parameters, args, strict=True)
-        return tuple(None if p.annotation == Tensor | None and p.name != "up" else arg for p, arg in pairs)
+        needed = ("key", "value") if op is ops.gated_delta_rule else ("up",)  # without these, another's shape changes
+        return tuple(None if p.annotation == Tensor | None and p.name not in needed else arg for p, arg in pairs)
 
     calls = table()
     compiled = opir.compile(caller(calls), fullgraph=True, dynamic=False)

@@ -15,7 +15,17 @@ from opir.tools.check.cases import memory_of
 from tests.conftest import PROVIDERS
 from tests.faults.bounds import FP8, assert_within
 from tests.faults.calls import BUILT_IN
-from tests.faults.forms import FORMS, GROUPED_FORMS, PACKED_FORMS, ROW_FORMS, Call, make, placed, possible_width
+from tests.faults.forms import (
+    FORMS,
+    GROUPED_FORMS,
+    PACKED_FORMS,
+    RECURRENT_FORMS,
+    ROW_FORMS,
+    Call,
+    make,
+    placed,
+    possible_width,
+)
 from tests.helpers import DEVICE, assert_identical, outputs, randn
 
 INF, NAN = float("inf"), float("nan")
@@ -122,6 +132,10 @@ def test_odd_and_wide_rows(served):
         contexts = widths[:4] if DEVICE == "cpu" and calls[0].op.get_priority() == ["triton"] else widths
         sharp = {"scale": 2.0, "softcap": 60.0} if "capped" in served else {"scale": 2.0}
         calls += [make(served, 1, 16, torch.float16, other=keys).replace(**sharp) for keys in contexts]
+    elif served in RECURRENT_FORMS:
+        # The sizes of a value and of a key. The last three are past what the recurrence's kernel takes.
+        sizes = [(8, 1), (72, 7), (128, 255), (46, 5), (264, 3), (8, 257)]
+        calls = [make(served, 2, width, other=size) for width, size in sizes]
     elif served in (*GROUPED_FORMS, "mixture:heads", *PACKED_FORMS[1:]):
         calls = [make(served, 2, possible_width(served, width), torch.float16, other=8) for width in widths[:5]]
         calls.append(make(served, 2, 32, torch.float16, other=769))
@@ -170,7 +184,7 @@ def test_impossible_shapes_get_one_error_from_every_provider(form):
 def test_no_tokens_and_then_some(served, monkeypatch):
     empty = make(served, tokens=0)
     calls = [empty]
-    if "attention" not in served and served not in (*GROUPED_FORMS, *PACKED_FORMS[1:]):
+    if "attention" not in served and served not in (*GROUPED_FORMS, *PACKED_FORMS[1:], *RECURRENT_FORMS):
         calls.append(empty.map(lambda rows: rows if rows.numel() else rows.unflatten(rows.shape.index(0), (2, 0))))
     with monkeypatch.context() as patch:
         patch.setattr(RowProvider, "launcher", lambda *_: pytest.fail("an empty call prepared a launch"))

@@ -6,7 +6,7 @@ from filelock import FileLock
 
 from opir import ir
 from opir.ir import ops
-from tests.faults.forms import FORMS, GROUPED_FORMS, ROW_FORMS, make
+from tests.faults.forms import FORMS, GROUPED_FORMS, RECURRENT_FORMS, ROW_FORMS, make
 from tests.helpers import assert_identical, outputs
 
 pytestmark = pytest.mark.gpu
@@ -44,10 +44,22 @@ def test_each_dimension_of_each_form_reaching_past_2_to_the_31(kernel):
         if kernel not in call.op.impls or call.op.impls[kernel].accepts(call.args) is not True:
             continue
         for which in range(max(tensor.dim() for tensor in call.tensors.values()) - 1):
-            far = call.replace(**{name: spread(t, n, which) for n, (name, t) in enumerate(call.tensors.items())})
+            own = call.dense().tensors  # a state that is not spread must not be the one that `call` reads
+            far = call.replace(**{name: spread(t, n, which) for n, (name, t) in enumerate(own.items())})
             assert_identical(far.inplace() if call.op.updates else far(), call())
         tried += 1
     assert tried == (len(FORMS) if kernel == "cuda" else len([*ROW_FORMS, *GROUPED_FORMS, "plain", "capped"]))
+
+
+def test_each_dimension_of_a_recurrent_state_reaching_past_2_to_the_31():
+    memory, call = torch.empty(9 << 28, device="cuda"), make(RECURRENT_FORMS[-1]).dense()
+    state = call.tensors["gated_delta_rule_state"]
+    with ir.set_priority(["cuda"], strict=True):
+        for dim in range(3):
+            strides = list(state.stride())
+            strides[dim] = (2**31 // (state.shape[dim] - 1) + 2**20) >> 16 << 16
+            far = call.dense().replace(gated_delta_rule_state=memory.as_strided(state.shape, strides).copy_(state))
+            assert_identical(far.inplace(), call())
 
 
 def assert_repeats(form, period, width, along):

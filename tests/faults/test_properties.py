@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from opir import ir
 from opir.tools.check.cases import memory_of
 from tests.faults.bounds import assert_within
-from tests.faults.forms import ATTENTION_FORMS, PRODUCT_FORMS, ROW_FORMS, make, placed, possible_width
+from tests.faults.forms import ATTENTION_FORMS, PRODUCT_FORMS, RECURRENT_FORMS, ROW_FORMS, make, placed, possible_width
 from tests.helpers import DEVICE, DTYPES, assert_identical
 
 
@@ -38,6 +38,11 @@ def shapes(draw, form):
             "other": draw(sizes(6000 if DEVICE == "cuda" else 150)),
             "heads": (key_heads * group, key_heads),
         }
+    if form in RECURRENT_FORMS:
+        key_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 4))
+        largest = 176 if DEVICE == "cuda" else 40
+        sized = {"tokens": draw(st.integers(1, 3)), "width": draw(sizes(largest // 8, 8))}
+        return sized | {"other": draw(sizes(largest)), "heads": (key_heads * group, key_heads)}
     width = possible_width(form, draw(sizes(256 if "rotary" in form else 9000)))
     return {"tokens": draw(sizes(min(600, (1 << (21 if DEVICE == "cuda" else 16)) // width))), "width": width}
 
@@ -52,7 +57,8 @@ def layouts(draw, tensor, gaps):
 @st.composite
 def recipes(draw, form, device):
     """Plain data, so that a failure prints the whole of its case."""
-    options = draw(shapes(form)) | {"dtype": draw(st.sampled_from(DTYPES if form in ROW_FORMS else DTYPES[:2]))}
+    dtypes = DTYPES if form in ROW_FORMS + RECURRENT_FORMS else DTYPES[:2]
+    options = draw(shapes(form)) | {"dtype": draw(st.sampled_from(dtypes))}
     tensors, gaps = make(form, **options, device=device).tensors, [0, 16, 1, 2, 4] if form in ROW_FORMS else [0, 16]
     # From 1e-4 at 0 to the dtype's largest at 1. None leaves the values as they are.
     levels = st.none() | st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
@@ -99,7 +105,9 @@ def test_row_kernels(kernel, for_all):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("forms", [PRODUCT_FORMS, ATTENTION_FORMS], ids=["products", "attention"])
+@pytest.mark.parametrize(
+    "forms", [PRODUCT_FORMS, ATTENTION_FORMS, RECURRENT_FORMS], ids=["products", "attention", "recurrent"]
+)
 def test_the_kernels_of_a_decode_step(forms, for_all):
     try_forms(for_all, forms, "cuda", "cuda", examples=2)
 
@@ -109,4 +117,4 @@ def test_attention_in_triton(for_all):
 
 
 def test_native_on_the_cpu(for_all, without_onednn):
-    try_forms(for_all, ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS, "native", "cpu", examples=2)
+    try_forms(for_all, ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + RECURRENT_FORMS, "native", "cpu", examples=2)

@@ -12,9 +12,19 @@ from torch import Tensor
 
 from opir import ir, providers
 from opir.providers.cuda import launch
-from tests.faults.forms import FORMS, MIXTURE_FORMS, PRODUCT_FORMS, ROW_FORMS, Call, make, possible_width
-from tests.helpers import ROOT
+from tests.faults.forms import (
+    FORMS,
+    MIXTURE_FORMS,
+    PRODUCT_FORMS,
+    RECURRENT_FORMS,
+    ROW_FORMS,
+    Call,
+    make,
+    possible_width,
+)
+from tests.helpers import DEVICE, ROOT
 from tests.providers import packed_calls
+from tests.providers.recurrent_calls import recurrent_call
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
 SHARES = 4
@@ -34,6 +44,11 @@ def variants(form):
         return [make(form, 1, 1000, other=520), make(form, 3, 72, other=40)]
     if form in PACKED_FORMS:
         return packed_variants(form)
+    if form in RECURRENT_FORMS:
+        # Spare threads and a cluster; several channels for a thread; and the most threads, with no cluster.
+        sizes = {4: (2, 6, 2, 37, 24), 2: (3, 4, 2, 250, 8), 7: (1, 2, 2, 130, 248)}
+        name = form.partition(":")[2]
+        return [Call(*recurrent_call(name, *size, torch.bfloat16, DEVICE, taps)) for taps, size in sizes.items()]
     # One block, a cluster, and a second launch.
     return [make(form, 2, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 2503))]
 

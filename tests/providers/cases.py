@@ -70,6 +70,7 @@ MORE_CASES = {
         ops.layer_norm,
         lambda rows, column: ((rows(), column(), None, 1e-5), {"multiply_in_fp32": False}),
     ),
+    "gated_norm": (ops.gated_rms_norm, lambda rows, column: ((rows(), rows(), column(), 1e-6), {})),
     "activations": (
         ir.compose(ir.compose(ops.gelu, ops.silu), ir.compose(ops.relu, ops.squared_relu)),
         lambda rows, column: ((rows(),), {}),

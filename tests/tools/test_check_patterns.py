@@ -104,7 +104,7 @@ def test_inputs_are_made_up_from_the_role(sign):
 def test_the_built_in_patterns_pass(mixtures):
     spelled = [op for op in registry.all_ops() if registry.is_built_in(op)]
     spelled = [op for op in spelled if (op in (ir.ops.route, ir.ops.experts)) == mixtures]
-    spelled = [op for op in spelled if any(pattern.function is not op.native for pattern in op.patterns)]
+    spelled = [op for op in spelled if any(p.function is not op.native and not p.becomes for p in op.patterns)]
     cells = [check_patterns(op, torch.empty(0, device=DEVICE).device, None) for op in spelled]
     assert len(cells) >= (2 if mixtures else 8) and all(cell.passed for cell in cells)
     assert [failure for cell in cells for failure in cell.failures] == []
