@@ -1,4 +1,4 @@
-"""The compiled decode step of a model, with the static cache that it runs on."""
+"""The compiled decode step of a model, with the state that it runs on."""
 
 import collections
 import contextlib
@@ -11,11 +11,14 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import NoProviderError, UnknownNameError
-from opir.hf import caches
+from opir.hf import caches, trials
 from opir.hf.failures import Failures
+from opir.hf.feed import Feed
 from opir.hf.library import cache_keyword, first_line
+from opir.hf.references import reference_functions
+from opir.hf.refusal import Reason, Unsupported
 from opir.hf.snapshot import Snapshot
-from opir.hf.support import Unsupported
+from opir.hf.step import step
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
 
@@ -30,57 +33,59 @@ _MOST_STEPS = 8
 class Progress:
     """All that a step needs to know of the sequences so far."""
 
-    history: caches.History
+    cache: Any
+    """One of transformers' own."""
+    length: int
     mask: Tensor | None
-    """`[batch, tokens]`, zero for padding."""
-    positions: Tensor
-    """`[batch or 1, 1]`: those of the tokens that come next."""
-
-    def copy(self) -> "Progress":
-        return Progress(*_torch.tree_map_only(Tensor, Tensor.clone, (self.history, self.mask, self.positions)))
-
-
-def _step(model: Any, keyword: str, cache: Any, tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
-    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, keyword: cache}
-    logits = model(**inputs, use_cache=True, return_dict=True).logits[:, -1].float()
-    positions.add_(1)
-    return logits
+    """`[batch, length]`, zero for padding."""
+    feed: Feed
 
 
 class Decoder:
     """Serves up to `rows` sequences of up to `capacity` tokens. All inputs of its graph keep their addresses."""
 
-    def __init__(self, model: Any, backend: Backend, like: caches.History, rows: int, capacity: int) -> None:
+    def __init__(self, model: Any, backend: Backend, feed: Feed, rows: int, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
-        device = like[0][0].device
         self._model, self._backend = model, backend
-        self._cache = caches.static_cache(model, like, rows, capacity)
-        self._tokens, self._positions = (torch.zeros(rows, 1, dtype=torch.long, device=device) for _ in range(2))
-        self._mask = torch.ones(rows, capacity, dtype=torch.bool, device=device)
+        self.state = trials.proven_state(model, feed, rows, capacity)
+        self._buffers: dict[Any, Tensor] = {}
+        self._tokens = self._buffer("input_ids", (rows, 1), torch.long)
         self._used = self._tokens[:, 0]
-        buffers = self._tokens, self._positions, self._mask
-        for buffer in buffers:
-            _torch.keeps_address(buffer)
-        self._arguments = model, cache_keyword(model), self._cache, *buffers
+        self._read: dict[Any, set[str]] = {}
+        """For each kind of feed, the per-token inputs that a step needs."""
+        self._fed: dict[str, Tensor] = {}
+        self._arguments: tuple[Any, ...] = ()
         self._is_eager = False
         self.writes_model = False
         # Each is compiled once, so Dynamo's limit on recompiles never comes into it.
         self._sources: collections.deque[Callable[..., Tensor]] = collections.deque(maxlen=_MOST_STEPS)
-        self._unguarded: Callable[..., Tensor] = _step
+        self._unguarded: Callable[..., Tensor] = step
 
     def start(self, progress: Progress) -> None:
         """Take over these sequences, and compile if there is no step for the model as it is."""
+        feed = progress.feed
         self._is_eager = self._backend.config.mode is not CompilationMode.COMPILE
-        if self._is_eager or not self.follow_model():
-            self._try_step()
-        batch, _, self.length, _ = progress.history[0][0].shape
-        caches.fill(self._cache, progress.history)
-        self._used = self._tokens.zero_()[:batch, 0]
-        # The causal mask hides what is yet to come, so this one never changes during a call.
-        self._mask.fill_(True)
-        if progress.mask is not None:
-            self._mask[:batch, : self.length] = progress.mask
-        self._positions.zero_()[:batch] = progress.positions
+        if self._is_eager or feed.kind not in self._read or not self._find_step(feed):
+            self._try_step(feed)
+        self.length = progress.length
+        self.state.load(progress.cache, progress.length, progress.mask)
+        self._used = self._tokens.zero_()[: feed.batch, 0]
+        for name, buffer in self._fed.items():
+            (buffer.zero_()[..., : feed.batch, :] if buffer.dim() > 1 else buffer).copy_(feed.per_token[name])
+
+    def _buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (key := (name, shape, dtype)) not in self._buffers:
+            _torch.keeps_address(buffer := torch.zeros(shape, dtype=dtype, device=self.state.mask.device))
+            self._buffers[key] = buffer
+        return self._buffers[key]
+
+    def _find_step(self, feed: Feed) -> bool:
+        """Make the arguments of a step with this feed. Is there a compiled step for them?"""
+        read = (item for item in feed.per_token.items() if item[0] in self._read[feed.kind])
+        self._fed = {name: self._buffer(name, feed.shape(name, self.state.rows), held.dtype) for name, held in read}
+        inputs = {"input_ids": self._tokens, **self._fed, **feed.settings}
+        self._arguments = self._model, self.state, inputs, feed.advancing, feed.masked
+        return not self._is_eager and self.follow_model()
 
     def follow_model(self) -> bool:
         """Switch to the step whose guards hold for the model as it is. Is there one?"""
@@ -91,20 +96,25 @@ class Decoder:
                     return True
         return self._is_eager
 
-    def _try_step(self) -> None:
+    def _try_step(self, feed: Feed) -> None:
         """Compile and check a step, and undo what that does to the model."""
         snapshot, compiled = Snapshot(self._model), False
         try:
             # Only an eager step shows each write before it happens.
+            with snapshot.watching():
+                self._read[feed.kind] = trials.inputs_read(self._model, feed, self.state, snapshot)
+            snapshot.restore()
+            if self._find_step(feed):
+                return
             self._prepare_trial(0)
             with snapshot.watching():
-                _step(*self._arguments)
+                step(*self._arguments)
             self.writes_model |= snapshot.restore_tensors()
             if not self._is_eager:
                 self._compile(snapshot)
             if self._is_eager:
-                self._unguarded = _step
-                self._check_rows(_step, snapshot)
+                self._unguarded = step
+                self._check_rows(step, snapshot)
             compiled = not self._is_eager
         finally:
             snapshot.restore_tensors() if compiled else snapshot.restore()
@@ -113,7 +123,7 @@ class Decoder:
         mode = "reduce-overhead" if self._tokens.is_cuda else None
         # The first step may set something up, so a second graph is allowed.
         for _ in range(2):
-            source = _torch.with_own_code(_step)
+            source = _torch.with_own_code(step)
             compiled = torch.compile(source, backend=self._backend, mode=mode, fullgraph=True, dynamic=False)
             self._prepare_trial(0)
             graphs = len(self._backend.reports)
@@ -131,34 +141,22 @@ class Decoder:
 
     def _prepare_trial(self, length: int) -> None:
         """No prompt has a part in a trial, so that none can make it fail."""
-        caches.clear(self._cache, length)
-        self._tokens.zero_(), self._positions.zero_(), self._mask.fill_(True)
+        self.state.clear(length)
+        for buffer in (self._tokens, *self._fed.values()):
+            buffer.zero_()
 
-    def _check_rows(self, step: Callable[..., Tensor], snapshot: Snapshot) -> None:
-        """Refuse a step that reads a row which transformers' own cache would not have: unwritten, or past a window."""
-        windows = caches.windows(self._model)
-        length = min(2 * max((w for w in windows if w and w < self.capacity), default=0), self.capacity - 2)
-        snapshot.restore_tensors()
-        self._prepare_trial(length)
-        clean = step(*self._arguments).nan_to_num()
-        snapshot.restore_tensors()
-        self._prepare_trial(length)
-        caches.spoil_hidden_rows(self._cache, length, windows)
-        # Rows that are attended to swamp the logits. The margin is for kernels whose sums have no fixed order.
-        if not (step(*self._arguments).nan_to_num() - clean).norm() <= 0.05 * clean.norm():
-            raise Unsupported("the model's attention reads rows of a static cache that are empty or past its window")
+    def _check_rows(self, run: Callable[..., Tensor], snapshot: Snapshot) -> None:
+        def prepare(length: int) -> None:
+            snapshot.restore_tensors()
+            self._prepare_trial(length)
+
+        trials.check_rows(self._model, self.state, prepare, lambda: run(*self._arguments))
 
     def step(self, tokens: Tensor, eagerly: bool = False) -> Tensor:
         """The fp32 logits that follow one more token in each sequence. No guard is checked."""
         self._used.copy_(tokens)
         self.length += 1
-        return (_step if eagerly else self._unguarded)(*self._arguments)[: tokens.shape[0]]
-
-    def progress(self) -> Progress:
-        """As views, which hold until the next `start`."""
-        batch = len(self._used)
-        history = caches.history_of(self._cache, batch, self.length)
-        return Progress(history, self._mask[:batch, : self.length], self._positions[:batch])
+        return (step if eagerly else self._unguarded)(*self._arguments)[: tokens.shape[0]]
 
 
 class Decoders:
@@ -173,25 +171,34 @@ class Decoders:
         self._setting: Any = None
         self._by_rows: dict[int, Decoder] = {}
 
+    def repeat_failure(self, feed: Feed, length: int) -> None:
+        """Refuse what has failed before, while it is not too late to spare the prompt a second run."""
+        self.failures.repeat((*_size(feed, length), feed.kind))
+
     def started(self, progress: Progress, length: int) -> Decoder:
         """A decoder that has taken over these sequences, and has room for `length` tokens in each."""
-        rows = _power_of_two(len(progress.history[0][0]))
-        capacity = _power_of_two(max(length, min(_SHORTEST_CACHE, _TOKENS_IN_SHORTEST_CACHE // rows)))
-        held = [(t.shape[1], t.shape[3], t.dtype, t.device) for pair in progress.history for t in pair]
-        if (setting := (held, cache_keyword(self._model), caches.windows(self._model))) != self._setting:
+        rows, capacity = _size(progress.feed, length)
+        setting = cache_keyword(self._model), self._model.dtype, caches.windows(caches.dynamic(self._model))
+        if setting != self._setting or self._misfit(rows, progress):
             self._setting, self._by_rows = setting, {}
-        self.failures.repeat((rows, capacity))
-        with _as_compiled(), self._refusing_on_failure((rows, capacity)):
+        with _as_compiled(), self._refusing_on_failure(size := (rows, capacity, progress.feed.kind)):
             if rows in self._by_rows and self._by_rows[rows].capacity < capacity:
                 del self._by_rows[rows]
             if rows not in self._by_rows:
-                self._by_rows[rows] = Decoder(self._model, self.backend, progress.history, rows, capacity)
+                self._by_rows[rows] = Decoder(self._model, self.backend, progress.feed, rows, capacity)
+                if why := self._misfit(rows, progress):
+                    raise Unsupported(why)
             self._by_rows[rows].start(progress)
-        self.failures.forget((rows, capacity))
+        self.failures.forget(size)
         return self._by_rows[rows]
 
+    def _misfit(self, rows: int, progress: Progress) -> str | None:
+        """By the decoder for these rows, or else by any, since those that a change has made useless hold memory."""
+        decoder = self._by_rows.get(rows) or next(iter(self._by_rows.values()), None)
+        return decoder.state.misfit(progress.cache, progress.length) if decoder else None
+
     @contextlib.contextmanager
-    def _refusing_on_failure(self, size: tuple[int, int]) -> Iterator[None]:
+    def _refusing_on_failure(self, size: tuple[int, int, Any]) -> Iterator[None]:
         try:
             yield
         except (NoProviderError, UnknownNameError):
@@ -200,11 +207,11 @@ class Decoders:
             self._by_rows = {}
             raise Unsupported("there is no memory for a static cache") from error
         except Exception as error:
-            refused, why = isinstance(error, Unsupported), first_line(error)
-            why = why if refused else f"the decode step cannot be compiled ({why})"
+            failed = Reason(f"the decode step cannot be compiled ({first_line(error)})")
+            reason = error.reason if isinstance(error, Unsupported) else failed
             self._by_rows.pop(size[0], None)
-            self.failures.note(size, why, of_the_model=refused or _torch.is_tracing_error(error))
-            raise Unsupported(why) from error
+            self.failures.note(size, reason, of_the_model=reason is not failed or _torch.is_tracing_error(error))
+            raise Unsupported(*attrs.astuple(reason)) from error
 
 
 @contextlib.contextmanager
@@ -213,8 +220,15 @@ def _as_compiled() -> Iterator[None]:
     with (
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
         torch.no_grad(),
+        reference_functions(),
     ):
         yield
+
+
+def _size(feed: Feed, length: int) -> tuple[int, int]:
+    """The rows and the capacity of the decoder for these sequences."""
+    rows = _power_of_two(feed.batch)
+    return rows, _power_of_two(max(length, trials.LENGTH, min(_SHORTEST_CACHE, _TOKENS_IN_SHORTEST_CACHE // rows)))
 
 
 def _power_of_two(least: int) -> int:

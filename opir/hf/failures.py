@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from opir.hf.library import transformers
-from opir.hf.support import Unsupported
+from opir.hf.refusal import Reason, Unsupported
 from opir.runtime.fingerprint import fingerprint, modes
 
 _CALLS_BETWEEN_TRIES = 16
@@ -17,7 +17,7 @@ _FREE_TRIES = 2
 
 @attrs.define
 class _Failure:
-    why: str
+    reason: Reason
     count: int
     waits: int
     """How many more calls go without a try. A cause may lie outside the model, as a full disk does."""
@@ -31,11 +31,11 @@ class Failures:
         self._by_size: dict[Any, _Failure] = {}
         self._state: Any = None
 
-    def note(self, size: Any, why: str, of_the_model: bool) -> None:
+    def note(self, size: Any, reason: Reason, of_the_model: bool) -> None:
         """The compiler's own failure is tried again at once. The waits double from one failure to the next."""
         count = self._by_size[size].count + 1 if size in self._by_size else 1
         waits = _CALLS_BETWEEN_TRIES << (count - 1) if of_the_model else (1 << max(count - _FREE_TRIES, 0)) - 1
-        self._by_size[size] = _Failure(why, count, waits)
+        self._by_size[size] = _Failure(reason, count, waits)
 
     def forget(self, size: Any) -> None:
         self._by_size.pop(size, None)
@@ -44,7 +44,7 @@ class Failures:
         """Refuse a step of this size again, unless it is time for another try."""
         if (failure := self._by_size.get(size)) and failure.waits:
             failure.waits -= 1
-            raise Unsupported(failure.why)
+            raise Unsupported(*attrs.astuple(failure.reason))
 
     def before_call(self) -> None:
         """Forget them all if the model has changed since the last call."""

@@ -5,7 +5,7 @@ import inspect
 import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from opir.errors import ArgumentError
 from opir.hf import experts, loop, support
 from opir.hf.decoder import Decoders
 from opir.hf.library import transformers
-from opir.hf.support import Unsupported
+from opir.hf.refusal import Reason, Unsupported
 from opir.lowering import Report
 from opir.runtime.config import CompilationConfig, checked_config
 
@@ -79,61 +79,79 @@ class _Generate:
         return types.MethodType(type(self.model).generate, self.model)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.decoders.failures.before_call()
         try:
-            return self._fast(args, kwargs)
-        except Unsupported as refusal:
-            why, streamed_prompt = str(refusal), refusal.streamed_prompt
-        call = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
-        if streamed_prompt:
-            call.arguments["streamer"] = _PastPrompt(call.arguments["streamer"])
-        try:
-            if why and why not in self._said:
-                warnings.warn(f"opir leaves this call of generate to transformers' own loop: {why}.", stacklevel=2)
-                self._said.add(why)  # not before: where the warning is an error, it must be one at every call
-            return self.__wrapped__(*call.args, **call.kwargs)
+            try:
+                return self.__wrapped__(**self._with_our_loop(args, kwargs))
+            except Unsupported as refusal:
+                reason = refusal.reason
+            self._say(reason)
+            return self.__wrapped__(*args, **kwargs)
         finally:
             self.decoders.failures.after_call()
 
-    def _fast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.decoders.failures.before_call()
+    def _with_our_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if why := support.against_model(self.model):
             raise Unsupported(why)
         arguments = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
         arguments |= arguments.pop("kwargs", {})
         if why := support.against_arguments(self.model, arguments):
-            raise Unsupported(why)
+            raise Unsupported(why, of_the_call=True)
+        if self._is_nested():
+            raise Unsupported("it was called from within another call on the same model", of_the_call=True)
         _move_stop_strings(self.model, arguments)
         # `generate` gives a custom loop no streamer, and would send it the prompt.
-        arguments["custom_generate"] = functools.partial(loop.run, self.decoders, arguments.pop("streamer", None))
-        if self._is_nested():
-            raise Unsupported("it was called from within another call on the same model")
+        return arguments | {"custom_generate": functools.partial(self._decode, arguments.pop("streamer", None))}
+
+    def _decode(
+        self,
+        streamer: Any,
+        model: Any,
+        ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Any:
+        """After the streamer, the arguments are those of a `custom_generate` function."""
+        if (mode := generation_config.get_generation_mode().value) not in ("greedy_search", "sample"):
+            raise Unsupported(f"the call asks for {mode.replace('_', ' ')}", of_the_call=True)
+        if streamer is not None:
+            streamer.put(ids.cpu())
+        prepared = ids, logits_processor, stopping_criteria, generation_config
+        try:
+            return self._fast(streamer, model, *prepared, inputs)
+        except Unsupported as refusal:
+            reason = refusal.reason
+        # What `generate` has prepared, such as the encoding of pictures, is not done again.
+        self._say(reason)
+        return model._sample(*prepared, streamer=streamer, **inputs)
+
+    def _fast(self, *arguments: Any) -> Any:
         with self._turn:
-            result = self.__wrapped__(**arguments)
-        self.decoders.failures.after_call()
-        return result
+            return loop.run(self.decoders, *arguments)
+
+    def _say(self, reason: Reason) -> None:
+        """Warn once for each cause, at the line that called `generate`."""
+        if reason.why and reason.why not in self._said:
+            codes = [frame.f_code for frame in _frames(inspect.currentframe())]
+            said = f"opir leaves this call of generate to transformers' own loop: {reason.why}."
+            warnings.warn(
+                f"{said} {reason.advice(self.model)}.", stacklevel=codes.index(_Generate.__call__.__code__) + 2
+            )
+            self._said.add(reason.why)  # not before: where the warning is an error, it must be one at every call
 
     def _is_nested(self) -> bool:
         """Is this thread already in the model's fast loop? An interrupt could leave a flag set, but not a frame."""
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if frame.f_code is loop.run.__code__ and frame.f_locals["decoders"] is self.decoders:
-                return True
-        return False
+        loops = (frame for frame in _frames(inspect.currentframe()) if frame.f_code is loop.run.__code__)
+        return any(frame.f_locals["decoders"] is self.decoders for frame in loops)
 
 
-class _PastPrompt:
-    """Stands in for a streamer that has had the prompt, which transformers' loop would send again."""
-
-    def __init__(self, streamer: Any) -> None:
-        self._streamer, self._skips = streamer, True
-
-    def put(self, tokens: Any) -> None:
-        if not self._skips:
-            self._streamer.put(tokens)
-        self._skips = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._streamer, name)
+def _frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    """`frame` and those that called it."""
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def _move_stop_strings(model: Any, arguments: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from opir.errors import OpirError
 
-CACHE_KEYWORDS = ("cache", "past_key_values")
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 
 def transformers() -> Any:
@@ -20,7 +20,8 @@ def transformers() -> Any:
 
 def cache_keyword(model: Any) -> str:
     """The name under which the model's `forward` takes its KV cache."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_KEYWORDS if name in parameters), "past_key_values")
 
 
 @functools.cache

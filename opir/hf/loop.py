@@ -14,9 +14,9 @@ from torch import Tensor
 
 from opir.hf import support
 from opir.hf.decoder import Decoders
-from opir.hf.library import cache_keyword, transformers
+from opir.hf.library import transformers
+from opir.hf.refusal import Unsupported
 from opir.hf.reply import Reply
-from opir.hf.support import Unsupported
 
 
 def run(
@@ -27,29 +27,23 @@ def run(
     logits_processor: Sequence[Any],
     stopping_criteria: Sequence[Any],
     generation_config: Any,
-    **inputs: Any,
+    inputs: dict[str, Any],
 ) -> Any:
-    """After its first two arguments, this is a `custom_generate` function."""
+    """Do what transformers' `_sample` does. The streamer has had the prompt."""
     config, library = generation_config, transformers()
     limits = [criterion for criterion in stopping_criteria if type(criterion) is library.MaxLengthCriteria]
     criteria = [criterion for criterion in stopping_criteria if type(criterion) is not library.MaxLengthCriteria]
     limit = _least(limits)
-    if why := support.against_inputs(model, ids, config, inputs, limit - 1):
-        raise Unsupported(why)
+    if why := support.against_inputs(model, ids, inputs):
+        raise Unsupported(why, of_the_call=True)
     if limit <= ids.shape[1] + 1:
         raise Unsupported  # with no step after the prompt, there is nothing to gain and nothing to say
     own_streamer = support.runs_user_code(streamer)
     watches = own_streamer or any(map(support.runs_user_code, (*logits_processor, *stopping_criteria)))
+    if own_streamer and (why := support.against_model(model)):
+        raise Unsupported(why)
     reply = Reply(decoders, model, inputs, watches)
-    try:
-        if streamer is not None:
-            streamer.put(ids.cpu())
-        if own_streamer and (why := support.against_model(model)):
-            raise Unsupported(why)
-        logits = reply.prefill(ids, limit, getattr(config, "max_cache_len", None) or 0)
-    except Unsupported as refusal:
-        refusal.streamed_prompt = streamer is not None
-        raise
+    logits = reply.prefill(ids, config, limit)
 
     # The user's code may also change the settings of transformers' own processors and criteria.
     processors = logits_processor if watches else [_cheaper(processor, logits) for processor in logits_processor]
@@ -60,6 +54,8 @@ def run(
     finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
     readback = _Readback(finished, streamer)
     runs_ahead = _runs_ahead(ids) and not own_streamer
+    # Only a criterion can end the reply after a step that has run ahead.
+    may_be_seen = bool(config.return_dict_in_generate and criteria)
     try:
         while True:
             processed = logits
@@ -74,16 +70,17 @@ def run(
                 finished = finished | criterion(ids, scores)
             readback.send(finished := finished.bool(), tokens)
             limit = _least(limits) if watches else limit
-            ahead = reply.step_ahead(tokens) if runs_ahead and ids.shape[1] < limit else None
+            ahead = reply.step_ahead(tokens, may_be_seen) if runs_ahead and ids.shape[1] < limit else None
             if readback.all_finished() or ids.shape[1] >= limit:
                 break
-            logits = reply.step(tokens) if ahead is None else ahead
+            logits = reply.step(ids, tokens) if ahead is None else ahead
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
             return ids
-        output, cache = library.generation.GenerateDecoderOnlyOutput, reply.cache(ids.shape[1] - 1)
-        return output(sequences=ids, scores=scores, logits=raw, **{cache_keyword(model): cache})
+        output = library.generation.GenerateDecoderOnlyOutput
+        field = "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"
+        return output(sequences=ids, scores=scores, logits=raw, **{field: reply.cache(ids)})
     finally:
         readback.close()
 

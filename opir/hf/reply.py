@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opir.hf import caches, support
+from opir.hf import caches, feed, support
 from opir.hf.decoder import Decoder, Decoders, Progress
 from opir.hf.library import cache_keyword
-from opir.hf.support import Unsupported
+from opir.hf.refusal import Unsupported
 from opir.runtime.fingerprint import definitions
 
 _FORESEEN_TOKENS = 2048
@@ -19,7 +19,7 @@ _MOST_COMPILES = 2
 
 
 class Reply:
-    """Runs the prompt, and then steps on a decoder. If none can go on, it steps eagerly on `generate`'s own cache."""
+    """Runs the prompt, and then steps on a decoder. If none can go on, it steps eagerly on the prompt's cache."""
 
     def __init__(self, decoders: Decoders, model: Any, inputs: dict[str, Any], watches: bool) -> None:
         """With `watches`, the model is checked before each step."""
@@ -27,25 +27,52 @@ class Reply:
         self._keyword = cache_keyword(model)
         self._decoder: Decoder | None = None
         self._compiles, self._definitions = 0, definitions()
-        self._windows = caches.windows(model) if watches else None
+        self._cache = caches.dynamic(model)
+        self._windows = caches.windows(self._cache)
 
-    def prefill(self, ids: Tensor, limit: int, room: int) -> Tensor:
-        """The logits after the prompt. The reply ends by `limit` tokens in all, and the caller asks for `room`."""
-        mask, positions = self._inputs.get("attention_mask"), self._inputs["position_ids"]
-        given = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+    def prefill(self, ids: Tensor, config: Any, limit: int) -> Tensor:
+        """The logits after the prompt. The reply ends when there are `limit` ids."""
+        model, inputs, made = self._model, self._inputs, self._inputs[self._keyword]
+        if why := support.against_state(model, self._cache):
+            raise Unsupported(why, of_the_call=True)
+        self._length, steps = support.prompt_length(ids, inputs), limit - 1 - ids.shape[1]
+        self._embedded = self._length - ids.shape[1]
         # Before the prompt is queued, so that the host does not wait for it.
-        self._position = int(positions[:, -1].max()) + 1
-        logits, history = caches.prefill(self._model, **given, **support.last_logits_only(self._model))
-        if not history or any(keys is None or keys.shape[2] != ids.shape[1] for keys, _ in history):
-            raise Unsupported("the model does not cache one key for each token in each layer")
-        foreseen = max(min(limit - 1, ids.shape[1] + _FORESEEN_TOKENS), room)
-        self._decoder = self._decoders.started(Progress(history, mask, positions[:, -1:] + 1), foreseen)
-        self._untried_position = support.position_limit(self._model)
+        self._feed = feed.foreseen(model, ids, inputs, self._length, steps)
+        positions = self._feed.per_token.get("position_ids")
+        self._position = self._length if positions is None else int(positions.max())
+        self._untried_position = support.position_limit(model)
+        room = max(self._length + min(steps, _FORESEEN_TOKENS), getattr(config, "max_cache_len", None) or 0)
+        self._decoders.repeat_failure(self._feed, room)
+
+        # A cache of the prompt's own size keeps attention on the flash kernels.
+        if config.return_dict_in_generate and caches.is_static(made):
+            self._cache = made
+        inputs = inputs | {self._keyword: self._cache}
+        logits = model._prefill(ids, config, inputs).logits[:, -1].to(torch.float32, copy=True)
+        self._inputs = feed.extended(model, inputs, 1)
+        try:
+            self._start(torch.nn.functional.pad(ids, (0, 1)), room)
+        except Unsupported:
+            if self._cache is made:
+                made.reset()
+            raise
         return logits
 
-    def step_ahead(self, tokens: Tensor) -> Tensor | None:
-        """A step that may prove needless, if nobody could tell that it ran."""
-        return None if self._decoder is None or self._decoder.writes_model else self._usual_step(tokens)
+    def _start(self, ids: Tensor, room: int) -> None:
+        """Hand the cache to a decoder, whose first step is for the last of `ids`."""
+        mask, length = self._inputs.get("attention_mask"), self._length
+        fed = feed.current(self._model, ids, self._inputs, length, self._feed)
+        progress = Progress(self._cache, length, None if mask is None else mask[:, :length], fed)
+        self._decoder = self._decoders.started(progress, room)
+        self._decoder.state.release(self._cache)
+        self._can_rewind = self._decoder.state.can_rewind
+
+    def step_ahead(self, tokens: Tensor, may_be_seen: bool) -> Tensor | None:
+        """A step that may prove needless, if nobody could tell that it ran. With `may_be_seen`, the cache could."""
+        if self._decoder is None or self._decoder.writes_model or (may_be_seen and not self._can_rewind):
+            return None
+        return self._usual_step(tokens)
 
     def _usual_step(self, tokens: Tensor) -> Tensor | None:
         decoder = self._decoder
@@ -56,14 +83,14 @@ class Reply:
         self._position += 1
         return decoder.step(tokens)
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """The fp32 logits that follow one more token in each sequence."""
+    def step(self, ids: Tensor, tokens: Tensor) -> Tensor:
+        """The fp32 logits that follow `tokens`, which are the last of `ids`."""
         if (logits := self._usual_step(tokens)) is not None:
             return logits
         if self._decoder is not None:
-            self._replace(self._decoder)
+            self._replace(ids)
         if self._decoder is None:
-            return self._stock_step(tokens)
+            return self._stock_step(ids)
         # A model with a table of positions raises here. In eager it raises what it would under transformers' loop.
         eagerly = self._position >= self._untried_position
         self._position += 1
@@ -71,12 +98,11 @@ class Reply:
             self._untried_position = support.NO_LIMIT
         return self._decoder.step(tokens, eagerly)
 
-    def cache(self, length: int) -> Any:
-        """The cache that `generate` made, holding the first `length` tokens. The next call overwrites a decoder's."""
-        cache = self._inputs[self._keyword]
-        history = self._decoder.progress().history if self._decoder else ()
-        caches.hand_over(cache, [(keys[:, :, :length], values[:, :, :length]) for keys, values in history])
-        return cache
+    def cache(self, ids: Tensor) -> Any:
+        """The prompt's cache, holding all but the last of `ids`. The next call overwrites a decoder's."""
+        if self._decoder is not None:
+            self._decoder.state.store(self._cache, self._embedded + ids.shape[1] - 1)
+        return self._cache
 
     def _suits(self, decoder: Decoder) -> bool:
         """Is the decoder's step still the model's? With no code of the user's between the tokens, nothing can tell."""
@@ -86,34 +112,35 @@ class Reply:
 
     def _against_decoders(self) -> str | None:
         # transformers' own cache keeps the window that it was made with.
-        if self._watches and caches.windows(self._model) != self._windows:
+        if caches.windows(cache := caches.dynamic(self._model)) != self._windows:
             return "the model's sliding window or its number of layers has changed"
-        return support.against_state(self._model)
+        return support.against_state(self._model, cache)
 
-    def _replace(self, decoder: Decoder) -> None:
+    def _replace(self, ids: Tensor) -> None:
         """Find a decoder that has room and suits the model, or else leave the decoders."""
+        decoder: Any = self._decoder
         changed = not self._suits(decoder)
         if not changed and decoder.length < decoder.capacity:
             return
         self._compiles, self._definitions = self._compiles + changed, definitions()
-        # Starting a decoder again overwrites its cache.
-        progress = decoder.progress().copy() if changed else decoder.progress()
+        self.cache(ids)
+        self._inputs = feed.extended(self._model, self._inputs, decoder.length - self._length)
+        # The old state is freed before a larger one is made.
+        self._length, self._decoder, decoder = decoder.length, None, None
         try:
             if why := self._against_decoders():
                 raise Unsupported(why)
             if self._compiles > _MOST_COMPILES:
                 raise Unsupported("the model keeps changing")
-            self._decoder = self._decoders.started(progress, decoder.length + 1)
+            self._decoders.repeat_failure(self._feed, self._length + 1)
+            self._start(ids, self._length + 1)
         except Unsupported as why:
             # Tokens have gone out, so transformers' loop cannot start again.
             warnings.warn(f"opir leaves this call of generate to eager steps from here on: {why}.", stacklevel=1)
-            self._decoder, self._mask, self._positions = None, progress.mask, progress.positions.clone()
-            caches.hand_over(self._inputs[self._keyword], progress.history)
 
-    def _stock_step(self, tokens: Tensor) -> Tensor:
-        held: Any = self._mask
-        self._mask = torch.nn.functional.pad(held.long(), (0, 1), value=1)
-        given = {"input_ids": tokens[:, None], "attention_mask": self._mask, "position_ids": self._positions}
-        self._positions = self._positions + 1
-        given |= {self._keyword: self._inputs[self._keyword], **support.last_logits_only(self._model)}  # type: ignore[dict-item]
-        return self._model(**given, use_cache=True, return_dict=True).logits[:, -1].to(torch.float32, copy=True)
+    def _stock_step(self, ids: Tensor) -> Tensor:
+        given = self._model.prepare_inputs_for_generation(ids, next_sequence_length=1, **self._inputs)
+        outputs = self._model(**given, return_dict=True)
+        self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
+        self._cache = self._inputs[self._keyword]
+        return outputs.logits[:, -1].to(torch.float32, copy=True)

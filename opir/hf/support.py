@@ -16,7 +16,7 @@ from opir.hf.library import CACHE_KEYWORDS, cache_keyword, folder, transformers
 
 _OLDEST_RELEASE = (5, 17)
 _LOOP_METHODS = ("generate", "_sample", "_prefill", "_update_model_kwargs_for_generation")
-_STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "inputs_embeds", *CACHE_KEYWORDS)
+_STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", *CACHE_KEYWORDS)
 _STOCK_SETTINGS = (
     "compile_config",
     "disable_compile",
@@ -26,8 +26,6 @@ _STOCK_SETTINGS = (
     "prefill_chunk_size",
     "token_healing",
 )
-_KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_KEYWORDS)
-_LONGEST_PROBE = 1 << 20
 _INERT_PACKAGES = ("builtins", "collections", "queue", "asyncio", "numpy", "torch", "tokenizers")
 """Their objects run no code of the user's, unless they are callable."""
 _NOT_PYTHON_CODE = (
@@ -41,20 +39,10 @@ _TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
 NO_LIMIT = 1 << 62
 
 
-class Unsupported(Exception):
-    """The call is for the stock loop. Raised before a processor or the random generator has seen it."""
-
-    streamed_prompt = False
-
-
 def setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
     """A field of the generation config, as a call of `generate` with these arguments will have it."""
     given = (getattr(config, name, None) for config in (arguments.get("generation_config"), model.generation_config))
     return arguments.get(name, next((value for value in given if value is not None), None))
-
-
-def last_logits_only(model: Any) -> dict[str, int]:
-    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
 
 def against_static_cache(model: Any) -> str | None:
@@ -63,30 +51,27 @@ def against_static_cache(model: Any) -> str | None:
         return f"transformers {release} is too old; run pip install --upgrade transformers"
     if model.config.is_encoder_decoder:
         return f"{name} is an encoder-decoder"
-    if missing := {"attention_mask", "position_ids", cache_keyword(model)}.difference(
-        inspect.signature(model.forward).parameters
-    ):
+    if missing := {"attention_mask", cache_keyword(model)}.difference(inspect.signature(model.forward).parameters):
         return f"{name}.forward takes no {min(missing)}"
-    if layer := caches.odd_layer(transformers().DynamicCache(config=model.config)):
+    if not model._supports_default_dynamic_cache():
+        return f"{name} has a cache of its own kind"
+    if layer := caches.foreign_layer(caches.dynamic(model)):
         return f"the cache of {name} has a {layer}"
-    # Some of these would trace, and then take the cache's length for the sequence's.
-    if not getattr(model, "_can_compile_fullgraph", False):
-        return f"transformers does not mark {name} as fit for a static cache and one graph"
     return None
 
 
 def against_model(model: Any) -> str | None:
     if why := against_static_cache(model):
         return why
-    if own := next((name for name in _LOOP_METHODS if _overrides(model, name)), None):
+    if own := next((name for name in _LOOP_METHODS if overrides(model, name)), None):
         return f"{type(model).__name__} has its own {own}"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "the model lies on several devices"
-    return against_state(model)
+    return None
 
 
-def against_state(model: Any) -> str | None:
-    """For what the user's code may change between two tokens."""
+def against_state(model: Any, cache: Any) -> str | None:
+    """For what the user's code may change between two tokens. `cache` is a dynamic one of the model's."""
     if (attention := model.config.get_text_config(decoder=True)._attn_implementation) not in ("sdpa", "eager"):
         return f"the model's attention is {attention!r}; load it with attn_implementation='sdpa'"
     if model.training:
@@ -95,7 +80,7 @@ def against_state(model: Any) -> str | None:
     if not all(map(_is_stock_function, _torch.hooks(model))):
         return "the model has forward hooks"
     # The steps run on other cache classes than the stock loop's.
-    if method := _replaced_method(caches.classes()):
+    if method := _replaced_method(caches.classes(cache)):
         return f"{method} has been replaced"
     return None
 
@@ -105,6 +90,11 @@ def against_arguments(model: Any, arguments: Mapping[str, Any]) -> str | None:
     given = [name for name in _STOCK_ARGUMENTS if arguments.get(name) is not None and arguments[name] is not False]
     if given := given or [name for name in _STOCK_SETTINGS if setting(model, arguments, name)]:
         return f"{given[0]} is set"
+    # `generate` would find these too, but only after it has encoded a prompt's pictures.
+    if (setting(model, arguments, "num_beams") or 1) > 1:
+        return "the call asks for beam search"
+    if setting(model, arguments, "prompt_lookup_num_tokens"):
+        return "the call asks for assisted generation"
     if setting(model, arguments, "use_cache") is False:
         return "use_cache is False"
     if (kind := setting(model, arguments, "cache_implementation")) not in (None, "static", "dynamic", "hybrid"):
@@ -112,22 +102,24 @@ def against_arguments(model: Any, arguments: Mapping[str, Any]) -> str | None:
     return None
 
 
-def against_inputs(model: Any, ids: Tensor, config: Any, inputs: Mapping[str, Any], longest: int) -> str | None:
+def against_inputs(model: Any, ids: Tensor, inputs: Mapping[str, Any]) -> str | None:
     """For what `generate` has prepared for its loop."""
-    if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
-        return f"the call asks for {mode.replace('_', ' ')}"
-    if extra := _extra(inputs):
-        return f"the model is given {extra[0]}"
     if ids.device != model.device:
         return f"input_ids is on {ids.device} and the model on {model.device}"
+    if type(cache := inputs.get(cache_keyword(model))) not in (transformers().DynamicCache, transformers().StaticCache):
+        return f"the call's cache is a {type(cache).__name__}"
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if ids.dim() != 2 or not ids.numel() or (mask is not None and mask.shape != ids.shape):
-        return "input_ids and attention_mask are not both [batch, tokens]"
-    if positions is None or positions.shape not in (ids.shape, (1, ids.shape[1])):
-        return "position_ids is not [batch, tokens]"
-    if _overrides(model, "prepare_inputs_for_generation") and not _prepares_plainly(model, longest):
-        return f"{type(model).__name__}.prepare_inputs_for_generation changes the inputs of a step at this length"
+    shape = (len(ids), prompt_length(ids, inputs)) if ids.dim() == 2 else (0, 0)
+    if not all(shape) or (mask is not None and mask.shape != shape):
+        return "the prompt and attention_mask are not both [batch, tokens]"
+    if positions is not None and positions.shape[-2:] not in (shape, (1, shape[1])):
+        return "position_ids is not [..., batch, tokens]"
     return None
+
+
+def prompt_length(ids: Tensor, inputs: Mapping[str, Any]) -> int:
+    embeddings = inputs.get("inputs_embeds")
+    return (ids if embeddings is None else embeddings).shape[1]
 
 
 def position_limit(model: Any) -> int:
@@ -174,7 +166,7 @@ def _is_stock_function(function: Any) -> bool:
     return file.startswith(folder())
 
 
-def _overrides(model: Any, method: str) -> bool:
+def overrides(model: Any, method: str) -> bool:
     if method != "generate" and method in vars(model):
         return True
     found = getattr(type(model), method, None)
@@ -182,24 +174,3 @@ def _overrides(model: Any, method: str) -> bool:
         return True
     # The mixin's `generate` is called, whatever it is. The others are passed over.
     return method != "generate" and found is not None and not _is_stock_function(found)
-
-
-def _extra(inputs: Mapping[str, Any]) -> list[str]:
-    """The inputs that the compiled step would not pass on."""
-    given = (name for name, value in inputs.items() if value is not None and not (type(value) is dict and not value))
-    return [name for name in given if name not in _KNOWN_INPUTS]
-
-
-def _prepares_plainly(model: Any, length: int) -> bool:
-    """Does the model's own method only cut out the last token? Phi-3's drops the cache past a certain length."""
-    ones = torch.ones(1, min(length, _LONGEST_PROBE), dtype=torch.long, device=model.device)
-    kept = {cache_keyword(model): transformers().DynamicCache(config=model.config), "attention_mask": ones}
-    prepared = model.prepare_inputs_for_generation(
-        ones, next_sequence_length=1, position_ids=ones, use_cache=True, **kept
-    )
-    cut = [prepared.pop(name, None) for name in ("input_ids", "position_ids")]
-    return (
-        all(prepared.get(name) is value for name, value in kept.items())
-        and all(last is not None and last.tolist() == [[1]] for last in cut)
-        and not _extra(prepared)
-    )

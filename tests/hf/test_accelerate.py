@@ -100,17 +100,12 @@ def test_arguments_for_the_stock_loop():
     keyword = cache_keyword(model)
     assert_falls_back_once(model, keyword, lambda: {keyword: transformers.DynamicCache()})
     assert_falls_back_once(model, "assistant_model", assistant_model=tiny(num_hidden_layers=1))
-    assert_falls_back_once(model, "inputs_embeds", input_ids=None, inputs_embeds=torch.randn(1, 6, 64, device=DEVICE))
-    gpt2 = opir.hf.accelerate(tiny("gpt2"), EAGER)
-    assert_falls_back_once(gpt2, "given token_type_ids", token_type_ids=prompts(6)["attention_mask"])
 
 
 def test_models_for_the_stock_loop():
     config = transformers.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0)
     t5 = transformers.T5ForConditionalGeneration(config).to(DEVICE).eval()
     assert_falls_back_once(opir.hf.accelerate(t5), "encoder-decoder")
-    assert_falls_back_once(opir.hf.accelerate(tiny("bloom")), "takes no position_ids")
-    assert_falls_back_once(opir.hf.accelerate(tiny("lfm2", layer_types=["conv", "full_attention"])), "has a Linear")
     assert_falls_back_once(opir.hf.accelerate(tiny().train()), r"model.eval\(\)")
     assert_falls_back_once(opir.hf.accelerate(tiny("phi3", original_max_position_embeddings=8)), "at this length")
 

@@ -247,22 +247,28 @@ def test_transformers_own_streamer_is_the_users_once_it_is_changed():
     assert support.runs_user_code(Derived(None))
 
 
-def ignoring_the_mask(monkeypatch):
+def ignore_the_mask(model, monkeypatch):
     attend = llama.eager_attention_forward
     monkeypatch.setattr(
         llama, "eager_attention_forward", lambda m, q, k, v, _, **more: attend(m, q, k, v, None, **more)
     )
-    return {"attn_implementation": "eager"}
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [lambda _: {"is_causal": False}, lambda _: {"sliding_window": 3}, ignoring_the_mask],
+    "change",
+    [
+        lambda model, _: setattr(model.config, "is_causal", False),
+        # Too wide for a ring, which would come with a mask of its own.
+        lambda model, _: setattr(model.config, "sliding_window", 1020),
+        ignore_the_mask,
+    ],
     ids=["not causal", "a window that only the cache keeps", "no mask"],
 )
-def test_rows_that_the_stock_cache_lacks_are_never_attended_to(settings, monkeypatch, no_inductor):
-    model = small(**settings(monkeypatch))
-    with pytest.warns(UserWarning, match="empty or past its window"):
+def test_rows_that_the_stock_cache_lacks_are_never_attended_to(change, monkeypatch):
+    model = small(EAGER, attn_implementation="eager")
+    fast(model, **prompts(5), **CALL)
+    change(model, monkeypatch)
+    with pytest.warns(UserWarning, match="empty or past its window. That loop is the fastest"):
         assert_same_tokens(model, **prompts(5), **CALL)
 
 

@@ -1,0 +1,161 @@
+"""What a step knows of the sequences so far, in tensors that keep their addresses."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.hf import caches, rings
+from opir.hf.caches import Place
+from opir.hf.library import cache_keyword, transformers
+from opir.hf.refusal import Unsupported
+
+
+class State:
+    """A static cache for `rows` sequences of `capacity` tokens, which loads a stock cache and stores it back.
+
+    The model's first step allocates its tensors. `survey` then finds what each of them is.
+    """
+
+    def __init__(self, model: Any, rows: int, capacity: int, ring_size: int | None) -> None:
+        self.rows, self.capacity, self.keyword = rows, capacity, cache_keyword(model)
+        self.cache = transformers().StaticCache(config=model.config, max_cache_len=capacity)
+        self.ring = rings.Ring(ring_size, model.device) if ring_size else None
+        rings.stop_sliding(self.cache, capacity, self.ring)
+        self.mask = torch.ones(rows, capacity, dtype=torch.bool, device=model.device)
+        _torch.keeps_address(self.mask)
+        self._make_masks = getattr(
+            model, "create_masks_for_generate", transformers().masking_utils.create_masks_for_generate
+        )
+        self._dtype = model.dtype
+        self._tensors: dict[Place, Tensor] = {}
+        self._token_axes: dict[Place, int] = {}
+        """Of the tensors that have a row for each token. The others are states of a fixed size."""
+        self._counters: list[Tensor] = []
+
+    def survey(self, sample: Any) -> None:
+        """Tell the tensors apart by `sample`, a dynamic cache with as many sequences and a few tokens."""
+        self._tensors, theirs = caches.tensors(self.cache), caches.tensors(sample)
+        if odd := self._tensors.keys() ^ theirs.keys():
+            raise Unsupported(f"only one of the model's dynamic and static caches has {min(map(str, odd))}")
+        for place, held in self._tensors.items():
+            axes = [axis for axis, (a, b) in enumerate(zip(held.shape, theirs[place].shape, strict=True)) if a != b]
+            if len(held) != self.rows or len(axes) > 1:
+                raise Unsupported(f"the cache's {place} is neither a state of each sequence nor a row for each token")
+            if axes:
+                self._token_axes[place] = axes[0]
+            _torch.keeps_address(held)
+        found = caches.contents(self.cache).items()
+        self._counters = [held for place, held in found if place.is_counter and isinstance(held, Tensor) and held]
+
+    @property
+    def can_rewind(self) -> bool:
+        """Can `store` leave out the last few steps?"""
+        return all(place.path[0] in caches.KEYS_AND_VALUES for place in self._tensors)
+
+    def misfit(self, cache: Any, length: int) -> str | None:
+        """Why a stock cache of `length` tokens cannot be loaded."""
+        theirs = caches.tensors(cache)
+        if odd := self._tensors.keys() ^ theirs.keys():
+            return f"only one of the prompt and a step fills the cache's {min(map(str, odd))}"
+        for place, held in self._tensors.items():
+            given, shape = theirs[place], list(held.shape)
+            if (axis := self._token_axes.get(place)) and axis < given.dim():
+                kept = caches.tokens_kept(cache, place, given.shape[axis], length)
+                shape[axis] = given.shape[axis] if caches.is_static(cache) else kept
+            if (list(given.shape[1:]), given.dtype, given.device) != (shape[1:], held.dtype, held.device):
+                return f"the cache's {place} has neither a fixed size nor one row for each token"
+        return None
+
+    def moved(self) -> Place | None:
+        """A place where a step has put a new tensor, instead of writing to the old."""
+        now = caches.tensors(self.cache)
+        return next((place for place in now if now[place] is not self._tensors.get(place)), None)
+
+    def clear(self, length: int) -> None:
+        """Hold `length` tokens of zeros."""
+        # A mask does not hide a NaN that an earlier sequence left.
+        for held in self._tensors.values():
+            held.zero_()
+        # The causal mask hides what is yet to come, so this one never changes during a call.
+        self.mask.fill_(True)
+        if self._counters:
+            first, *others = self._counters
+            _torch.copy_all(others, [first.fill_(length)] * len(others))
+        if self.ring:
+            self.ring.seek(length)
+
+    def load(self, cache: Any, length: int, mask: Tensor | None) -> None:
+        """Hold a stock cache's sequences of `length` tokens in the first rows, and nothing else."""
+        self.clear(length)
+        if mask is not None:
+            self.mask[: len(mask), :length] = mask
+        for place, given in caches.tensors(cache).items():
+            for ours, theirs in self._parts(place, given, cache, length):
+                ours.copy_(theirs)
+
+    def store(self, cache: Any, length: int) -> None:
+        """Make the stock cache that was loaded hold the first `length` tokens, as its own steps would have."""
+        for place, target in caches.tensors(cache).items():
+            if (axis := self._token_axes.get(place)) and not caches.is_static(cache):
+                place.put(cache, target := _resized(target, axis, caches.tokens_kept(cache, place, 0, length)))
+            for ours, theirs in self._parts(place, target, cache, length):
+                theirs.copy_(ours)
+        caches.set_length(cache, length)
+
+    def release(self, cache: Any) -> None:
+        """Free the tokens of a dynamic cache that was loaded, until `store` gives them back."""
+        for place, held in () if caches.is_static(cache) else caches.tensors(cache).items():
+            if axis := self._token_axes.get(place):
+                place.put(cache, _resized(held, axis, 0))
+
+    def _parts(self, place: Place, theirs: Tensor, cache: Any, length: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of this state's tensor and of a stock cache's, in pairs that stand for the same tokens."""
+        ours = self._tensors[place][: len(theirs)]
+        if not (axis := self._token_axes.get(place)):
+            yield ours, theirs
+            return
+        count = caches.tokens_kept(cache, place, theirs.shape[axis], length)
+        ring = self._ring_at(place)
+        start = ring.row_of(length - count) if ring else length - count
+        first = min(count, ours.shape[axis] - start)
+        yield ours.narrow(axis, start, first), theirs.narrow(axis, 0, first)
+        if first < count:
+            yield ours.narrow(axis, 0, count - first), theirs.narrow(axis, first, count - first)
+
+    def _ring_at(self, place: Place) -> rings.Ring | None:
+        return (
+            getattr(self.cache.layers[place.layer], "ring", None) if place.path[0] in caches.KEYS_AND_VALUES else None
+        )
+
+    def spoil_hidden_rows(self, length: int, windows: list[int | None]) -> None:
+        """Put large values in the rows that the step after `length` tokens must not see."""
+        for place, held in self._tensors.items():
+            if place.path == ("values",):
+                ring, window = self._ring_at(place), windows[place.layer] or self.capacity
+                tokens = ring.tokens(self.capacity) if ring else torch.arange(self.capacity, device=held.device)
+                # Not a constant, which a norm could take away again.
+                large = 1000 * torch.arange(held.shape[3], device=held.device).cos()
+                held.copy_(((tokens > length) | (tokens <= length - window))[:, None] * large)
+
+    def masks(self, config: Any, inputs: Mapping[str, Any]) -> Any:
+        """A step's `attention_mask`. The model makes its own masks from the padding, unless a ring needs them cut."""
+        if self.ring is None:
+            return self.mask
+        masks = self._make_masks(
+            config=config,
+            inputs_embeds=self.mask.new_empty((self.rows, 1, 0), dtype=self._dtype),
+            attention_mask=self.mask,
+            position_ids=inputs.get("position_ids"),
+            token_type_ids=inputs.get("token_type_ids"),
+            mm_token_type_ids=inputs.get("mm_token_type_ids"),
+            is_first_iteration=False,
+            **{self.keyword: self.cache},
+        )
+        return self.ring.reorder(masks, self.capacity)
+
+
+def _resized(like: Tensor, axis: int, size: int) -> Tensor:
+    return like.new_empty(*like.shape[:axis], size, *like.shape[axis + 1 :])

@@ -1,0 +1,136 @@
+"""Steps on made-up tokens, which show whether a model is right on a static state. No prompt can make one fail."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opir import _torch
+from opir.errors import NoProviderError, UnknownNameError
+from opir.hf import caches, rings
+from opir.hf.feed import Feed
+from opir.hf.library import first_line
+from opir.hf.refusal import Unsupported
+from opir.hf.snapshot import Snapshot
+from opir.hf.state import State
+from opir.hf.step import step
+
+_PROMPT, LENGTH = 5, 7
+_ATTEMPTS = 3
+"""Rounding can send a token to another expert. That is rare, and a real fault shows with any tokens."""
+
+
+def proven_state(model: Any, feed: Feed, rows: int, capacity: int) -> State:
+    """A state on which the model steps as on its own cache: with rings if it can, or else with full-length layers."""
+    window = max(filter(None, caches.windows(caches.dynamic(model))), default=None)
+    if window and rings.ring_size(window) < capacity:
+        with contextlib.suppress(Unsupported):
+            return _proven(model, feed, State(model, rows, capacity, rings.ring_size(window)))
+    return _proven(model, feed, State(model, rows, capacity, None))
+
+
+def _proven(model: Any, feed: Feed, state: State) -> State:
+    snapshot = Snapshot(model)
+    try:
+        with snapshot.watching():
+            agrees = any(_agrees(model, feed, state, snapshot, attempt) for attempt in range(_ATTEMPTS))
+    except (Unsupported, NoProviderError, UnknownNameError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Unsupported(f"a step on a static cache fails ({first_line(error)})", static_may_serve=False) from error
+    finally:
+        snapshot.restore()
+    if not agrees:
+        raise Unsupported("a step on a static cache gives other logits than on a dynamic one", static_may_serve=False)
+    return state
+
+
+def _agrees(model: Any, feed: Feed, state: State, snapshot: Snapshot, attempt: int) -> bool:
+    """Do two steps after a padded prompt end as on a dynamic cache, as far as rounding allows?"""
+    rows, device = state.rows, state.mask.device
+    words = min(model.get_input_embeddings().weight.shape[0], 97)
+    ids = (torch.arange(rows * LENGTH, device=device).view(rows, LENGTH) * 11 + 5 + 29 * attempt) % words
+    mask = torch.ones_like(ids)
+    mask[:, 0] = 0
+
+    def inputs(start: int, stop: int) -> dict[str, Any]:
+        snapshot.restore()
+        return {"input_ids": ids[:, start:stop].contiguous(), **feed.made_up(rows, start, stop)}
+
+    def stock(cache: Any, start: int, stop: int) -> Tensor:
+        given = inputs(start, stop) | {state.keyword: cache}
+        given |= {"attention_mask": mask[:, :stop]} if feed.masked or not start else {}
+        return model(**given, use_cache=True, return_dict=True).logits[:, -1]
+
+    stock(cache := caches.dynamic(model), 0, _PROMPT)
+    if not attempt:
+        step(model, state, inputs(0, 1), (), feed.masked)
+        state.survey(cache)
+    if why := state.misfit(cache, _PROMPT):
+        raise Unsupported(why)
+    state.load(cache, _PROMPT, mask[:, :_PROMPT])
+    for start in range(_PROMPT, LENGTH):
+        actual = step(model, state, inputs(start, start + 1), (), feed.masked)
+        expected = stock(cache, start, start + 1)
+    if why := state.misfit(cache, LENGTH):
+        raise Unsupported(why)
+    if place := state.moved():
+        raise Unsupported(f"each step puts a new tensor in the cache's {place}")
+    error = _distances(actual, expected).min()
+    if error <= max(4 * torch.finfo(expected.dtype).eps, 1e-4):
+        return True
+    # A deep model makes more of its rounding. How much, its own two ways to the same logits show.
+    return bool(error <= 3 * _distances(stock(caches.dynamic(model), 0, LENGTH), expected).max().clamp(max=0.2))
+
+
+def _distances(actual: Tensor, expected: Tensor) -> Tensor:
+    """For each row, relative to the spread of its logits."""
+    actual, expected = (logits.float().nan_to_num(0, 0, 0) for logits in (actual, expected))
+    return (actual - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-30)
+
+
+def inputs_read(model: Any, feed: Feed, state: State, snapshot: Snapshot) -> set[str]:
+    """The per-token inputs that a step needs. Without the others, prompts with and without pictures share a graph."""
+    optional = {name: None for name in (*feed.per_token, *feed.leftovers) if name not in feed.advancing}
+    if not optional:
+        return set(feed.advancing)
+
+    def inputs() -> dict[str, Any]:
+        snapshot.restore_tensors()
+        state.clear(0)
+        tokens = torch.zeros(state.rows, 1, dtype=torch.long, device=state.mask.device)
+        return {"input_ids": tokens, **feed.made_up(state.rows, 0, 1)}
+
+    given = inputs() | dict(feed.leftovers)
+    leaves = ((name, leaf) for name in optional for leaf in _torch.tree_leaves(given[name]) if leaf is not None)
+    names, read = {_torch.storage_id(leaf): name for name, leaf in leaves}, set(feed.advancing)
+
+    def note(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = (leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        read.update(filter(None, (names.get(_torch.storage_id(tensor)) for tensor in tensors)))
+        if found := read.intersection(feed.leftovers):
+            raise Unsupported(f"each step reads {min(found)}, which is not one number a token", of_the_call=True)
+        return op(*args, **kwargs)
+
+    with _torch.intercepting(note):
+        expected = step(model, state, given, (), feed.masked)
+    fewer = {name: value for name, value in inputs().items() if name in read or name not in optional}
+    if _distances(step(model, state, fewer, (), feed.masked), expected).max() > 0.01:
+        raise Unsupported(f"each step asks whether it is given {min(optional.keys() - read)}", of_the_call=True)
+    return read
+
+
+def check_rows(model: Any, state: State, prepare: Callable[[int], None], run: Callable[[], Tensor]) -> None:
+    """Refuse a step that reads a row which transformers' own cache would not have: unwritten, or past a window."""
+    windows = caches.windows(caches.dynamic(model))
+    length = min(2 * max((w for w in windows if w and w < state.capacity), default=0), state.capacity - 2)
+    prepare(length)
+    clean = run().nan_to_num()
+    prepare(length)
+    state.spoil_hidden_rows(length, windows)
+    # Rows that are attended to swamp the logits. The margin is for kernels whose sums have no fixed order.
+    if not (run().nan_to_num() - clean).norm() <= 0.05 * clean.norm():
+        why = "the model's attention reads rows of a static cache that are empty or past its window"
+        raise Unsupported(why, static_may_serve=False)
