@@ -1,10 +1,10 @@
 """A token of `generate`: opir beside stock transformers with its compiled static cache.
 
-    python benchmarks/generate.py results.json [--shapes llama-1b llama-8b:int4] [--skip-stock] [--dry-run]
+    python benchmarks/generate.py results.json [--shapes llama-8b:int4] [--prompt 512] [--skip-stock] [--dry-run]
 
 The models are in bf16, with random weights. A token's time is the difference between replies of 130 and 2 tokens, after
-a prompt of 512. Each shape has a process and cold caches of its own. They compile at the same time. Then they are
-timed one after another, with the rest idle.
+the prompt. Each shape has a process and cold caches of its own. They compile at the same time. Then they are timed one
+after another, with the rest idle.
 
 `SHAPE:FORMAT` rounds the weights to a format first. Stock transformers cannot run those, so opir is timed alone. Such
 models are built one at a time, the largest first, since each passes through bf16.
@@ -33,7 +33,7 @@ from timing import caches_in, kernel_profile, median_ms
 
 import opir
 
-PROMPT, LONG, SHORT, PROFILED = 512, 130, 2, 10
+LONG, SHORT, PROFILED = 130, 2, 10
 BYTES_PER_MS = 3.02e9
 """What a copy moves on an H100. The floor is the time in which a token's weights are read once at that rate."""
 TOP_KERNELS = 14
@@ -52,6 +52,9 @@ SHAPES = {
     ),
     "llama-8b": shape("llama", 4096, 14336, 32, (32, 8, 128), 128256, max_position_embeddings=8192),
     "gemma3-1b": shape("gemma3_text", 1152, 6912, 26, (4, 1, 256), 262144, sliding_window=512),
+    "qwen3.5-2b": shape(
+        "qwen3_5_text", 2048, 6144, 24, (8, 2, 256), 248320, linear_num_value_heads=16, tie_word_embeddings=True
+    ),
     "pythia-1.4b": shape("gpt_neox", 2048, 8192, 24, (16, None, None), 50304),
     "gpt2-xl": shape("gpt2", 1600, None, 48, (25, None, None), 50257),
     "qwen3-30b-a3b": shape(
@@ -70,7 +73,8 @@ SHAPES |= {
     f"{name}/{layers}": SHAPES[name] | {"num_hidden_layers": layers}
     for name, layers in (("qwen3-30b-a3b", 12), ("gpt-oss-20b", 8), ("deepseek-v2-lite", 7))
 }
-DEFAULT_SHAPES = "llama-1b", "pythia-1.4b", "gpt2-xl", "qwen3-30b-a3b/12", "gpt-oss-20b/8", "deepseek-v2-lite/7"
+DEFAULT_SHAPES = "llama-1b", "gemma3-1b", "qwen3.5-2b", "pythia-1.4b", "gpt2-xl"
+DEFAULT_SHAPES += "qwen3-30b-a3b/12", "gpt-oss-20b/8", "deepseek-v2-lite/7"
 """These fit on one 80 GB card together."""
 EXPERTS_ONLY = ("gpt_oss",)
 """The families whose published checkpoints leave all else in bf16."""
@@ -94,7 +98,7 @@ def build(name, dry_run, device=None, quantized=False):
         small = {"hidden_size": 8 * settings["num_attention_heads"], "head_dim": 8, "intermediate_size": 64}
         small["moe_intermediate_size"] = 128 if quantized else 16  # a whole group
         settings |= {key: size for key, size in small.items() if key in settings}
-        settings |= {"num_hidden_layers": 2, "vocab_size": 64}
+        settings |= {"num_hidden_layers": 4, "vocab_size": 64}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**settings)
     with torch.device(device or ("cpu" if dry_run else "cuda")):
@@ -134,7 +138,7 @@ def contenders(name, options, pipe):
     generates = {"opir": opir.hf.accelerate(model, opir.CompilationConfig(mode)).generate}
     if not options.skip_stock and not format:
         generates["stock"] = functools.partial(stock.generate, cache_implementation="static")
-    prompt = torch.randint(3, model.config.vocab_size, (1, PROMPT), device=model.device)
+    prompt = torch.randint(3, model.config.vocab_size, (1, options.prompt), device=model.device)
 
     def reply(generate, tokens):
         generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False)
@@ -221,6 +225,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
     parser.add_argument("--shapes", nargs="+", type=shape_and_format, default=DEFAULT_SHAPES, metavar="SHAPE[:FORMAT]")
+    parser.add_argument("--prompt", type=int, default=512, help="its length in tokens")
     parser.add_argument("--skip-stock", action="store_true", help="time opir alone")
     parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU: tiny models, not compiled")
     parser.add_argument("--patience", type=float, default=900, help="seconds to wait for the compiles")
