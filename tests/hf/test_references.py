@@ -10,9 +10,12 @@ import pytest
 import torch
 from transformers.integrations import hub_kernels
 
+import opir
 from opir import _torch
 from opir.hf import references
 from opir.hf.references import reference_functions
+from tests.hf import families
+from tests.hf.models import assert_same_tokens, fast, stock
 
 
 @pytest.fixture
@@ -102,3 +105,44 @@ def test_a_trace_of_the_reference_is_guarded_on_a_block_and_runs_without_one(wit
     with reference_functions():
         found = _torch.compiled_for(step, holder, x)
     assert (found(holder, x), step(holder, x)) == (0, 1)
+
+
+def test_the_prompt_runs_a_packages_kernel_and_the_step_lifts_the_reference(with_kernel, monkeypatch, no_inductor):
+    model, calls = families.build("qwen3_5"), []
+    source = sys.modules[type(model).__module__]
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+        monkeypatch.setattr(source, name, with_kernel(*counted(getattr(source, name), calls)))
+    expected = stock(model, **families.prompt(), max_new_tokens=4)
+    assert calls == [families.PROMPT_LENGTH, 1, 1, 1]
+
+    calls.clear()
+    opir.hf.accelerate(model)
+    for _ in range(2):
+        assert fast(model, **families.prompt(), max_new_tokens=4).tolist() == expected.tolist()
+    assert calls == [families.PROMPT_LENGTH] * 2
+    (report,) = opir.hf.reports(model)
+    assert any("gated_delta_rule" in selection.op for selection in report.selections)
+
+    # A function of the user's around the wrapper is traced with it.
+    wrapper = source.torch_recurrent_gated_delta_rule
+
+    def negated(*args, **kwargs):
+        attended, state = wrapper(*args, **kwargs)
+        return -attended, state
+
+    monkeypatch.setattr(source, "torch_recurrent_gated_delta_rule", negated)
+    assert assert_same_tokens(model, **families.prompt(), max_new_tokens=4).tolist() != expected.tolist()
+
+
+def counted(function, calls):
+    """The function as a reference, and as a kernel that notes how many tokens each call has."""
+
+    def reference(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    def kernel(q, k, v, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel):
+        calls.append(q.shape[1])
+        options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+        return function(q, k, v, g=g, beta=beta, initial_state=initial_state, **options)
+
+    return reference, kernel
