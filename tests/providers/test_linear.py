@@ -40,6 +40,8 @@ def on_cuda(op, *args, **options):
         ((4,), 576, 46, torch.float16),
         ((2, 1), 3432, 769, torch.bfloat16),
         ((), 8, 1, torch.float16),
+        ((1,), 6912, 1152, torch.bfloat16),
+        ((3,), 1152, 2056, torch.float16),
     ],
 )
 def test_few_rows(name, rows, depth, width, dtype):

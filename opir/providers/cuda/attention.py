@@ -67,6 +67,8 @@ def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     if program.value_query:
         return _latent_tiling(plan, arch)
     size, most = max(program.size, program.value_size), min(128 // _team(program), 8)
+    if size > 128 and plan.batch * plan.heads <= 16 and plan.tokens <= 2048:
+        most = min(most, 2)  # a few wide heads would leave most multiprocessors idle
     heads = max(n for n in range(1, most + 1) if program.group % n == 0 and n * size <= _MOST_COLUMNS)
     keys, teams, largest = 32 if size <= 64 else 16, plan.batch * plan.heads // heads, 8 if arch >= 90 else 1
     chunks = math.ceil(plan.tokens / keys)
@@ -74,6 +76,8 @@ def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     short = chunks <= 16 * largest
     splits = min(max((128 if short else 256) // teams, 1), math.ceil(chunks / 4), largest if short else chunks)
     cluster = 1 << (splits.bit_length() - 1) if splits <= largest else min(largest, 4)
+    if splits > 128 and size > 128:
+        splits, cluster = 128, largest  # the second launch has fewer results to merge
     splits -= splits % cluster
     few_warps = teams * splits <= 128 and (splits <= 2 or (teams <= 8 and heads >= 4))
     warps = 8 if few_warps and heads * size <= 512 and chunks >= 4 * splits else 4

@@ -40,6 +40,8 @@ def choose_tiling(program: MatvecProgram, arch: int) -> Tiling:
         return _split_k(program, spans, tiles)
     if program.packing:
         return _for_packed(program, spans, tiles * program.matrices, arch)
+    if program.rows <= 4 and program.dtype.itemsize == 2 and (whole := _in_one_step(program, spans, tiles)):
+        return whole
     most = 8
     if program.rows > 8:
         # The rows take twice the registers, and two tiles share their loads.
@@ -55,6 +57,17 @@ def choose_tiling(program: MatvecProgram, arch: int) -> Tiling:
     # Every block repeats the stages before the product, so fewer and wider blocks pay, as long as they fill the chip.
     wide = bool(program.prologue.calls) and not gated and 384 <= tiles < 4096 and program.dtype.itemsize == 2
     return Tiling(even_warps(spans, loads, most), loads, (1 + paired) * (1 + (paired and wide)))
+
+
+def _in_one_step(program: MatvecProgram, spans: int, tiles: int) -> Tiling | None:
+    """For the small weights of narrow models, which a block can load whole before its wait."""
+    gated = program.matrices == 2
+    if tiles <= 160 and 128 < spans <= 224 and not gated and not program.prologue.calls:
+        # There is about one block for each multiprocessor, so it may take all the registers.
+        return Tiling(_RESIDENT_WARPS, math.ceil(spans / _RESIDENT_WARPS), 1)
+    if 32 < spans < 48 and spans % 6 == 0 and tiles < (4096 if gated else 256):
+        return Tiling(spans // 6, 6, 1 + (gated and tiles >= 256))
+    return None
 
 
 def span(dtype: torch.dtype, packing: Packing | None) -> int:
