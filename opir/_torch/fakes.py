@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import logging
 import operator
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -68,6 +70,21 @@ def faking(values: Any) -> Iterator[None]:
 
     with fake_mode_of(values), enable_python_dispatcher():
         yield
+
+
+@contextlib.contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """For calls that may well fail. The fake mode would log each failure in this thread with its traceback."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_elsewhere)
 
 
 def certainly(condition: Any) -> bool:

@@ -38,6 +38,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     **{kind: {"dim": None, "keepdim": False} for kind in ("mean", "sum", "amax")},
     **{kind: {"dim": None, "correction": 1, "keepdim": False} for kind in ("var", "std", "var_mean")},
     **{kind: {"dim": _REQUIRED, "dtype": None} for kind in ("softmax", "log_softmax")},
+    "conv1d": {"weight": _REQUIRED, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
     "dropout": {"p": 0.5, "training": True},
     "masked_fill": {"mask": _REQUIRED, "value": _REQUIRED},
     "max": {"dim": None, "keepdim": False},

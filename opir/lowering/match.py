@@ -67,6 +67,12 @@ def _items(container: Any) -> Sequence[Any]:
     return (container.start, container.stop, container.step) if isinstance(container, slice) else container
 
 
+def _line_up(own: Any, given: Any) -> bool:
+    """Are both slices, or both sequences of one length? As an index, `0:3:1` is not `[0, 3, 1]`."""
+    both = isinstance(own, _CONTAINERS) and isinstance(given, _CONTAINERS)
+    return both and isinstance(own, slice) == isinstance(given, slice) and len(_items(own)) == len(_items(given))
+
+
 def _holds_tensors(operand: Any) -> bool:
     held = value(operand) if isinstance(operand, Node) else None
     return isinstance(held, torch.Tensor) or any(True for _ in tensors_in([held]))
@@ -281,7 +287,7 @@ class Comparison:
         self.difference = self._differs(self.trace.root, self.node, None)
 
     def _differs(self, own: Any, given: Any, place: Any) -> str | None:
-        if isinstance(own, _CONTAINERS) and isinstance(given, _CONTAINERS) and len(_items(own)) == len(_items(given)):
+        if _line_up(own, given):
             differences = map(self._differs, _items(own), _items(given), itertools.repeat(place))
             return next(filter(None, differences), None)
         if isinstance(own, Node) and _holds_tensors(given):
@@ -324,6 +330,13 @@ class Comparison:
         return None
 
 
+def same_part(own: Node, whole: Node) -> Node | None:
+    """The reader of the graph's node `whole` that picks from it what `own` picks in a pattern."""
+    picks = ((part, term(part)) for part in whole.users)
+    indices = ((part, found[2]) for part, found in picks if found[:2] == ("getitem", whole))
+    return next((part for part, index in indices if _same_constant(term(own)[2], index, exact=True)), None)
+
+
 def _kind_of(operand: Any) -> Any:
     return term(through_casts(operand)[-1])[0] if _holds_tensors(operand) else None
 
@@ -347,8 +360,7 @@ def _layout(held: Any, with_gradient: bool) -> Any:
 def _same_constant(own: Any, given: Any, exact: bool) -> bool:
     """Numbers that differ in their eighth digit, as spellings of pi do, are the same in float32."""
     if isinstance(own, _CONTAINERS):
-        alike = isinstance(given, _CONTAINERS) and len(_items(own)) == len(_items(given))
-        return alike and all(map(_same_constant, _items(own), _items(given), itertools.repeat(exact)))
+        return _line_up(own, given) and all(map(_same_constant, _items(own), _items(given), itertools.repeat(exact)))
     if isinstance(own, Node) or _holds_tensors(given):
         return False
     a, b = own, value(given)

@@ -15,7 +15,7 @@ def with_its_stores(change: Replace) -> Replace:
     """
     covered = change.covered
     found = [(n, user) for n, result in enumerate(change.results) for user in result.users if _stores(user, result)]
-    early = [(n, store) for n, store in found if store < covered[-1] and not _is_read_later(store, change)]
+    early = [(n, store) for n, store in found if store < covered[-1] and _can_move(store, change)]
     if not early:
         return change
     early.sort(key=lambda pair: pair[1])
@@ -38,7 +38,7 @@ def _stores(node: Node, result: Node) -> bool:
     return is_copy and node.args[1:] == (result,)
 
 
-def _is_read_later(store: Node, change: Replace) -> bool:
-    """Does a covered node see the new state? Once the store has moved, it would see the old one."""
-    memory = storages(store.args[:1])
-    return any(node > store and memory & storages(node.all_input_nodes) for node in change.covered)
+def _can_move(store: Node, change: Replace) -> bool:
+    """Not if a covered node reads the new state, and would then see the old one; nor if it overwrites a result."""
+    later = [source for node in change.covered if node > store for source in node.all_input_nodes]
+    return storages(store.args[:1]).isdisjoint(storages([*later, *change.results]))

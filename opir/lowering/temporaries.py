@@ -62,6 +62,8 @@ def drop_fills(graph: fx.Graph, report: Report) -> None:
                 continue
             reshaped = graph.call_method("reshape", (source, *sizes))
         reshaped.meta.update(blank.meta)
+        # The two now share their memory, and later passes must see a write to one in the other.
+        _revalue(source, evaluate("view", (blank, tuple(value(source).shape)), {}))
         report.record(Note("out_of_place", "a write that fills a new tensor", source_line(fill)))
         effects.follow([], [fill])
         graph.erase_node(fill)
@@ -74,6 +76,8 @@ def _fills_a_blank(write: Any) -> bool:
     blank, index, source = write.args
     new, given = tensor(blank), tensor(source)
     if new is None or given is None or function_name(blank) not in _BLANKS or written(blank) or write.users:
+        return False
+    if source is blank or blank.kwargs.get("pin_memory"):
         return False
     parts = index if isinstance(index, tuple) else (index,)
     if min(blank.users) is not write or not all(type(part) is int or part in (..., slice(None)) for part in parts):
@@ -135,10 +139,14 @@ def _gives_the_same(step: Node) -> bool:
 
 def _detach(target: Node, step: Node) -> None:
     """The step keeps the example value, whose memory later views share, and `target` gets a new one."""
+    _revalue(target, _torch.fake_like(value(target)))
+    step.target = _OUT_OF_PLACE[step.target]
+    target.replace_all_uses_with(step, lambda reader: reader > step)
+
+
+def _revalue(target: Node, new: Any) -> None:
     old, producer = value(target), _producer(target)
-    target.meta[value_key(target)] = new = _torch.fake_like(old)
+    target.meta[value_key(target)] = new
     if producer is not target:
         parts = value(producer)
         producer.meta[value_key(producer)] = tuple(new if storages([p]) == storages([old]) else p for p in parts)
-    step.target = _OUT_OF_PLACE[step.target]
-    target.replace_all_uses_with(step, lambda reader: reader > step)

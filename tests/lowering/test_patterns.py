@@ -364,5 +364,5 @@ def test_dropout_outside_training_is_no_obstacle():
 
 def test_every_outline_of_a_built_in_pattern_has_the_calls_that_its_first_one_needs():
     shapes = [shape for shape in patterns.shapes_of(["anywhere", "after_product"]) if not shape.pattern.is_users]
-    assert len({shape.op for shape in shapes}) == 14
+    assert len({shape.op for shape in shapes}) == 17
     assert all(patterns._needed_kinds(s.op, s.pattern) <= s.kinds | {(k, "cast") for k in s.kinds} for s in shapes)

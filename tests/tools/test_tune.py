@@ -14,8 +14,9 @@ from opir.tools.explain import Explainer
 from opir.tools.tune import clocks, ranking, search
 from opir.tools.tune.result import Timing
 from opir.tools.tune.snapshot import Snapshot
-from tests.helpers import DEVICE, randn, unique
+from tests.helpers import DEVICE, assert_identical, randn, unique
 from tests.hf.models import tiny
+from tests.providers.recurrent_calls import recurrent_call
 
 WIDTH = 24
 """No case of `opir.check` has it, so that only the model's own calls are slow."""
@@ -122,6 +123,18 @@ def test_a_provider_that_raises_on_the_models_shapes_is_left_out():
     op = doubling()
     op.register_impl("brittle")(lambda x: x.view(7))
     assert "raised RuntimeError" in opir.tune(op, randn(4, WIDTH)).timings[0].left_out["brittle"]
+
+
+@pytest.mark.usefixtures("quick", "cuda_or_stand_in")
+@torch.no_grad()
+def test_a_recurrent_step_is_timed_and_its_states_are_left_as_they_were():
+    op, args = recurrent_call("whole", 2, 4, 4, 16, 16, torch.bfloat16, DEVICE)
+    states = [args[op.signature.names.index(name)] for name in op.inplace_names[1:]]
+    before = [state.clone() for state in states]
+    tuning = opir.tune(lambda: op.signature.call(op.inplace, args)[0])
+    timed = {timing.op for timing in tuning.timings if {"cuda", "native"} <= set(timing.microseconds)}
+    assert timed >= {"causal_conv1d_update", "gated_delta_rule", "gated_rms_norm"}
+    assert_identical(states, before)
 
 
 def test_an_op_that_cannot_be_checked_keeps_its_default(op):

@@ -24,16 +24,22 @@ def _is_spelled(op: Op, spelling: Callable[..., Any], becomes: Callable[..., Any
 
 
 @Hints(needs=["conv1d", "cat"])
-def _convolution(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Pair | None:
-    """`x` is (batch, channels, 1), and `weight` is (channels, 1, taps), as `nn.Conv1d` holds it."""
-    if x.dim() == 3 and x.shape[-1] != 1:
+def _convolution(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, sliced: bool
+) -> Pair | None:
+    """`x` is (batch, channels, 1), and `weight` is (channels, 1, taps), as `nn.Conv1d` holds it.
+
+    A state of more than taps - 1 inputs gives several results, of which the last is `sliced`.
+    """
+    if x.dim() == 3 and (x.shape[-1] != 1 or not (sliced or state.shape[-1] + 1 == weight.shape[-1])):
         return None
     window = torch.cat([state, x], -1)
-    y = F.conv1d(window, weight, bias, padding=0, groups=x.shape[1])[:, :, -1:]
+    y = F.conv1d(window, weight, bias, groups=x.shape[1])
+    y = y[:, :, -1:] if sliced else y
     return F.silu(y) if silu else y, window[:, :, -state.shape[-1] :]
 
 
-def _convolved(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Pair:
+def _convolved(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, sliced: bool) -> Pair:
     both = causal_conv1d_update(x.squeeze(2), state, weight.squeeze(1), bias, silu)
     return both[0].unsqueeze(2), both[1]
 

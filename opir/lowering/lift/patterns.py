@@ -15,7 +15,8 @@ from opir.errors import OpirError
 from opir.ir import Op, Product, Reject, library, registry
 from opir.ir.patterns import Outline, Pattern, Trace, Where
 from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
-from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, steps_of, term, through_casts
+from opir.lowering.effects import storages
+from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, same_part, steps_of, term, through_casts
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Named, Replace
 from opir.lowering.stores import with_its_stores
@@ -173,7 +174,7 @@ class Patterns:
         covers = [*(given for _, given in comparison.pairs), *comparison.views, *results.values()]
         covers += [user for step in covers if tensor(step) is None for user in step.users if not user.users]
         why = obstacle_for(op, node) if becomes else obstacle(call)
-        if why := why or _read_elsewhere(covers, [*results.values(), *call.args]):
+        if why := why or _read_elsewhere(covers, [*results.values(), *call.args]) or _aliased(results, call):
             return why, len(covers) + 1
         for symbolic in (*comparison.numbers, *found.values()):
             if isinstance(value(symbolic), torch.SymFloat):
@@ -192,7 +193,7 @@ class Patterns:
             self._traces[key] = None
             with contextlib.suppress(Exception):  # a user's function may refuse them in any way
                 pattern.signature.check_types(values)
-                with torch.set_grad_enabled(differentiated), _torch.no_autocast():
+                with torch.set_grad_enabled(differentiated), _torch.no_autocast(), _torch.quiet_fakes():
                     self._traces[key] = pattern.trace(dict(zip(pattern.signature.names, values, strict=True)), evaluate)
         return self._traces[key]
 
@@ -201,8 +202,8 @@ def _counterpart(output: Node | None, same: dict[Node, Node]) -> Node | None:
     """The graph's node for an output of the pattern: a step, or a part of one that the pattern picks."""
     if output is None or output in same:
         return same.get(output)  # type: ignore[arg-type]
-    if (source := output.all_input_nodes[0]) in same and (picked := term(output))[0] == "getitem":
-        return next((part for part in same[source].users if term(part)[::2] == picked[::2]), None)
+    if (source := output.all_input_nodes[0]) in same and term(output)[0] == "getitem":
+        return same_part(output, same[source])
     return _counterpart(source, same) if len(through_casts(output)) > 1 and _is_same(output, source) else None
 
 
@@ -238,6 +239,16 @@ def _read_elsewhere(covers: list[Node], kept: list[Any]) -> str | None:
             source = through_casts(node.args[0] if term(node)[0] == "permute" else node)[-1]
             if source in inside and not any(source is other for other in kept):
                 return f"{node.name}, a step within it, is also read elsewhere"
+    return None
+
+
+def _aliased(results: dict[int, Node], call: Call) -> str | None:
+    """An op's outputs are new tensors, so a write to one would no longer show in another, or in an argument."""
+    taken = storages(call.args)
+    for result in dict.fromkeys(results.values()):
+        if not taken.isdisjoint(memory := storages([result])):
+            return f"{result.name} shares its memory with an argument or with another result"
+        taken |= memory
     return None
 
 
