@@ -55,6 +55,10 @@ def dynamic(model: Any) -> Any:
     return transformers().DynamicCache(config=model.config)
 
 
+def is_usual(cache: Any) -> bool:
+    return type(cache) in (transformers().DynamicCache, transformers().StaticCache)
+
+
 def is_static(cache: Any) -> bool:
     return isinstance(cache, transformers().StaticCache)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import NoProviderError, UnknownNameError
-from opir.hf import caches, trials
+from opir.hf import trials
 from opir.hf.failures import Failures
 from opir.hf.feed import Feed
 from opir.hf.library import cache_keyword, first_line
@@ -35,6 +35,7 @@ class Progress:
 
     cache: Any
     """One of transformers' own."""
+    windows: list[int | None]
     length: int
     mask: Tensor | None
     """`[batch, length]`, zero for padding."""
@@ -109,6 +110,8 @@ class Decoder:
             self._prepare_trial(0)
             with snapshot.watching():
                 step(*self._arguments)
+            if name := snapshot.state_of_sequences(feed.batch, self.state.rows):
+                raise Unsupported(f"the model keeps {name} in a module, and not in its cache")
             self.writes_model |= snapshot.restore_tensors()
             if not self._is_eager:
                 self._compile(snapshot)
@@ -178,7 +181,7 @@ class Decoders:
     def started(self, progress: Progress, length: int) -> Decoder:
         """A decoder that has taken over these sequences, and has room for `length` tokens in each."""
         rows, capacity = _size(progress.feed, length)
-        setting = cache_keyword(self._model), self._model.dtype, caches.windows(caches.dynamic(self._model))
+        setting = cache_keyword(self._model), self._model.dtype, progress.windows
         if setting != self._setting or self._misfit(rows, progress):
             self._setting, self._by_rows = setting, {}
         with _as_compiled(), self._refusing_on_failure(size := (rows, capacity, progress.feed.kind)):
@@ -205,7 +208,9 @@ class Decoders:
             raise  # the user's own priorities
         except torch.OutOfMemoryError as error:
             self._by_rows = {}
-            raise Unsupported("there is no memory for a static cache") from error
+            reason = Reason("there is no memory for a static cache", static_may_serve=False)
+            self.failures.note(size, reason, of_the_model=False)
+            raise Unsupported(*attrs.astuple(reason)) from error
         except Exception as error:
             failed = Reason(f"the decode step cannot be compiled ({first_line(error)})")
             reason = error.reason if isinstance(error, Unsupported) else failed

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from opir import _torch
 from opir.hf import support
-from opir.hf.library import cache_keyword, first_line, transformers
+from opir.hf.library import CACHE_KEYWORDS, cache_keyword, first_line, transformers
 from opir.hf.refusal import Unsupported
 
 _THE_LOOPS_OWN = ("input_ids", "attention_mask", "use_cache", "logits_to_keep")
 _PLAIN = (bool, int, float, str, type(None))
 _LONGEST_PROBE = 1 << 20
+_PROBE_TOKEN = 3
 
 
 @attrs.frozen
@@ -54,39 +55,64 @@ class Feed:
 
 def extended(model: Any, inputs: Mapping[str, Any], tokens: int) -> dict[str, Any]:
     """`generate`'s inputs for the model, this many tokens later."""
-    return model._update_model_kwargs_for_generation({}, dict(inputs), num_new_tokens=tokens) if tokens else {**inputs}
+    if not tokens:
+        return dict(inputs)
+    return model._update_model_kwargs_for_generation(_NoOutputs(), dict(inputs), num_new_tokens=tokens)
+
+
+class _NoOutputs:
+    """Stands in for the outputs of a step, of which the next may need nothing but the cache that it has."""
+
+    def __contains__(self, name: str) -> bool:
+        return name not in (*CACHE_KEYWORDS, *getattr(transformers().generation.utils, "ALL_CACHE_NAMES", ()))
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unsupported("the inputs of each step depend on the outputs of the last")
+
+    __getitem__ = __getattr__
 
 
 def foreseen(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, steps: int) -> Feed:
     """The feed of the first step after a prompt of `length` tokens, if all `steps` steps follow from it."""
 
     def at(step: int, cached: int) -> Feed:
-        longer = torch.nn.functional.pad(ids, (0, step))
-        return _asked(model, longer, extended(model, inputs, step), length + step, cached)
+        longer = torch.nn.functional.pad(ids, (0, step), value=_PROBE_TOKEN)
+        found, tokens = _asked(model, longer, extended(model, inputs, step), length + step, cached)
+        if tokens.tolist() != [[_PROBE_TOKEN]] * len(ids):
+            raise _changed(model)
+        return found
 
     first, second = at(1, length), at(2, length + 1)
-    if first.kind != second.kind or first.settings != second.settings:
-        raise Unsupported(f"{type(model).__name__} gives each step other inputs")
-    advancing = [name for name, held in first.per_token.items() if not torch.equal(held, second.per_token[name])]
-    for name in advancing:
-        if not torch.equal(first.per_token[name] + 1, second.per_token[name]):
-            raise Unsupported(f"the {name} of a step neither stays nor goes up by one")
-    # A model may start again past some length. It sees that a reply has crossed it by a cache that lags behind.
-    far = min(steps, max(_LONGEST_PROBE // len(ids), 1))
-    if support.overrides(model, "prepare_inputs_for_generation") and at(far, length).kind != first.kind:
+    if first.kind != second.kind:
         raise _changed(model)
-    return attrs.evolve(first, advancing=tuple(advancing))
+    advancing = tuple(name for name, held in first.per_token.items() if not torch.equal(held, second.per_token[name]))
+    later = {2: second}
+    if support.overrides(model, "prepare_inputs_for_generation") and steps > 2:
+        # A model may start again past some length. It sees that a reply has crossed it by a cache that lags behind.
+        far = min(steps, max(_LONGEST_PROBE // len(ids), 3))
+        try:
+            later[far] = at(far, length)
+        except Unsupported as refusal:
+            raise Unsupported(f"{refusal} at this length; ask for fewer tokens", of_the_call=True) from None
+    for step, found in later.items():
+        if found.kind != first.kind or found.settings != first.settings:
+            raise _changed(model)
+        for name, held in first.per_token.items():
+            if not torch.equal(held + (step - 1) if name in advancing else held, found.per_token[name]):
+                raise Unsupported(f"the {name} of a step neither stays nor goes up by one")
+    return attrs.evolve(first, advancing=advancing)
 
 
 def current(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, like: Feed) -> Feed:
     """The feed of the step for the last of `ids`, after `length` tokens. The prompt may have changed the numbers."""
-    feed = attrs.evolve(_asked(model, ids, inputs, length + 1, length), advancing=like.advancing)
+    feed = attrs.evolve(_asked(model, ids, inputs, length + 1, length)[0], advancing=like.advancing)
     if feed.kind != like.kind:
         raise _changed(model)
     return feed
 
 
-def _asked(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, cached: int) -> Feed:
+def _asked(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, cached: int) -> tuple[Feed, Tensor]:
+    """The feed and the tokens of the step that makes `length` tokens, with a cache that says it has `cached`."""
     keyword, batch, mask = cache_keyword(model), len(ids), inputs.get("attention_mask")
     mask = ids.new_ones(batch, length) if mask is None else mask
     cache = _stand_in()(cached)
@@ -112,11 +138,11 @@ def _asked(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, cach
             leftovers[name] = value
         else:
             raise Unsupported(f"each step is given {name}, which is a {type(value).__name__}", of_the_call=True)
-    return Feed(batch, per_token, leftovers, settings, masked)
+    return Feed(batch, per_token, leftovers, settings, masked), tokens
 
 
 def _changed(model: Any) -> Unsupported:
-    why = f"{type(model).__name__}.prepare_inputs_for_generation changes the inputs of a step at this length"
+    why = f"{type(model).__name__}.prepare_inputs_for_generation changes the inputs of a step"
     return Unsupported(why, static_may_serve=False)
 
 

@@ -49,8 +49,11 @@ class Reply:
         if config.return_dict_in_generate and caches.is_static(made):
             self._cache = made
         inputs = inputs | {self._keyword: self._cache}
-        logits = model._prefill(ids, config, inputs).logits[:, -1].to(torch.float32, copy=True)
-        self._inputs = feed.extended(model, inputs, 1)
+        outputs = model._prefill(ids, config, inputs)
+        self._inputs = model._update_model_kwargs_for_generation(outputs, inputs)
+        # A model may drop the cache that it is given, and return another.
+        logits, self._cache = outputs.logits[:, -1].to(torch.float32, copy=True), self._inputs[self._keyword]
+        del outputs
         try:
             self._start(torch.nn.functional.pad(ids, (0, 1)), room)
         except Unsupported:
@@ -63,7 +66,7 @@ class Reply:
         """Hand the cache to a decoder, whose first step is for the last of `ids`."""
         mask, length = self._inputs.get("attention_mask"), self._length
         fed = feed.current(self._model, ids, self._inputs, length, self._feed)
-        progress = Progress(self._cache, length, None if mask is None else mask[:, :length], fed)
+        progress = Progress(self._cache, self._windows, length, None if mask is None else mask[:, :length], fed)
         self._decoder = self._decoders.started(progress, room)
         self._decoder.state.release(self._cache)
         self._can_rewind = self._decoder.state.can_rewind

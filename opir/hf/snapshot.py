@@ -1,6 +1,7 @@
 """A model's state before trial steps, so that they leave no trace in it."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -31,12 +32,25 @@ class Snapshot:
         changed = bool(self._copies)
         for held, copy in self._copies:
             held.copy_(copy)
+        for table, name, old in self._rebound():
+            if table[name].shape == old.shape:
+                table[name], changed = old, True
+        return changed
+
+    def state_of_sequences(self, batch: int, rows: int) -> str | None:
+        """The name of an attribute that a step for `rows` has laid out otherwise than the prompt of `batch` did."""
+        for table, name, old in self._rebound():
+            new = table[name]
+            is_batched = (old.shape[:1], new.shape[:1]) == ((batch,), (rows,))
+            if is_batched and old.shape[1:] == new.shape[1:] and (batch != rows or old.stride() != new.stride()):
+                return name
+        return None
+
+    def _rebound(self) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
         for table, before in self._tables:
             for name, old in before.items():
-                new = table.get(name)
-                if new is not old and isinstance(old, Tensor) and isinstance(new, Tensor) and new.shape == old.shape:
-                    table[name], changed = old, True
-        return changed
+                if isinstance(old, Tensor) and isinstance(new := table.get(name), Tensor) and new is not old:
+                    yield table, name, old
 
     def restore(self) -> None:
         self.restore_tensors()

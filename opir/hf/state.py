@@ -57,6 +57,8 @@ class State:
 
     def misfit(self, cache: Any, length: int) -> str | None:
         """Why a stock cache of `length` tokens cannot be loaded."""
+        if not caches.is_usual(cache):
+            return f"the prompt leaves a {type(cache).__name__} as its cache"
         theirs = caches.tensors(cache)
         if odd := self._tensors.keys() ^ theirs.keys():
             return f"only one of the prompt and a step fills the cache's {min(map(str, odd))}"

@@ -15,7 +15,8 @@ from opir.hf import caches
 from opir.hf.library import CACHE_KEYWORDS, cache_keyword, folder, transformers
 
 _OLDEST_RELEASE = (5, 17)
-_LOOP_METHODS = ("generate", "_sample", "_prefill", "_update_model_kwargs_for_generation")
+_LOOP_METHODS = ("generate", "_sample", "_prefill")
+_UPDATE = "_update_model_kwargs_for_generation"
 _STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", *CACHE_KEYWORDS)
 _STOCK_SETTINGS = (
     "compile_config",
@@ -65,6 +66,8 @@ def against_model(model: Any) -> str | None:
         return why
     if own := next((name for name in _LOOP_METHODS if overrides(model, name)), None):
         return f"{type(model).__name__} has its own {own}"
+    if _UPDATE in vars(model) or not _is_stock_function(getattr(type(model), _UPDATE)):
+        return f"{type(model).__name__} has its own {_UPDATE}"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "the model lies on several devices"
     return None
@@ -106,7 +109,7 @@ def against_inputs(model: Any, ids: Tensor, inputs: Mapping[str, Any]) -> str | 
     """For what `generate` has prepared for its loop."""
     if ids.device != model.device:
         return f"input_ids is on {ids.device} and the model on {model.device}"
-    if type(cache := inputs.get(cache_keyword(model))) not in (transformers().DynamicCache, transformers().StaticCache):
+    if not caches.is_usual(cache := inputs.get(cache_keyword(model))):
         return f"the call's cache is a {type(cache).__name__}"
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     shape = (len(ids), prompt_length(ids, inputs)) if ids.dim() == 2 else (0, 0)

@@ -18,6 +18,8 @@ from opir.hf.state import State
 from opir.hf.step import step
 
 _PROMPT, LENGTH = 5, 7
+_WORDS = 97
+"""Tokens that stand for pictures come later in a vocabulary."""
 _ATTEMPTS = 3
 """Rounding can send a token to another expert. That is rare, and a real fault shows with any tokens."""
 
@@ -49,19 +51,18 @@ def _proven(model: Any, feed: Feed, state: State) -> State:
 
 def _agrees(model: Any, feed: Feed, state: State, snapshot: Snapshot, attempt: int) -> bool:
     """Do two steps after a padded prompt end as on a dynamic cache, as far as rounding allows?"""
-    rows, device = state.rows, state.mask.device
-    words = min(model.get_input_embeddings().weight.shape[0], 97)
-    ids = (torch.arange(rows * LENGTH, device=device).view(rows, LENGTH) * 11 + 5 + 29 * attempt) % words
+    ids = _made_up_ids(model, state, attempt)
     mask = torch.ones_like(ids)
     mask[:, 0] = 0
 
     def inputs(start: int, stop: int) -> dict[str, Any]:
         snapshot.restore()
-        return {"input_ids": ids[:, start:stop].contiguous(), **feed.made_up(rows, start, stop)}
+        return {"input_ids": ids[:, start:stop].contiguous(), **feed.made_up(state.rows, start, stop)}
 
     def stock(cache: Any, start: int, stop: int) -> Tensor:
         given = inputs(start, stop) | {state.keyword: cache}
         given |= {"attention_mask": mask[:, :stop]} if feed.masked or not start else {}
+        given |= {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
         return model(**given, use_cache=True, return_dict=True).logits[:, -1]
 
     stock(cache := caches.dynamic(model), 0, _PROMPT)
@@ -85,6 +86,13 @@ def _agrees(model: Any, feed: Feed, state: State, snapshot: Snapshot, attempt: i
     return bool(error <= 3 * _distances(stock(caches.dynamic(model), 0, LENGTH), expected).max().clamp(max=0.2))
 
 
+def _made_up_ids(model: Any, state: State, attempt: int) -> Tensor:
+    """`[rows, LENGTH]`. Zeros would not do: that is often the padding token, whose embedding is zero."""
+    words = min(getattr(model.config.get_text_config(decoder=True), "vocab_size", _WORDS), _WORDS)
+    count = torch.arange(state.rows * LENGTH, device=state.mask.device).view(state.rows, LENGTH)
+    return (11 * count + 29 * attempt + 5) % words
+
+
 def _distances(actual: Tensor, expected: Tensor) -> Tensor:
     """For each row, relative to the spread of its logits."""
     actual, expected = (logits.float().nan_to_num(0, 0, 0) for logits in (actual, expected))
@@ -93,15 +101,14 @@ def _distances(actual: Tensor, expected: Tensor) -> Tensor:
 
 def inputs_read(model: Any, feed: Feed, state: State, snapshot: Snapshot) -> set[str]:
     """The per-token inputs that a step needs. Without the others, prompts with and without pictures share a graph."""
-    optional = {name: None for name in (*feed.per_token, *feed.leftovers) if name not in feed.advancing}
+    optional = {*feed.per_token, *feed.leftovers}.difference(feed.advancing)
     if not optional:
         return set(feed.advancing)
 
     def inputs() -> dict[str, Any]:
         snapshot.restore_tensors()
         state.clear(0)
-        tokens = torch.zeros(state.rows, 1, dtype=torch.long, device=state.mask.device)
-        return {"input_ids": tokens, **feed.made_up(state.rows, 0, 1)}
+        return {"input_ids": _made_up_ids(model, state, 0)[:, :1].contiguous(), **feed.made_up(state.rows, 0, 1)}
 
     given = inputs() | dict(feed.leftovers)
     leaves = ((name, leaf) for name in optional for leaf in _torch.tree_leaves(given[name]) if leaf is not None)
@@ -118,7 +125,7 @@ def inputs_read(model: Any, feed: Feed, state: State, snapshot: Snapshot) -> set
         expected = step(model, state, given, (), feed.masked)
     fewer = {name: value for name, value in inputs().items() if name in read or name not in optional}
     if _distances(step(model, state, fewer, (), feed.masked), expected).max() > 0.01:
-        raise Unsupported(f"each step asks whether it is given {min(optional.keys() - read)}", of_the_call=True)
+        raise Unsupported(f"each step asks whether it is given {min(optional - read)}", of_the_call=True)
     return read
 
 

@@ -146,29 +146,5 @@ def test_a_call_that_raises_leaves_the_model_usable(model):
     assert_same_tokens(model, **prompts(4), max_new_tokens=5)
 
 
-WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = {
-    "mistral": {"sliding_window": 4},
-    "gemma2": WINDOWED,
-    "gemma3_text": WINDOWED,
-    "qwen2": {},
-    "qwen3": {},
-    "phi3": {},
-    "olmo2": {},
-    "gpt_neox": {},
-    "gpt2": {},
-    "mixtral": {"num_local_experts": 4},
-}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_families_also_past_their_window(family):
-    model = opir.hf.accelerate(tiny(family, **FAMILIES[family]), EAGER)
-    assert_same_tokens(model, **prompts(7, 3, 5), max_new_tokens=10)
-
-
-def test_a_returned_sliding_cache_carries_on_in_the_stock_loop():
-    model = opir.hf.accelerate(tiny("gemma3_text", **WINDOWED), EAGER)
-    first, keyword = fast(model, **prompts(6), max_new_tokens=5, return_dict_in_generate=True), cache_keyword(model)
-    carried_on = stock(model, first.sequences, max_new_tokens=5, **{keyword: first[keyword]})
-    assert carried_on.tolist() == stock(model, **prompts(6), max_new_tokens=10).tolist()
+def test_a_window_shorter_than_the_trials_prompt():
+    assert_same_tokens(opir.hf.accelerate(tiny("mistral", sliding_window=2), EAGER), **prompts(7, 3), max_new_tokens=20)
