@@ -65,6 +65,8 @@ class Hints:
     """
     fitted: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """For `opir.check`: gives generated arguments the shapes that their options call for."""
+    gives_way_to: Collection[Any] = ()
+    """Kinds of call. While a user's pattern has them all, this one is left out, as it would take the same steps."""
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         vars(function)["opir_hints"] = self

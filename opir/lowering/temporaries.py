@@ -56,6 +56,8 @@ def drop_fills(graph: fx.Graph, report: Report) -> None:
             continue
         if not _is_temporary(source, fill, effects) or len(_producer(source).users) > 1:
             continue
+        if _a_view_would_show(blank, source, fill, effects):
+            continue
         with graph.inserting_before(fill):
             sizes = [Sizes(graph).operand(size) for size in value(blank).shape]
             if any(size is None for size in sizes):
@@ -89,6 +91,14 @@ def _fills_a_blank(write: Any) -> bool:
         and new.dim() > 0
         and all(_torch.is_plain_fake(fake) and _is_dense(fake) for fake in (new, given))
     )
+
+
+def _a_view_would_show(blank: Node, source: Node, fill: Node, effects: Effects) -> bool:
+    """Autograd refuses some writes to a view, by the modes in which that and its base were made."""
+    start = min(blank, _producer(source))
+    switches = [switch for switch in effects.switches if switch > start]
+    returned = [node for node in fill.graph.output_node().all_input_nodes if storages([node]) & storages([blank])]
+    return any(switch < fill or returned for switch in switches) or any(value(n) is value(blank) for n in returned)
 
 
 def _is_dense(x: Any) -> bool:

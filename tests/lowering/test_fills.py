@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from opir.lowering import LiftPass, NoOpEliminationPass, WriteForwardingPass
 from tests.helpers import assert_identical, randn, run_passes
@@ -70,7 +71,11 @@ KEPT = {
 }
 
 
-def is_dropped(model, x, **options):
+def is_dropped(function, x, **options):
+    def model(x):
+        # A fill that is returned as it is would stay for that reason alone.
+        return tree_map(lambda out: out.view(out.shape), function(x))
+
     copy = x.clone()
     actual, backend = run_passes(model, [WriteForwardingPass(), NoOpEliminationPass(), LiftPass()], x, **options)
     assert_identical((actual, x), (expected := model(copy), copy))
@@ -102,6 +107,34 @@ def test_a_fill_stays_where_a_gradient_is_needed():
     x = randn(3, 8, requires_grad=True)
     actual, _ = run_passes(model, [WriteForwardingPass()], x)
     assert_identical(torch.autograd.grad(actual.sum(), x), torch.autograd.grad(model(x).sum(), x))
+
+
+def under_no_grad(x):
+    with torch.no_grad():
+        out = filled(x * 2, x)
+    return out.view(3, 8)
+
+
+def from_inference_mode(x):
+    with torch.inference_mode():
+        source = x * 2
+    return filled(source, x).add_(1) + 0
+
+
+@pytest.mark.parametrize(
+    ("model", "grad"),
+    [
+        (DROPPED[0], False),
+        (lambda x: filled(x * 2, x).add_(1), False),
+        (under_no_grad, True),
+        (from_inference_mode, True),
+    ],
+)
+def test_the_filled_tensor_can_be_written_in_another_mode(model, grad):
+    x, gain = randn(3, 8), randn(8, requires_grad=True)
+    with torch.set_grad_enabled(grad):
+        actual, expected = run_passes(model, [WriteForwardingPass()], x)[0], model(x)
+    assert_identical(actual.mul_(gain), expected.mul_(gain))
 
 
 def test_later_passes_see_a_write_to_the_filled_tensor(native):

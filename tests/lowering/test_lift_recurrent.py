@@ -6,10 +6,12 @@ import torch.nn.functional as F
 
 from opir import ir
 from opir.ir import ops
-from opir.lowering import WriteForwardingPass
+from opir.lowering import LaunchFusionPass, WriteForwardingPass
+from opir.lowering.nodes import Call
 from opir.lowering.views import keeps_order
-from tests.helpers import randn, run_passes
+from tests.helpers import randn, run_passes, run_python
 from tests.lowering.test_launches import all_passes, launches
+from tests.lowering.test_patterns import declare, forget_new_patterns, lifted  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("cuda_or_stand_in")
 CONVOLUTION, RULE, NORM = "causal_conv1d_update", "gated_delta_rule", "gated_rms_norm"
@@ -126,6 +128,25 @@ def test_a_store_after_the_convolution_stays_with_it():
     assert (found, "strides" in misses) == ({}, True)
 
 
+@pytest.mark.parametrize(
+    ("use", "is_lifted"),
+    [
+        (lambda y, x: (x * y).view(-1), True),
+        (lambda y, x: y, False),
+        (lambda y, x: y.mul_(x), False),
+        (lambda y, x: y.as_strided((3,), (2,)) * 2, False),
+    ],
+    ids=["multiplied", "returned", "written", "read by its strides"],
+)
+def test_a_result_with_gaps_is_lifted_where_only_arithmetic_reads_it(use, is_lifted):
+    def model(x, state, weight):
+        window = torch.cat([state, x], -1)
+        state.copy_(window[:, :, -4:])
+        return use(F.conv1d(window, weight, groups=8)[:, :, -1:], x)
+
+    assert rewritten(model, convolution_inputs())[0] == ({CONVOLUTION: 1} if is_lifted else {})
+
+
 def test_two_steps_on_one_state():
     def model(x, state, weight):
         return convolution(convolution(x, state, weight)[0], state, weight)
@@ -187,6 +208,21 @@ def test_another_recurrence_stays(sizes, options):
     assert not rewritten(lambda *args: rule(*args, **options), rule_inputs(**sizes))[0]
 
 
+def test_a_value_with_no_dimension_for_the_tokens_stays():
+    def model(query, key, value, g, beta, state):
+        query, key, value, beta, g = (x.transpose(1, 2) for x in (query, key, value, beta, g))
+        query, key = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (query, key))
+        q, k, v, beta, g = (x[:, :, 0] for x in (query / 8**0.5, key, value, beta, g))
+        decayed = state * g.exp()[..., None, None]
+        delta = (v - (decayed * k.unsqueeze(-1)).sum(-2)) * beta.unsqueeze(-1)
+        new = decayed + k.unsqueeze(-1) * delta.unsqueeze(-2)
+        return (new * q.unsqueeze(-1)).sum(-2).unsqueeze(2).transpose(1, 2), new
+
+    query, key, value, *rest = (x[:1] for x in rule_inputs())
+    assert rewritten(model, [query, key, value, *rest])[0] == {RULE: 1}
+    assert not rewritten(model, [query, key, value[:, 0], *rest], dynamic=False)[0]
+
+
 def test_key_heads_that_are_tiled_are_not_taken_for_shared_ones():
     found, _, backend = rewritten(lambda *args: rule(*args, heads=lambda x: x.repeat(1, 1, 2, 1)), rule_inputs(1, 2))
     assert (found, "repeat" in str(backend.graph_post_pass)) == ({RULE: 1}, True)
@@ -233,6 +269,37 @@ def test_a_pattern_that_does_not_fit_its_arguments_logs_nothing(caplog):
     finally:
         logger.removeHandler(caplog.handler)
     assert not caplog.records
+
+
+# The gated norm
+
+
+def test_a_users_gated_norm_that_calls_rms_norm_is_still_found():
+    def own(x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        return (ops.rms_norm(x, weight, epsilon) * F.silu(gate.float())).to(x.dtype)
+
+    def model(*args):
+        return ops.gated_rms_norm.native(*args, 1e-6)
+
+    args = randn(3, 8), randn(3, 8), randn(8)
+    assert lifted(model, *args).op_count(ops.gated_rms_norm) == 1
+    op = declare(own)
+    assert lifted(model, *args).op_count(op) == 1
+
+
+@pytest.mark.slow
+def test_a_users_op_of_its_name_and_spelling_is_lifted_in_its_place():
+    code = """
+        import torch
+        from opir import ir
+        from opir.lowering import LiftPass
+        from tests.helpers import randn, run_passes
+
+        op = ir.register_op(lift=True)(ir.ops.gated_rms_norm.native)
+        backend = run_passes(op.native, [LiftPass()], randn(3, 8), randn(3, 8), randn(8), 1e-6)[1]
+        print(*(note.detail for note in backend.report.rewrites))
+    """
+    assert run_python(code).split() == [NORM]
 
 
 # One launch
@@ -290,6 +357,23 @@ def test_a_gate_that_is_read_from_the_rules_new_state():
 def test_a_transposition_that_keeps_the_shape_still_keeps_the_norm_apart():
     found = rewritten(lambda *args: layer(*args, view=lambda y: y.transpose(0, 1)), layer_inputs())[0]
     assert found == {f"{CONVOLUTION} {RULE}": 1, NORM: 1}
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_tensor_that_a_stage_shares_with_the_rule_counts_for_the_alignment(is_shared):
+    """The skeleton reads `value` an element at a time, and the stage reads it in vectors."""
+
+    def model(query, key, value, g, beta, state, other):
+        y = ops.gated_delta_rule(query, key, value, g, beta, state)[0]
+        return ops.residual_add(y, value if is_shared else other)
+
+    args = floats(*[(3, 4, 8)] * 3, (3, 4), (3, 4), (3, 4, 8, 8), (3, 4, 8))
+    backend = run_passes(model, [LaunchFusionPass()], *args)[1]
+    (call,) = filter(None, map(Call.of, backend.graph_post_pass.nodes))
+    plan = call.op.impls["cuda"].kernels.plan(call.values())
+    (load,) = plan.program.part.loads
+    assert (load.pointer == plan.program.heads[2].pointer, load.vector) == (is_shared, 8)
+    assert 0 < plan.narrow <= load.pointer
 
 
 def test_which_transpositions_keep_the_order():

@@ -138,12 +138,11 @@ def test_a_mamba_layer_takes_only_the_convolution(name):
 
 
 @pytest.mark.slow
-def test_a_convolution_with_no_activation_stays_plain_and_the_report_says_why():
+def test_a_convolution_with_no_activation_is_lifted():
     model, backend = families.build("lfm2"), PassesOnly(WriteForwardingPass(), *all_passes())
     prompt = families.prompt(3)["input_ids"]
     cache = model(prompt, use_cache=True).past_key_values
     expected = model(prompt[:, -1:], past_key_values=copy.deepcopy(cache)).logits
     actual = torch.compile(model, backend=backend)(prompt[:, -1:], past_key_values=cache).logits
     assert relative_error(actual, expected) < 1e-5
-    (entry,) = backend.report.plain
-    assert (entry.call, entry.weight_bytes) == ("conv1d", model.model.layers[0].conv.conv.weight.nbytes)
+    assert (recurrent(backend.report), backend.report.plain) == ({"causal_conv1d_update": 1}, [])

@@ -11,6 +11,7 @@ from opir.errors import ArgumentError
 from opir.ir.op import register_op
 from opir.ir.operands import CallStage
 from opir.ir.ops._common import check_alike, check_one_device, check_rows, empty, widen
+from opir.ir.patterns import Hints
 from opir.ir.roles import Kind, Rowwise
 
 
@@ -60,6 +61,7 @@ def fused_add_rms_norm(
 
 
 @register_op(role=Rowwise(("x", "gate"), kinds={"weight": Kind.PER_COLUMN}), lift=True)
+@Hints(gives_way_to=[rms_norm, "silu"])
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """`rms_norm(x, weight, epsilon)`, times SiLU of `gate`. The SiLU and that last product are in fp32."""
     wide = widen(x)

@@ -72,6 +72,8 @@ def _recurrence(
     dtype, size = query.dtype, key.shape[-1]
     if (a_log is None) != (dt_bias is None) or state.dtype != torch.float32:
         return None
+    if 3 in (query.dim(), key.dim(), value.dim()) and state.dim() == 4:
+        return None  # the op would take it, though the steps below mistake its heads for tokens
     if a_log is not None and dt_bias is not None:
         g = -a_log.float().exp() * F.softplus(g.float() + dt_bias)
     if sigmoid_beta:

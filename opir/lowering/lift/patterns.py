@@ -15,12 +15,12 @@ from opir.errors import OpirError
 from opir.ir import Op, Product, Reject, library, registry
 from opir.ir.patterns import Outline, Pattern, Trace, Where
 from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
-from opir.lowering.effects import storages
+from opir.lowering.effects import storages, written
 from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, same_part, steps_of, term, through_casts
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Named, Replace
 from opir.lowering.stores import with_its_stores
-from opir.lowering.views import readers
+from opir.lowering.views import memory_order, readers
 
 
 @attrs.frozen
@@ -71,11 +71,19 @@ def _needed_kinds(op: Op, pattern: Pattern) -> set[Any]:
 def shapes_of(places: Collection[Where], present: set[Any] | None = None) -> list[_Shape]:
     """The outlines of the patterns for these places, but those that need other kinds of call than are `present`.
 
-    The largest come first, and among equals the one that was declared last.
+    The largest come first, and among equals those of users' ops, and then the one that was declared last.
     """
     pairs = [(op, pattern) for op in reversed(registry.all_ops()) for pattern in op.patterns if pattern.where in places]
     possible = (pair for pair in pairs if present is None or _needed_kinds(*pair) <= present)
-    return sorted((shape for pair in possible for shape in _shapes(*pair)), key=lambda shape: -shape.size)
+    shapes = [shape for pair in possible for shape in _shapes(*pair)]
+    theirs = [shape.kinds for shape in shapes if shape.pattern.is_users]
+    kept = (shape for shape in shapes if not _gives_way(shape.pattern, theirs))
+    return sorted(kept, key=lambda shape: (-shape.size, registry.is_built_in(shape.op)))
+
+
+def _gives_way(pattern: Pattern, others: list[set[Any]]) -> bool:
+    kinds = pattern.hints.gives_way_to
+    return bool(kinds) and any(other.issuperset(kinds) for other in others)
 
 
 @attrs.frozen
@@ -95,7 +103,17 @@ class Lift:
             return [result[number] if op.signature.returns_tuple else result for number in results]
 
         change = Replace(self.call.covers, list(results.values()), build, self.call.args)
-        return with_its_stores(change) if op.updates else change
+        if not op.updates:
+            return change
+        change = with_its_stores(change)
+        # A convolution's result may be a slice with gaps in it, which the op's is not.
+        return attrs.evolve(change, keep_strides=not all(map(_may_be_contiguous, change.results)))
+
+
+def _may_be_contiguous(result: Node) -> bool:
+    """Is it read only by arithmetic, whose layout depends on the order of its dimensions alone?"""
+    in_order = memory_order(value(result)) == list(range(value(result).dim()))
+    return in_order and all(term(user)[0] in ("add", "sub", "mul") and not written(user) for user in result.users)
 
 
 class Patterns:

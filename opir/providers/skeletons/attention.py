@@ -109,7 +109,6 @@ class DecodePlan(KernelArguments):
         mask = call.mask and self._heads(call.mask, self.mask_strides)
         index = call.index and (self.pointer(call.index), call.index.dtype)
         self.narrow = len(self.slots)
-        """How many pointers, at the front, are read an element at a time."""
         keys, values = (self._heads(view, view.strides[:3]) for view in (call.keys, call.values))
         value_query = call.value_query and self._heads(call.value_query, (*call.value_query.strides[:2], 0))
         output = self.pointer(Memory(len(flow.op.signature.names), result.name, result.dtype, (), ()))

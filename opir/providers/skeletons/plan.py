@@ -99,6 +99,8 @@ class KernelArguments:
     def __init__(self, flow: Flow, targets: Sequence[Memory | None] | None = None) -> None:
         self.name = f"opir_{flow.op.name}"
         self.slots: dict[int, torch.dtype] = {}
+        self.narrow = 0
+        """How many pointers, at the front, are read only an element at a time, and so need no alignment."""
         self.ints: list[int] = []
         self.floats: list[float] = []
         self.sizes: list[Shape] = []
@@ -169,6 +171,8 @@ class KernelArguments:
         repeat = view.repeat or group
         table_stride = view.strides[0] if view.index else 0
         vector = math.gcd(max(VECTOR // repeat, 1), view.shape[-1], view.offset, table_stride, *strides[view])
+        if vector > 1 and view.dtype.is_floating_point:
+            self.narrow = min(self.narrow, pointer)  # a stage may share a tensor with the skeleton
         lookup = None
         if view.index:
             # Views of one table share a lookup, so that its index is loaded once.

@@ -99,7 +99,6 @@ class RecurrencePlan(KernelArguments):
         gates = tuple(Strided.of(view, self) if view else None for view in call.gates)
         filter = call.convolution.filter(self) if call.convolution else Filter()
         self.narrow = len(self.slots)
-        """How many pointers, at the front, are read an element at a time."""
         state, part = Strided.of(call.state, self), self.part(flow.steps)
         self.ops = list(dict.fromkeys(step.op for step in flow.steps))
         self.program = RecurrenceProgram(
