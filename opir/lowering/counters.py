@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import fx
 from torch.fx import Node
@@ -10,7 +11,7 @@ from torch.fx import Node
 from opir import _torch
 from opir.ir import library
 from opir.lowering.canonical import canonical
-from opir.lowering.edit import Editor
+from opir.lowering.edit import Applied, Editor
 from opir.lowering.effects import Effects, function_name, storages
 from opir.lowering.nodes import same_shape, source_line, tensor, value
 from opir.lowering.report import Note, Report
@@ -23,6 +24,19 @@ def _advance(counters: list[torch.Tensor], steps: list[int]) -> None:
 
 # Opaque, since Inductor would add in one launch and then copy each sum back in another.
 _ADVANCE = library.define("advance_counters_", "(Tensor(a!)[] counters, int[] steps) -> ()", _advance, lambda *_: None)
+
+
+def _next_positions(counters: list[torch.Tensor], count: int) -> torch.Tensor:
+    starts = torch.cat([counter.view(1) for counter in counters])
+    return starts[:, None] + torch.arange(count, dtype=starts.dtype, device=starts.device)
+
+
+_NEXT_POSITIONS = library.define(
+    "next_positions",
+    "(Tensor[] counters, int count) -> Tensor",
+    _next_positions,
+    lambda counters, count: counters[0].new_empty(len(counters), count),
+)
 
 
 class CounterPass(Pass):
@@ -41,7 +55,12 @@ class CounterPass(Pass):
             report.record(Note("advance_counters", f"{len(steps)} in one launch", source_line(steps[0])))
             for step in steps:
                 graph.erase_node(step)
-            rewrite(Editor(graph), [_indexing_with(set(counters), effects)], report, firm=True)
+            advanced = set(counters)
+            indices = [found for node in graph.nodes if (found := _Index.of(node, advanced, effects))]
+            _share(graph, [index for index in indices if index.count > 1], effects, report)
+            rewrite(
+                Editor(graph), [_indexing_with([index for index in indices if index.count == 1])], report, firm=True
+            )
 
 
 def _last_steps(graph: fx.Graph, effects: Effects) -> list[Node]:
@@ -69,16 +88,24 @@ def _is_step(node: Node) -> bool:
     )
 
 
-def _indexing_with(counters: set[Any], effects: Effects) -> Any:
-    def index_with_counter(node: Node) -> Replace | None:
-        """`arange(1) + counter` is the counter, now that it keeps its value to the end."""
-        kind, *terms = canonical(node)
-        if kind != "add" or not any(term in counters for term in terms):
+@attrs.frozen
+class _Index:
+    """`arange(count) + counter`, which says where a cache is written. The counter keeps its value to the end."""
+
+    node: Node
+    counter: Node
+    offsets: Node
+    count: int
+
+    @classmethod
+    def of(cls, node: Node, counters: set[Any], effects: Effects) -> "_Index | None":
+        kind, *terms = canonical(node) if counters.intersection(node.all_input_nodes) else (None,)
+        if kind != "add":
             return None
-        counter, zero = terms if terms[0] in counters else terms[::-1]
-        if tensor(zero) is None or zero.target is not torch.arange or zero.args != (1,) or len(zero.users) > 1:
+        counter, offsets = terms if terms[0] in counters else terms[::-1]
+        if tensor(offsets) is None or offsets.target is not torch.arange or len(offsets.users) > 1:
             return None
-        if not zero.kwargs.keys() <= {"dtype", "device"}:
+        if [type(arg) for arg in offsets.args] != [int] or not offsets.kwargs.keys() <= {"dtype", "device"}:
             return None
         if any(effects.barriers_after(node, storages([counter]), max(node.users, default=node))):
             return None
@@ -86,8 +113,33 @@ def _indexing_with(counters: set[Any], effects: Effects) -> Any:
         only_an_index = all(
             function_name(user) in ("index_copy_", "setitem") and user.args[0] is not node for user in node.users
         )
-        if not alike or not only_an_index or not same_shape(value(node).shape, (1,)):
-            return None
-        return Replace([zero], [node], lambda same: same.view(1), (counter,))
+        fits = alike and only_an_index and same_shape(value(node).shape, offsets.args)
+        return cls(node, counter, offsets, offsets.args[0]) if fits else None
+
+
+def _indexing_with(indices: list[_Index]) -> Any:
+    by_node = {index.node: index for index in indices}
+
+    def index_with_counter(node: Node) -> Replace | None:
+        """`arange(1) + counter` is the counter."""
+        index = by_node.get(node)
+        return index and Replace([index.offsets], [node], lambda same: same.view(1), (index.counter,))
 
     return index_with_counter
+
+
+def _share(graph: fx.Graph, indices: list[_Index], effects: Effects, report: Report) -> None:
+    """Work all the indices out at once. A barrier could change a counter between the first and the last."""
+    kinds = {(index.count, value(index.node).dtype, value(index.node).device) for index in indices}
+    if len(indices) < 2 or len(kinds) > 1 or effects.barriers or report.at_limit:
+        return
+    counters, first = [index.counter for index in indices], indices[0].node
+
+    def build(*given: Any) -> list[Any]:
+        rows = _NEXT_POSITIONS(list(given), indices[0].count)
+        return [rows[number] for number in range(len(given))]
+
+    source = source_line(first)
+    change = Replace([index.offsets for index in indices], [index.node for index in indices], build, tuple(counters))
+    if isinstance(Editor(graph).apply(change, first), Applied):
+        report.record(Note("next_positions", f"{len(indices)} at once", source))

@@ -419,14 +419,15 @@ def attention(query, key, value, mask, is_causal, scale, softcap, sinks, value_q
 
 
 def cached_attention(
-    query, key, value, key_cache, value_cache, index, mask, scale, softcap, sinks, value_query, library
+    query, key, value, key_cache, value_cache, index, mask, scale, softcap, sinks, value_query, tokens_first, library
 ):
     def written(cache, rows):
         ends = (getattr(cache, end).index_copy(2, index.long(), getattr(rows, end)) for end in ("low", "high"))
         return Bounds(*ends, cache.dtype)
 
     keys, values = written(key_cache, key), written(value_cache, value)
-    return attention(query, keys, values, mask, False, scale, softcap, sinks, value_query, library), keys, values
+    attended = attention(query, keys, values, mask, False, scale, softcap, sinks, value_query, library)
+    return attended.each(lambda end: end.transpose(1, 2)) if tokens_first else attended, keys, values
 
 
 def causal_conv1d_update(x, state, weight, bias, with_silu, library):

@@ -118,18 +118,18 @@ _NORMED_CACHED = ir.compose(ir.compose(ops.rms_norm, ops.apply_rotary), cached_a
 _LATENT_CACHED = ir.compose(ops.rms_norm, _ROTARY_CACHED, into="value")
 
 
-def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, position=None):
-    """The op and its arguments for the token at `position`, which sees those before it."""
+def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, position=None, queries=1):
+    """The op and its arguments for so many `queries` from `position` on, each of which sees those before it."""
 
     def new(*shape):
         return torch.randn(*shape, device=device).to(dtype)
 
     position = tokens // 2 if position is None else position
-    query, key, value = (new(batch, 1, count, size).transpose(1, 2) for count in (heads, key_heads, key_heads))
+    query, key, value = (new(batch, queries, count, size).transpose(1, 2) for count in (heads, key_heads, key_heads))
     caches = new(batch, key_heads, tokens, size), new(batch, key_heads, tokens, size)
-    index = torch.tensor([position], device=device)
-    mask = {"mask": (torch.arange(tokens, device=device) <= position).expand(batch, 1, 1, tokens)}
-    angles = 6 * torch.rand(batch, 1, 1, size // 2, device=device).repeat(1, 1, 1, 2)
+    index = torch.arange(position, position + queries, device=device)
+    mask = {"mask": (torch.arange(tokens, device=device) <= index[:, None]).expand(batch, 1, queries, tokens)}
+    angles = 6 * torch.rand(batch, 1, queries, size // 2, device=device).repeat(1, 1, 1, 2)
     turn, norm = (angles.cos().to(dtype), angles.sin().to(dtype)), (1 + new(size) / 10, 1e-6)
     if name == "rotary_latent":
         narrow = [part[..., :64] for part in (query, *turn, key, *turn, caches[0])]
@@ -141,7 +141,7 @@ def attention_call(name, batch, heads, key_heads, size, tokens, dtype, device, p
     # With a soft cap and sinks, and with values of another size than the keys.
     capped = mask | {"softcap": 3.0, "sinks": new(heads) + 2}
     other = size + 8 if size % 16 else size // 2
-    others = new(batch, 1, key_heads, other).transpose(1, 2), caches[0], new(batch, key_heads, tokens, other)
+    others = new(batch, queries, key_heads, other).transpose(1, 2), caches[0], new(batch, key_heads, tokens, other)
     return {
         "plain": (ops.attention, (query, *caches), mask),
         "capped": (ops.attention, (query, *others[1:]), capped),

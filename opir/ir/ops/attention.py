@@ -31,16 +31,20 @@ def cached_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     value_query: Tensor | None = None,
+    tokens_first: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`attention` over the caches with `key` and `value` put at the tokens `index`; and those new caches.
 
     The passes make it from `attention` and the writes before it, where a kernel updates the caches in place. An
     index outside the caches is an error, but for a GPU kernel, which cannot raise: it writes nothing and gives NaN.
+
+    With `tokens_first`, the result is (batch, tokens, heads, size), as the projection after it reads it.
     """
     keys, values = key_cache.clone(), value_cache.clone()
     keys[:, :, index], values[:, :, index] = key, value
     options = {"softcap": softcap, "sinks": sinks, "value_query": value_query}
-    return attention.native(query, keys, values, mask, False, scale, **options), keys, values
+    attended = attention.native(query, keys, values, mask, False, scale, **options)
+    return attended.transpose(1, 2) if tokens_first else attended, keys, values
 
 
 @register_op(role=Attention(cached=cached_attention, kinds=_MASK))
@@ -164,8 +168,12 @@ attention.register_fake(lambda query, key, value, *_: empty(query, width=value.s
 
 
 @cached_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Any:
-    return empty(query, width=value.shape[-1]), empty(key_cache), empty(value_cache)
+def _(query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> Any:
+    return (
+        empty(query.transpose(1, 2) if rest[-1] else query, width=value.shape[-1]),
+        empty(key_cache),
+        empty(value_cache),
+    )
 
 
 def _check_attention(op: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
@@ -237,7 +245,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal:
 @cached_attention.register_check
 def _(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, index: Tensor, *rest: Any) -> None:
     op = "cached_attention"
-    mask, _, softcap, sinks, value_query = rest
+    mask, _, softcap, sinks, value_query, _ = rest
     _check_attention(op, query, keys, values, mask)
     _check_value_query(op, query, values, value_query)
     _check_softmax(op, query, softcap, sinks)

@@ -10,11 +10,13 @@ from torch.fx import Node
 from opir import _torch
 from opir.errors import OpirError
 from opir.ir import Attention, Reject, library
+from opir.lowering.canonical import only_reader
 from opir.lowering.effects import function_name, is_input, storages
 from opir.lowering.fusion.join import cannot_join, launches, rowwise_producer
 from opir.lowering.nodes import Call, needs_gradient, readers_around, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
+from opir.lowering.views import is_reshape, permutation
 
 _ALL = slice(None)
 
@@ -69,6 +71,8 @@ class AttentionRules:
         writes = {"key_cache": key, "value_cache": val}
         caches = {name: write.cache for name, write in writes.items()}
         given |= {"key": key.rows, "value": val.rows, "index": key.index, **caches}
+        regrouping = _regrouping(node) if "tokens_first" in cached.signature.names else []
+        given |= {"tokens_first": bool(regrouping)}
         whole = Call(node, cached, tuple(given[name] for name in cached.signature.names))
         others = storages(whole[name] for name in cached.signature.names if name not in caches)
         if not is_input(key.cache) or not is_input(val.cache) or others & storages([key.cache, val.cache]):
@@ -91,9 +95,11 @@ class AttentionRules:
                 if name:
                     args[cached.signature.names.index(name)].copy_(output)
             written = (args[cached.signature.names.index(name)] for name in read_later)
-            return [outputs[cached.inplace_names.index(None)], *written]
+            attended = outputs[cached.inplace_names.index(None)]
+            return [attended.reshape(*value(last).shape) if regrouping else attended, *written]
 
-        return Replace([key.node, val.node], [node, *read_later.values()], build, whole.args)
+        last = (node, *regrouping)[-1]
+        return Replace([key.node, val.node, node, *regrouping], [last, *read_later.values()], build, whole.args)
 
     def join_attention(self, node: Node) -> Iterator[Replace | Reject] | None:
         """The stages that make the query, and a fresh key and value, run in attention's launch."""
@@ -115,10 +121,19 @@ class AttentionRules:
         if call is None or not isinstance(call.op.role, Attention):
             return None
         args = call.values()
-        one_token = value(call["query"]).dim() == 4 and _torch.certainly(value(call["query"]).shape[2] == 1)
-        if not one_token or needs_gradient(node):
+        is_fixed = value(call["query"]).dim() == 4 and isinstance(value(call["query"]).shape[2], int)
+        if not is_fixed or needs_gradient(node):
             return None
         return None if self.selector.is_native(call.op, args) else call
+
+
+def _regrouping(attended: Node) -> list[Node]:
+    """The transposition and the copy that bring each token's heads together. One token needs no copy."""
+    turned = only_reader(attended)
+    copy = only_reader(turned) if turned and permutation(turned) == [0, 2, 1, 3] else None
+    if turned is None or copy is None or not is_reshape(copy) or storages([copy]) == storages([turned]):
+        return []
+    return [turned, copy]
 
 
 def _apart(a: Any, b: Any) -> bool:

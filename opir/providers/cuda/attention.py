@@ -69,7 +69,10 @@ def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     size, most = max(program.size, program.value_size), min(128 // _team(program), 8)
     if size > 128 and plan.batch * plan.heads <= 16 and plan.tokens <= 2048:
         most = min(most, 2)  # a few wide heads would leave most multiprocessors idle
-    heads = max(n for n in range(1, most + 1) if program.group % n == 0 and n * size <= _MOST_COLUMNS)
+    # Each new token's key needs a team of threads. Twice the warps leave room for half the columns.
+    crowded = program.queries * _team(program) > 128
+    columns = _MOST_COLUMNS // (1 + crowded)
+    heads = max(n for n in range(1, most + 1) if program.group % n == 0 and n * size <= columns)
     keys, teams, largest = 32 if size <= 64 else 16, plan.batch * plan.heads // heads, 8 if arch >= 90 else 1
     chunks = math.ceil(plan.tokens / keys)
     # Over a short context, a second launch would cost more than it saves.
@@ -80,7 +83,7 @@ def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
         splits, cluster = 128, largest  # the second launch has fewer results to merge
     splits -= splits % cluster
     few_warps = teams * splits <= 128 and (splits <= 2 or (teams <= 8 and heads >= 4))
-    warps = 8 if few_warps and heads * size <= 512 and chunks >= 4 * splits else 4
+    warps = 8 if crowded or (few_warps and heads * size <= 512 and chunks >= 4 * splits) else 4
     ahead = min(1 << (math.ceil(chunks / (warps * splits)) - 1).bit_length(), 8)
     fits_in_l2 = teams * plan.tokens * size <= 1 << 21
     return Tiling(heads, keys, warps, cluster, splits == cluster, ahead, ahead if fits_in_l2 else 1), splits
@@ -128,6 +131,8 @@ def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages
         "SIZE": program.size,
         "VALUE_SIZE": program.value_size,
         "GROUP": program.group,
+        "QUERIES": program.queries,
+        "TOKENS_FIRST": program.tokens_first,
         "HEADS": tiling.heads,
         "KEYS": tiling.keys,
         "WARPS": tiling.warps,
@@ -148,7 +153,8 @@ def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages
 
     output, partials = f"({element}*)a.p[{program.output}]", f"(Partial*)a.p[{pointers}]"
     call = [
-        f"Decode<{element}>{{(int)a.n[0], (int)a.n[1], (int)a.n[{ints}], a.f[0], {output}, {partials}}}",
+        f"Decode<{element}>{{(int)a.n[0], (int)a.n[1], (int)a.n[{ints}], a.f[0], {output}, {partials}, "
+        f"a.n[{program.mask_by_query}]}}",
         "None{}" if program.softcap is None else f"SoftCap{{a.f[{program.softcap}]}}",
         *map(heads, (program.keys, program.values, program.mask, program.sinks)),
         f"({TYPES[program.index[1]]}*)a.p[{program.index[0]}]" if program.index else "(None*)0",
@@ -171,6 +177,7 @@ def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages
         "}",
     ]
     if not tiling.final:
-        merge = f"merge_splits({output}, {partials}, a.n[{ints + 1}], a.n[{ints}] / {tiling.cluster});"
+        result = f"Output<Shape>{{{output}, 0, (int)a.n[0]}}"
+        merge = f"merge_splits({result}, {partials}, a.n[{ints + 1}], a.n[{ints}] / {tiling.cluster});"
         lines += [parts.entry(f"{program.name}_merge", _MERGE_THREADS), merge, "}"]
     return "\n".join([*lines, ""])

@@ -1,6 +1,7 @@
-"""The decoding skeleton: attention for one new token. Which calls it takes, and their plan.
+"""The decoding skeleton: attention for a few new tokens. Which calls it takes, and their plan.
 
-Stages before it make the query, and the key and value that go into a cache.
+Stages before it make the query, and the key and value that go into a cache. To a kernel, each token of each query head
+is a head of its own.
 """
 
 import functools
@@ -37,21 +38,25 @@ class _Call:
     fresh: tuple[Rows, ...] = ()
     """The key and the value to write into the caches."""
     index: Memory | None = None
+    tokens_first: bool = False
 
 
-def _attention_form(op: Op, _: CallStage, *args: Any) -> Any:
+def _attention_form(op: Op, most: int, _stage: CallStage, *args: Any) -> Any:
     given = dict(zip(op.signature.names, args, strict=True))
     query, fresh = given["query"], (given["key"], given["value"]) if op.updates else ()
-    if any(heads.shape[2] != 1 for heads in (query, *fresh[:1])):
-        raise Decline("decodes one token at a time; PyTorch's kernels serve more")
+    if not all(isinstance(heads.shape[2], int) and 0 < heads.shape[2] <= most for heads in (query, *fresh[:1])):
+        limit = f"up to {most} tokens" if most > 1 else "one token"
+        raise Decline(f"decodes {limit} at a time; PyTorch's kernels serve more")
     if given.get("is_causal"):
-        raise Decline("does not take is_causal, which leaves one token only the first key")
+        raise Decline("does not take is_causal, which would hide all but the first few keys")
     stored = ("key_cache", "value_cache") if op.updates else ("key", "value")
     names = *stored, "mask", "sinks", "value_query", "index"
     views: list[Any] = [view and in_memory(view) for view in map(given.get, names)]
     keys, values, mask, sinks, value_query, index = views
-    call = _Call(query, keys, values, mask, given["scale"], given["softcap"], sinks, value_query, fresh, index)
-    result = Accumulator(op.name, query.dtype, (*query.shape[:-1], call.values.shape[-1]), (call,))
+    options = given["scale"], given["softcap"], sinks, value_query, fresh, index, bool(given.get("tokens_first"))
+    call, (batch, heads, tokens, _) = _Call(query, keys, values, mask, *options), query.shape
+    rows = (batch, tokens, heads) if call.tokens_first else (batch, heads, tokens)
+    result = Accumulator(op.name, query.dtype, (*rows, call.values.shape[-1]), (call,))
     return (result, keys, values) if op.updates else result
 
 
@@ -73,17 +78,22 @@ class DecodeProgram:
     size: int
     value_size: int
     group: int
-    """Query heads for each key head."""
+    """Query heads for each key head, times `queries`."""
+    queries: int
+    """How many tokens the query has."""
     keys: Heads
     values: Heads
     mask: Heads | None
     mask_by_head: bool
+    mask_by_query: int
+    """Where the mask's stride along the query's tokens is among the integers."""
     softcap: int | None
     """Its place among the floats."""
     sinks: Heads | None
     value_query: Heads | None
     index: tuple[int, torch.dtype] | None
     output: int
+    tokens_first: bool
     parts: tuple[Part, ...]
     """They make the query, and any fresh key and value."""
     counts: tuple[int, int, int]
@@ -98,14 +108,15 @@ class DecodePlan(KernelArguments):
         result = flow.outputs[0]
         self.call: _Call = result.inputs[0]
         call = self.call
-        self.batch, self.heads, _, size = call.query.shape
-        self.tokens = call.keys.shape[2]
+        self.batch, heads, queries, size = call.query.shape
+        self.heads, self.tokens = heads * queries, call.keys.shape[2]
         self.ints += [self.heads, self.tokens]
         summed = size + (call.values.shape[-1] if call.value_query else 0)
         self.floats.append(1 / math.sqrt(summed) if call.scale is None else float(call.scale))
         softcap = None if call.softcap is None else self.real(float(call.softcap))
         sinks = call.sinks and self._heads(call.sinks, (0, call.sinks.strides[0], 0))
-        self.mask_strides = _broadcast(call.mask) if call.mask else (0, 0, 0)
+        by_batch, by_head, by_query, by_key = _broadcast(call.mask) if call.mask else (0, 0, 0, 0)
+        self.mask_strides = by_batch, by_head, by_key
         mask = call.mask and self._heads(call.mask, self.mask_strides)
         index = call.index and (self.pointer(call.index), call.index.dtype)
         self.narrow = len(self.slots)
@@ -119,15 +130,18 @@ class DecodePlan(KernelArguments):
             size=size,
             value_size=call.values.shape[-1],
             group=self.heads // call.keys.shape[1],
+            queries=queries,
             keys=keys,
             values=values,
             mask=mask,
-            mask_by_head=bool(self.mask_strides[1]),
+            mask_by_head=bool(by_head or by_query),
+            mask_by_query=self.integer(by_query),
             softcap=softcap,
             sinks=sinks,
             value_query=value_query,
             index=index,
             output=output,
+            tokens_first=call.tokens_first and queries > 1,
             parts=parts,
             counts=(len(self.slots), len(self.ints), len(self.floats)),
         )
@@ -138,13 +152,14 @@ class DecodePlan(KernelArguments):
 
 
 def _broadcast(mask: Memory) -> tuple[int, ...]:
-    """Its strides along the batch, the heads and the keys."""
+    """Its strides along the batch, the heads, the query's tokens and the keys."""
     strides = [0, 0, *(step if size != 1 else 0 for size, step in zip(mask.shape, mask.strides, strict=True))]
-    return strides[-4], strides[-3], strides[-1]
+    return tuple(strides[-4:])
 
 
 class DecodeKernels(UpdatingKernels):
     dtypes: tuple[torch.dtype, ...] = HALVES
+    most_tokens = 8
     latent_sizes = 128, 512
     """The largest key and value in a call with a `value_query`."""
 
@@ -153,7 +168,11 @@ class DecodeKernels(UpdatingKernels):
         # Only some warps run a stage here, so it must not wait for the others.
         if last.rowwise or not all(member.rowwise and not self.provider.has_barrier(member) for member in before):
             raise Decline("takes only rowwise stages that hold no barrier, and only before attention")
-        return functools.partial(_attention_form, op) if isinstance(op.role, Attention) else super().form_of(op)
+        return (
+            functools.partial(_attention_form, op, self.most_tokens)
+            if isinstance(op.role, Attention)
+            else super().form_of(op)
+        )
 
     def check(self, flow: Flow) -> None:
         call: _Call = flow.outputs[0].inputs[0]
@@ -164,7 +183,13 @@ class DecodeKernels(UpdatingKernels):
             raise Decline(f"does not take sinks in {call.sinks.dtype}")
         if any(not 0 < size <= MAX_HEAD_SIZE or size % VECTOR for size in (call.keys.shape[-1], call.values.shape[-1])):
             raise Decline(f"needs head sizes that are multiples of {VECTOR}, up to {MAX_HEAD_SIZE}")
+        if call.fresh and call.fresh[0].shape[2] != call.query.shape[2]:
+            raise Decline("writes one key for each token of the query")
+        if call.index and call.index.strides[0] != 1 and call.index.shape[0] != 1:
+            raise Decline("needs a contiguous index")
         if call.value_query:
+            if call.query.shape[2] != 1:
+                raise Decline("takes a value_query for one token at a time")
             most_key, most_value = self.latent_sizes
             if call.keys.shape[-1] > most_key or call.values.shape[-1] > most_value:
                 raise Decline(f"takes a value_query with keys of up to {most_key} and values of up to {most_value}")
@@ -191,6 +216,7 @@ class BareDecodeKernels(DecodeKernels):
     """For a provider that runs no stages before attention."""
 
     dtypes = FLOATS
+    most_tokens = 1
     latent_sizes = MAX_HEAD_SIZE, MAX_HEAD_SIZE
 
     def check(self, flow: Flow) -> None:

@@ -2,7 +2,9 @@
 // chunks of KEYS to the warps of its `splits` blocks, and each warp keeps a softmax of its own. The CLUSTER blocks
 // of a cluster merge theirs through shared memory; with more splits than that, `merge_splits` does the rest.
 //
-// The shape S has: T, SIZE (of a query or a key), VALUE_SIZE, GROUP, HEADS, KEYS, WARPS, CLUSTER, VECTOR, TEAM (the
+// With several new tokens, QUERIES, each token of each query head counts as a head, in HEADS and GROUP too.
+//
+// The shape S has: T, QUERIES, TOKENS_FIRST, SIZE (of a query or a key), VALUE_SIZE, GROUP, HEADS, KEYS, WARPS, CLUSTER, VECTOR, TEAM (the
 // threads that take a head through the stages), BY_HEAD (whether the mask differs between heads), and Tiling's FINAL,
 // AHEAD and FETCHED.
 
@@ -42,7 +44,21 @@ template <class T> INLINE void store_quotient(T* to, const Partial& whole) {
   to->bits = narrow_pair<T>(whole.denominator == 0.f ? 0.f : __fdividef(whole.sums[0], whole.denominator), 0.f);
 }
 
-template <class T> INLINE void merge_splits(T* output, const Partial* partials, long long columns, int count) {
+// The result from its element `first` on, where elements are counted as if the heads came before the tokens.
+template <class S> struct Output {
+  typename S::T* at;
+  long long first;
+  int heads;
+
+  INLINE auto* operator+(long long offset) const {
+    if constexpr (!S::TOKENS_FIRST) return at + first + offset;
+    const unsigned row = (first + offset) / S::VALUE_SIZE, head = row % heads;
+    const unsigned moved = row - head + head % S::QUERIES * (heads / S::QUERIES) + head / S::QUERIES;
+    return at + (long long)moved * S::VALUE_SIZE + (first + offset) % S::VALUE_SIZE;
+  }
+};
+
+INLINE void merge_splits(auto output, const Partial* partials, long long columns, int count) {
   let_next_kernel_start();
   const long long column = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   wait_for_previous_kernel(partials);
@@ -78,10 +94,12 @@ template <class S, class H> struct Mask {
   static constexpr float OPEN = -1e9f, CLOSED = -1e30f;
   static constexpr int HEADS = S::BY_HEAD ? S::HEADS : 1;
   H heads;
-  int keys;
+  int keys, first = 0;  // which of its head's tokens the block starts with
+  long long by_query = 0;
 
   INLINE float operator()(int head, int key) const {
-    return key < keys ? bias(heads.from(0, S::BY_HEAD ? head : 0, key).at) : -INFINITY;
+    const int own = S::BY_HEAD ? (S::QUERIES > 1 ? first : 0) + head : 0;
+    return key < keys ? bias(heads.from(0, own / S::QUERIES, key).at + own % S::QUERIES * by_query) : -INFINITY;
   }
 
   INLINE bool any_head_above(float floor, int key) const {
@@ -195,14 +213,14 @@ template <class S, int WARPS = S::WARPS> struct Inbox {
   }
 
   // `output` and `partials` point at the block's first head, and the partials of neighbouring runs lie `clusters` apart.
-  INLINE void merge_into(int rank, auto* output, Partial* partials, int clusters) {
+  INLINE void merge_into(int rank, auto output, Partial* partials, int clusters) {
     mailbox.await();
     UNROLL for (int first = 0; first < OWN * 8 * LANES; first += S::WARPS * 32) {
       const int item = (first + threadIdx.x) / LANES, own = item / 8, column = item % 8, run = own * S::CLUSTER + rank;
       const Partial whole = merge<LANES>(received[min(own, OWN - 1)], COUNT, column);
       if (run >= RUNS || threadIdx.x % LANES) continue;
       if constexpr (S::FINAL) {
-        store_quotient(output + 8 * run + column, whole);
+        store_quotient(output + (8 * run + column), whole);
       } else {
         Partial& to = partials[run * clusters];
         to.sums[column] = whole.sums[0];
@@ -214,7 +232,7 @@ template <class S, int WARPS = S::WARPS> struct Inbox {
 
 // Merges the softmaxes of the cluster's warps.
 template <class S>
-INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto* output, Partial* partials, int clusters) {
+INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto output, Partial* partials, int clusters) {
   const float denominator = reduce_lanes<4>([](float a, float b) { return a + b; }, softmax.denominator);
   UNROLL for (int i = 0; i < 2 * softmax.SLABS; i++) {
     const int within = 8 * (i / 2) + 2 * place_in_quad() + i % 2;
@@ -225,7 +243,7 @@ INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto* output,
   inbox.merge_into(rank, output, partials, clusters);
 }
 
-template <class T> struct Decode { int heads, tokens, splits; float scale; T* output; Partial* partials; };
+template <class T> struct Decode { int heads, tokens, splits; float scale; T* output; Partial* partials; long long mask_by_query; };
 
 // Calls f(number, run) for each of the thread's runs of a head, which one of the warp's teams holds.
 template <class T, class L> INLINE void for_each_run(const Values<T, L>& head, const auto& f) {
@@ -255,7 +273,7 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
   const unsigned first_head = blockIdx.x / splits * S::HEADS;  // counted through the whole batch
   const int batch = first_head / call.heads, head = first_head % call.heads;
   keys = keys.from(batch, head / S::GROUP), values = values.from(batch, head / S::GROUP);
-  const Mask<S, decltype(masks)> mask = {masks.from(batch, head), call.tokens};
+  const Mask<S, decltype(masks)> mask = {masks.from(batch, head / S::QUERIES), call.tokens, head % S::QUERIES, call.mask_by_query};
 
   // Bit i of a lane's answer: is its key wanted in the warp's i-th chunk from `start`?
   const int stride = splits * S::WARPS * S::KEYS, first_key = (warp * splits + split) * S::KEYS;
@@ -267,8 +285,10 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
   };
 
   const auto placed_query = query.prefetch(first_head + min(team, S::HEADS - 1), false, true);
-  const auto placed_key = key.prefetch(first_head / S::GROUP, false, true);
-  const auto placed_value = value.prefetch(first_head / S::GROUP, false, true);
+  // The block's last teams take a new token each.
+  const int from_last = S::WARPS * 32 / S::TEAM - 1 - team, own_token = min(from_last, S::QUERIES - 1);
+  const auto placed_key = key.prefetch(first_head / S::GROUP * S::QUERIES + own_token, false, true);
+  const auto placed_value = value.prefetch(first_head / S::GROUP * S::QUERIES + own_token, false, true);
   // The mask may not be final yet, but a wrong guess only fetches the wrong rows.
   const unsigned guess = look_ahead(first_key, mask.CLOSED);
   UNROLL for (int i = 0; i < S::FETCHED; i++) {
@@ -284,8 +304,8 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
   const auto loaded_key = placed_key.load();
   const auto loaded_value = placed_value.load();
   long long position = 0;
-  if constexpr (!same<I, None>) position = *(const volatile I*)index;
-  const float sink = bias(sinks.from(0, head + own_head).at), floor = mask.floor();
+  if constexpr (!same<I, None>) position = *(const volatile I*)(index + threadIdx.x % 32 % S::QUERIES);
+  const float sink = bias(sinks.from(0, (head + own_head) / S::QUERIES).at), floor = mask.floor();
   unsigned wanted = look_ahead(first_key, floor);
   issue_loads();
 
@@ -298,14 +318,16 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
   }
   if constexpr (!same<I, None>) {
     position += position < 0 ? call.tokens : 0;
-    if (position < 0 || position >= call.tokens) {
+    const bool outside = position < 0 || position >= call.tokens;
+    const int row = S::QUERIES > 1 ? __shfl_sync(~0u, (int)position, own_token) : (int)position;
+    // No block reads a row but those that write it.
+    const bool writes = from_last < S::QUERIES && row / S::KEYS % splits == split;
+    if (__any_sync(~0u, outside)) {
       softmax.denominator = INFINITY - INFINITY;
-    } else if (warp == S::WARPS - 1 && (int)position / S::KEYS % splits == split) {
-      // No block reads this row but those that write it.
+    } else if (__any_sync(~0u, writes)) {
       const auto new_key = loaded_key.compute();
       const auto new_value = loaded_value.compute();
-      const bool writes = threadIdx.x % 32 < S::TEAM;
-      store_row<S>(new_key, keys.row(position), writes), store_row<S>(new_value, values.row(position), writes);
+      store_row<S>(new_key, keys.row(row), writes), store_row<S>(new_value, values.row(row), writes);
     }
   }
   __syncthreads();
@@ -325,5 +347,5 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
 
   const int clusters = splits / S::CLUSTER;
   Partial* partials = call.partials + (long long)first_head * (S::VALUE_SIZE / 8) * clusters + split / S::CLUSTER;
-  finish(softmax, inbox, split % S::CLUSTER, call.output + (long long)first_head * S::VALUE_SIZE, partials, clusters);
+  finish(softmax, inbox, split % S::CLUSTER, Output<S>{call.output, (long long)first_head * S::VALUE_SIZE, call.heads}, partials, clusters);
 }
