@@ -11,6 +11,8 @@ from opir import _torch
 from opir.errors import RegistrationError
 from opir.ir.formats import DENSE, Format
 
+MAX_SHORT_K = 64
+"""A product that sums over no more columns than this is short. It may run beside another product's epilogue."""
 Name = TypeVar("Name", str, str | None)
 
 
@@ -229,3 +231,14 @@ class Recurrence(Role):
     @property
     def rows(self) -> tuple[str, ...]:
         return ("query", "key", "value", "g", "beta", "state")
+
+
+@attrs.frozen
+class Sampler(Role):
+    """The op draws one column from each row of `logits`."""
+
+    traces_native: ClassVar[bool] = False
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return ("logits", "noise", "seen")

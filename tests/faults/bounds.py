@@ -140,6 +140,10 @@ def layer_norm(x, weight, bias, epsilon, in_fp32):
     return (normed if bias is None else (normed + bias).roughly()).to(x.dtype)
 
 
+def scaled_add(x, other, scale):
+    return (x + (other * scale).to(other.dtype)).to(x.dtype)
+
+
 def residual_add(x, residual):
     return (x + residual).to(x.dtype)
 

@@ -21,6 +21,7 @@ _ROWS = {
     "add_norm": (ops.fused_add_rms_norm, _GEMMA),
     "gated_norm": (ops.gated_rms_norm, {}),
     "add": (ops.residual_add, {}),
+    "scaled_add": (ops.scaled_add, {}),
     "silu": (ops.silu_and_mul, {}),
     "gelu_halves": (ops.gelu_and_mul, {"up": None}),
     "clamped": (ops.clamped_silu_and_mul, {"limit": 1.1}),

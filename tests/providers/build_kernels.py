@@ -24,11 +24,13 @@ def cuda_source(plan, aligned=True):
 
 
 def skeleton_source(plan, arch, aligned):
-    from opir.providers.cuda import attention, indexed, matvec
+    from opir.providers.cuda import attention, indexed, matvec, thin
 
     code = parts.stages_of(plan.ops, cuda.PROVIDER.stages)
     if plan.skeleton == "matvec":
         return matvec.source(plan.program, matvec.choose_tiling(plan.program, arch), aligned, code)
+    if plan.skeleton == "thin":
+        return thin.source(plan.program, aligned, code)
     if plan.skeleton == "indexed":
         return indexed.source(plan.program, indexed.choose_tiling(plan.program), aligned, code)
     return attention.source(plan.program, attention.choose_tiling(plan, arch)[0], aligned, code)

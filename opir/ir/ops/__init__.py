@@ -9,12 +9,13 @@ from opir.ir.ops.activation import clamped_silu_and_mul, gelu, gelu_and_mul, rel
 from opir.ir.ops.attention import attention
 from opir.ir.ops.experts import experts, experts_down, experts_up, head_linear
 from opir.ir.ops.layer_norm import layer_norm
-from opir.ir.ops.linear import linear, matmul, residual_add, scaled_linear, widened_linear
+from opir.ir.ops.linear import linear, matmul, residual_add, scaled_add, scaled_linear, widened_linear
 from opir.ir.ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
 from opir.ir.ops.recurrent import causal_conv1d_update, gated_delta_rule
 from opir.ir.ops.rotary import apply_rotary, rotary_embedding
 from opir.ir.ops.router import route
+from opir.ir.ops.sampling import sample
 
 int4_linear, int4_experts_up, int4_experts_down, int4_unpack = _packed.int4.ops.values()
 mxfp4_linear, mxfp4_experts_up, mxfp4_experts_down, mxfp4_unpack = _packed.mxfp4.ops.values()
@@ -55,6 +56,8 @@ __all__ = [
     "rms_norm",
     "rotary_embedding",
     "route",
+    "sample",
+    "scaled_add",
     "scaled_fp8_quant",
     "scaled_linear",
     "silu",

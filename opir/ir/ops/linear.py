@@ -98,11 +98,22 @@ def residual_add(x: Tensor, residual: Tensor) -> Tensor:
     return x + residual
 
 
+@register_op(role=Rowwise(("x", "other"), span=1))
+def scaled_add(x: Tensor, other: Tensor, scale: float) -> Tensor:
+    """`x + other * scale`, in the dtype of `x`. `other` has the same shape, and may have another dtype.
+
+    The product is rounded to the dtype of `other`. This is how a low-rank adapter's result joins its layer's.
+    """
+    return (x + other * scale).to(x.dtype)
+
+
+scaled_add.register_pattern(scaled_add.native, where="in_launch")
 residual_add.register_pattern(residual_add.native, where="in_launch")
 linear.register_fake(lambda x, weight, _: empty(x, width=weight.shape[0]))
 matmul.register_fake(lambda x, weight, _: empty(x, width=weight.shape[1]))
 widened_linear.register_fake(lambda x, weight, _, dtype: empty(x, torch.promote_types(dtype, x.dtype), weight.shape[0]))
 scaled_linear.register_fake(lambda x, _, weight, *rest: empty(x, rest[-1], weight.shape[0]))
+scaled_add.register_fake(lambda x, *_: empty(x))
 residual_add.register_fake(lambda x, _: empty(x))
 
 
@@ -169,6 +180,18 @@ def _(x: Tensor, residual: Tensor) -> None:
     check_alike("residual_add", x=x, residual=residual)
 
 
+@scaled_add.register_check
+def _(x: Tensor, other: Tensor, scale: float) -> None:
+    check_one_device("scaled_add", x=x, other=other)
+    check_rows("scaled_add", "x", x)
+    check_rows("scaled_add", "other", other)
+    if x.shape != other.shape:
+        raise ArgumentError(
+            f"scaled_add: x has shape {tuple(x.shape)}, and other {tuple(other.shape)}. "
+            "Give both one shape; nothing is broadcast."
+        )
+
+
 @linear.register_input_generator
 @widened_linear.register_input_generator
 def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, ...]:
@@ -193,4 +216,5 @@ def _(tokens: int, width: int, dtype: torch.dtype, device: str = "cpu") -> tuple
     return torch.randn(2, tokens, width, dtype=dtype, device=device).unbind()
 
 
-allow_for_cancellation(linear, matmul, scaled_linear)
+scaled_add.register_input_generator(lambda *args, **kwargs: (*residual_add.generate_inputs(*args, **kwargs), 0.3))
+allow_for_cancellation(linear, matmul, scaled_linear, scaled_add)

@@ -75,5 +75,6 @@ class LaunchFusionPass(_Driver):
         products, attention = ProductRules(selector, cheap), AttentionRules(selector)
         mixtures = MixtureRules(selector)
         yield cheap.join_before_reduction, products.rejoin_halves, mixtures.take_apart, attention.join_cache_writes
+        yield (products.join_inner_products,)
         yield products.join_products, attention.join_attention, RecurrenceRules(selector).join_recurrence
         yield (mixtures.join_router,)

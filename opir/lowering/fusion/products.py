@@ -12,9 +12,10 @@ from opir.ir import Product, Reject, library
 from opir.ir.fused import op_of
 from opir.ir.group import Builder
 from opir.ir.roles import Composite, IndexedProduct
+from opir.lowering.canonical import only_reader
 from opir.lowering.effects import view_chain, written
 from opir.lowering.fusion.join import Joined, launches, read_elsewhere, refusal, rowwise_producer, view_path
-from opir.lowering.fusion.rows import CheapOps
+from opir.lowering.fusion.rows import CheapOps, is_short, short_products_into
 from opir.lowering.nodes import Call, readers_around, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
@@ -79,15 +80,29 @@ class ProductRules:
             Reject(f"{product.op.name}, {activation.op.name} are not one launch ({why})") if why else joined.replace()
         )
 
+    def join_inner_products(self, node: Node) -> Iterator[Replace | Reject] | None:
+        """Products that only make the rows of short ones share a launch, which comes before their other siblings'.
+
+        The short ones can then run in those siblings' launch. A low-rank adapter's two products are such a pair.
+        """
+        first = self._on_kernel(node) if _is_inner(Call.of(node)) else None
+        if first is None or len((rows := _rows(first)).users) > 2 * _MOST_SIBLINGS:
+            return None
+        products = [call for call in map(Call.of, sorted(rows.users)) if call and isinstance(call.op.role, Product)]
+        inner = [call for call in products if call.node >= node and _is_inner(call) and _rows(call) is rows]
+        before = _stages_before(products)
+        candidates = ([*before[:count], *inner] for count in reversed(range(len(before) + 1)))
+        return launches(candidates, self.selector)
+
     def join_products(self, node: Node) -> Iterator[Replace | Reject] | None:
         """Products that read one input become one launch, with as much of what is around them as a kernel takes."""
         first = self._on_kernel(node)
-        if first is None:
+        if first is None or _is_inner(first):
             return None
         if _takes_stack(first):  # it takes its rows from memory, and has no siblings
             return launches(([first, *self._stages_after([first], cheap)] for cheap in (True, False)), self.selector)
         calls = map(self._on_kernel, readers_around(rows := _rows(first), node)[1][1:])
-        dense = (call for call in calls if call and not _takes_stack(call))
+        dense = (call for call in calls if call and not _takes_stack(call) and not _is_inner(call))
         alike = (call for call in dense if _rows(call) is rows and _partners(call) == _partners(first))
         siblings = [first, *itertools.islice(alike, _MOST_SIBLINGS - 1)]
         producer = rowwise_producer(rows)
@@ -129,15 +144,25 @@ class ProductRules:
             if len(users) != 1 or users[0] in found:
                 continue
             rows = next((arg for arg in users[0].all_input_nodes if view_path(arg)[0] is source), None)
-            call = Call.of(users[0]) or (self.cheap.at(users[0], rows) if with_cheap else None)
+            call = Call.of(users[0]) or (self.cheap.ending_near(users[0], rows) if with_cheap else None)
             if call and _is_elementwise(call):
                 found[call.node] = call
+                # Without the cheap ops is the second try, which also goes without these.
+                found |= {short.node: short for short in short_products_into(call) if with_cheap}
                 pending.append(call.node)
         return list(found.values())
 
 
 def _rows(product: Call) -> Node:
     return product[product.op.role.rows[0]]  # type: ignore[union-attr]
+
+
+def _is_inner(call: Call | None) -> bool:
+    """Is it a dense product whose result is only the rows of a short product?"""
+    if call is None or not isinstance(call.op.role, Product) or _takes_stack(call):
+        return False
+    reader = Call.of(only_reader(call.node))
+    return reader is not None and is_short(reader) and _rows(reader) is call.node
 
 
 def _takes_stack(call: Call) -> bool:

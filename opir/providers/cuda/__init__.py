@@ -10,7 +10,7 @@ from opir.dispatch.impl import Kernels, Verdict
 from opir.errors import RegistrationError
 from opir.ir import Attention, Op, Product, Reject, Rowwise, formats, registry
 from opir.ir.formats import PackedFormat
-from opir.ir.roles import Composite, Convolution, IndexedProduct, Recurrence, Router
+from opir.ir.roles import Composite, Convolution, IndexedProduct, Recurrence, Router, Sampler
 from opir.providers.cuda import dense
 from opir.providers.cuda.parts import SOURCES, StageSource
 from opir.providers.skeletons.attention import DecodeKernels
@@ -23,6 +23,7 @@ from opir.providers.skeletons.matvec import MatvecKernels
 from opir.providers.skeletons.provider import RowProvider, architecture, gpu_availability
 from opir.providers.skeletons.recurrence import RecurrenceKernels
 from opir.providers.skeletons.router import RouterKernels
+from opir.providers.skeletons.sampler import SamplerKernels
 
 __all__ = ["register_stage"]
 _PRODUCT_STAGES = (SOURCES / "stages" / "linear.cuh").read_text()
@@ -73,6 +74,7 @@ PROVIDER = _Cuda(
         Attention: DecodeKernels,
         Convolution: ConvolutionKernels,
         Recurrence: RecurrenceKernels,
+        Sampler: SamplerKernels,
         Composite: CompositeKernels,
     }
 )
@@ -140,7 +142,7 @@ def _add_built_in_stages() -> None:
     texts = [path.read_text() for path in (SOURCES / "stages").glob("*.cuh")]
     defined = {name: text for text in texts for name in re.findall(r"INLINE auto (\w+)\(", text)}
     for op in registry.all_ops():
-        if op.name in defined or isinstance(op.role, Attention | Composite | Convolution):
+        if op.name in defined or isinstance(op.role, Attention | Composite | Convolution | Sampler):
             PROVIDER.add_stage(op, StageSource(defined.get(op.name, ""), op.name))
     for path in (SOURCES / "formats").glob("*.cuh"):
         _add_decoder(formats.find(path.stem), path.read_text())

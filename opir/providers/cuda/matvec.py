@@ -17,6 +17,7 @@ from opir.providers.skeletons.indexed import IndexedPlan
 from opir.providers.skeletons.matvec import Matrix, MatvecPlan, MatvecProgram
 from opir.providers.skeletons.packed import Packing, pointers_of
 from opir.providers.skeletons.provider import Launch, architecture
+from opir.providers.skeletons.thin import ThinPlan
 
 HEADERS = "mma.cuh", "formats.cuh", "cluster.cuh", "matvec.cuh", "decoding.cuh", "packed.cuh"
 _MULTIPROCESSORS, _RESIDENT_WARPS = 132, 16
@@ -116,7 +117,7 @@ def launcher(plan: MatvecPlan, stages: Mapping[Op, StageSource], device: torch.d
 
 
 def bind_product(
-    plan: MatvecPlan | IndexedPlan,
+    plan: MatvecPlan | IndexedPlan | ThinPlan,
     code: Callable[[bool], str],
     tiling: Tiling,
     clusters: int,
@@ -175,6 +176,21 @@ def decoder(format: Format, dtype: torch.dtype) -> str:
     return format.decoder if isinstance(format, PackedFormat) else f"{format.decoder}<{TYPES[dtype]}>"
 
 
+def _short_products(program: MatvecProgram, tiling: Tiling, aligned: bool) -> str:
+    products, first = [], 0
+    for epilogue in program.epilogues:
+        clusters = math.ceil(epilogue.width / VECTOR / tiling.tiles)
+        for slot, short in enumerate(epilogue.shorts):
+            kind, k = TYPES[short.dtype], short.k
+            places = (short.rows, short.rows_offset), (short.weight, short.weight_offset)
+            factors = ", ".join(f"({kind}*)a.p[{pointer}] + a.n[{offset}]" for pointer, offset in places)
+            products.append(
+                f"Short<{kind}>{{{factors}, a.n[{short.stride}], {first}, {clusters}, {epilogue.width}, {slot}}}"
+            )
+        first += clusters
+    return f"short_products<Shape, {k}, {int(aligned)}>(short_sums, {{{', '.join(products)}}})"
+
+
 @functools.cache
 def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages) -> str:
     """The whole translation unit. After the plan's integers comes whether to load the weights early."""
@@ -194,15 +210,19 @@ def source(program: MatvecProgram, tiling: Tiling, aligned: bool, stages: Stages
     }
     prologue = PartWriter(program.prologue, Geometry(threads, math.ceil(program.k / VECTOR / threads)), aligned, stages)
     arguments = [f"a.n[{ints}]", prologue.closure(program.k) if staged else prologue.row_pointer()]
+    slots = max(len(epilogue.shorts) for epilogue in program.epilogues)
+    arguments.append(f"[&] {{ return {_short_products(program, tiling, aligned) if slots else 'NOTHING'}; }}")
     for epilogue in program.epilogues:
         writer = PartWriter(epilogue.part, Geometry(1, 1, math.ceil(epilogue.width / VECTOR)), aligned, stages)
         matrices = ", ".join(f"Matrix<Shape::W>{{{matrix_fields(*stored, m)}}}" for m in epilogue.matrices)
-        arguments.append(f"epilogue<{epilogue.width}>({{{matrices}}}, {writer.closure(epilogue.width)})")
+        found = {short.accumulator: f"short_sums.own<L>({slot})" for slot, short in enumerate(epilogue.shorts)}
+        arguments.append(f"epilogue<{epilogue.width}>({{{matrices}}}, {writer.closure(epilogue.width, found)})")
     resident = _RESIDENT_WARPS // tiling.warps if program.packing and program.rows > 4 else None
     lines = [
-        *parts.preamble(stages, pointers, ints + 1, floats, *HEADERS),
+        *parts.preamble(stages, pointers, ints + 1, floats, *HEADERS, "short.cuh"),
         parts.shape(element, shape, weight_type(*stored)),
         parts.entry(program.name, threads, tiling.cluster, resident),
+        f"__shared__ ShortSums<Shape, {slots}> short_sums;" * bool(slots),
         f"matrix_vector<Shape, {decoder(program.format, program.dtype)}>(" + ",\n".join(arguments) + ");",
     ]
     return "\n".join([*lines, "}", ""])

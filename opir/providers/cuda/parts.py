@@ -90,16 +90,21 @@ class PartWriter:
     aligned: bool
     sources: Stages
 
-    def closure(self, width: int) -> str:
-        """The part in its three phases: `part.prefetch(team, live, wanted).load().compute(accumulators...)`."""
-        given = sum(ref.kind == "accumulator" for call in self.part.calls for ref in call.operands)
+    def closure(self, width: int, found: Mapping[int, str] | None = None) -> str:
+        """The part in its three phases: `part.prefetch(team, live, wanted).load().compute(accumulators...)`.
+
+        `found` has the C++ of the accumulators that the skeleton does not pass, by their numbers.
+        """
+        count, found = sum(ref.kind == "accumulator" for call in self.part.calls for ref in call.operands), found or {}
+        given = (number for number in range(count) if number not in found)
         taken = ", ".join(self._operand(ref, 0) for ref in self.part.taken)
         lines = [
             f"Part{{[&](Index team, bool live, bool prefetch) {{ using L = {self.geometry.layout(width)};",
             *self.places("prefetch"),
             "return Placed{[=, &a] {",
             *self.loads(pinned=False),
-            f"return Loaded{{[=, &a]({', '.join(f'const auto& accumulator{number}' for number in range(given))}) {{",
+            f"return Loaded{{[=, &a]({', '.join(f'const auto& accumulator{number}' for number in given)}) {{",
+            *(f"const auto accumulator{number} = {code};" for number, code in found.items()),
             *self.stages(0),
             f"return {f'results({taken})' if len(self.part.taken) > 1 else taken}; }}}}; }}}}; }}}}",
         ]

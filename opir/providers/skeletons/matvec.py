@@ -1,7 +1,7 @@
 """The matrix-vector skeleton: which calls it takes, and their plan.
 
 Stages before a product make its rows; the skeleton multiplies; stages after it work on the columns of the
-sums. Products that read the same rows share the launch.
+sums. Products that read the same rows share the launch, and so may short ones that read other rows.
 """
 
 import functools
@@ -13,11 +13,12 @@ import attrs
 import torch
 
 from opir.dispatch.arguments import Args
-from opir.ir import Op, Product
+from opir.ir import Op, Product, formats
 from opir.ir.dtypes import HALVES, has_fp8
 from opir.ir.formats import Format
 from opir.ir.operands import CallStage, Decline, Memory, Rows, Value, by_kind
 from opir.ir.roles import IndexedProduct
+from opir.providers.skeletons import short, thin
 from opir.providers.skeletons.flow import Accumulator, Flow, Step
 from opir.providers.skeletons.packed import Packing, Scales, check_packed, outputs_of, packing_of, weight_of
 from opir.providers.skeletons.plan import KernelArguments, Part, connected
@@ -55,7 +56,18 @@ def _product_form(op: Op, role: Product, stage: CallStage, *args: Any) -> Value:
 
 
 def _formats(flow: Flow) -> list[Format]:
-    return [step.op.role.format for step in flow.steps if isinstance(step.op.role, Product)]
+    roles = (step.op.role for step in flow.steps if not _is_aside(step, flow))
+    return [role.format for role in roles if isinstance(role, Product)]
+
+
+def _first_sums(flow: Flow) -> Accumulator:
+    return next(sums for step in flow.steps for sums in step.accumulators)
+
+
+def _is_aside(step: Step, flow: Flow) -> bool:
+    """Is it a product of other rows than the first product reads?"""
+    rows = list(map(id, _first_sums(flow).inputs[1:]))
+    return any(list(map(id, sums.inputs[1:])) != rows for sums in step.accumulators)
 
 
 @attrs.frozen
@@ -73,6 +85,7 @@ class Epilogue:
     width: int
     matrices: tuple[Matrix, ...]
     part: Part
+    shorts: tuple[short.Short, ...]
 
 
 @attrs.frozen(cache_hash=True)
@@ -110,8 +123,10 @@ class MatvecPlan(KernelArguments):
             return Matrix(*place, Scales.of(weight, self))
 
         def epilogue(steps: list[Step]) -> Epilogue:
-            weights = [sums.inputs[0] for step in steps for sums in step.accumulators]
-            return Epilogue(steps[0].shape[-1], tuple(map(matrix, weights)), self.part(steps))
+            products = [(sums.inputs, _is_aside(step, flow)) for step in steps for sums in step.accumulators]
+            matrices = tuple(matrix(weight) for (weight, *_), aside in products if not aside)
+            shorts = (short.Short.of(own[0], own[1], n, self) for n, (own, aside) in enumerate(products) if aside)
+            return Epilogue(steps[0].shape[-1], matrices, self.part(steps), tuple(shorts))
 
         prologue, epilogues = self.part(before, *taken), tuple(map(epilogue, groups))
         counts = len(self.slots), len(self.ints), len(self.floats)
@@ -120,7 +135,7 @@ class MatvecPlan(KernelArguments):
             [step for n, step in zip(x.shape[:-1], x.strides, strict=False) if n > 1] if isinstance(x, Memory) else []
         )
         rows, vector = math.prod(x.shape[:-1]), math.gcd(16 // x.dtype.itemsize, *steps)
-        packing = packing_of(next(sums for step in flow.steps for sums in step.accumulators).inputs[0])
+        packing = packing_of(_first_sums(flow).inputs[0])
         self.program = MatvecProgram(
             self.name, x.dtype, format, packing, x.shape[-1], rows, vector, prologue, epilogues, counts
         )
@@ -128,15 +143,22 @@ class MatvecPlan(KernelArguments):
 
 def _divided(flow: Flow) -> tuple[tuple[Rows, ...], list[Step], list[list[Step]]]:
     """What the products take, the steps that make that, and the groups of steps after the products."""
-    taken = next(sums for step in flow.steps for sums in step.accumulators).inputs[1:]
+    taken = _first_sums(flow).inputs[1:]
     before = flow.steps_for(*taken)
     after = [step for step in flow.steps_for(*flow.outputs) if all(step is not other for other in before)]
     late = {step.results[0].step for step in after}
-    if any(list(map(id, sums.inputs[1:])) != list(map(id, taken)) for step in flow.steps for sums in step.accumulators):
-        raise Decline("needs every product to read the same rows")
+    short.check([step for step in flow.steps if _is_aside(step, flow)], taken[0])
     if any(isinstance(operand, Value) and operand.step not in late for step in after for operand in step.operands):
         raise Decline("cannot pass a value from before the products to a stage after them")
     return taken, before, connected(after)
+
+
+def _is_thin(flow: Flow) -> bool:
+    weight, x, *scale = _first_sums(flow).inputs
+    alike = all(format == formats.DENSE for format in _formats(flow)) and not any(
+        _is_aside(s, flow) for s in flow.steps
+    )
+    return alike and not scale and thin.is_thin(x, weight)
 
 
 def check_device(device: torch.device, weight: Memory | torch.Tensor, k_outer: bool) -> None:
@@ -166,7 +188,12 @@ class MatvecKernels(RowKernels):
 
     def check(self, flow: Flow) -> None:
         (x, *scale), before, groups = _divided(flow)
-        k, products = x.shape[-1], [[sums for step in steps for sums in step.accumulators] for steps in groups]
+        if _is_thin(flow):
+            self.check_width(before)
+            thin.check(flow, x, groups)
+            return
+        own = ([step for step in steps if not _is_aside(step, flow)] for steps in groups)
+        k, products = x.shape[-1], [[sums for step in steps for sums in step.accumulators] for steps in own]
         weights = [sums.inputs[0] for group in products for sums in group]
         (format, *other_formats), packed = _formats(flow), packing_of(weights[0])
         wanted = None if packed else format.dtype
@@ -203,5 +230,8 @@ class MatvecKernels(RowKernels):
         if before and (rows > MAX_STAGED_ROWS or rows * k > MAX_STAGED_SIZE):
             raise Decline(f"runs stages before a product on up to {MAX_STAGED_ROWS} rows and {MAX_STAGED_SIZE} values")
 
-    def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> MatvecPlan:
-        return MatvecPlan(self.flow(args))
+    def plan(self, args: Args, targets: Sequence[int | None] | None = None) -> MatvecPlan | thin.ThinPlan:
+        if _is_thin(flow := self.flow(args)):
+            (x,), before, groups = _divided(flow)
+            return thin.ThinPlan(flow, x, before, groups)
+        return MatvecPlan(flow)

@@ -81,6 +81,11 @@ def layer_norm(
 
 
 @triton.jit
+def scaled_add(x: tl.tensor, other: tl.tensor, scale: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    return widen(x) + round_like(other, widen(other) * scale)
+
+
+@triton.jit
 def residual_add(x: tl.tensor, residual: tl.tensor, width: tl.constexpr) -> tl.tensor:
     return widen(x) + widen(residual)
 

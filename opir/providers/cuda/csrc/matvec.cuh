@@ -243,7 +243,8 @@ INLINE void multiply(float (&sums)[4], const Run& x, const Run& low_x, const Wei
 
 // `prologue` is a part if the rows are staged, and else gives a row's address. With `early`, no kernel that may still be
 // running writes the weights, so they are loaded before the wait: that keeps memory busy from one kernel to the next.
-template <class S, class F> INLINE void matrix_vector(bool early, const auto& prologue, const auto&... epilogues) {
+// `aside` places any short products (short.cuh).
+template <class S, class F> INLINE void matrix_vector(bool early, const auto& prologue, const auto& aside, const auto&... epilogues) {
   using T = typename S::T;
   constexpr int SPAN = Weights<S>::SPAN, SETS = Weights<S>::SETS, ROW_HALVES = Partials<S>::ROW_HALVES;
   constexpr int STEP = S::STEP, STEPS = (S::K + STEP - 1) / STEP;
@@ -261,6 +262,7 @@ template <class S, class F> INLINE void matrix_vector(bool early, const auto& pr
   }();
   Share<S> share;
   const auto placed_epilogue = choose(share, blockIdx.x / S::CLUSTER, epilogues...);
+  const auto placed_aside = aside();
   Weights<S> weights(share);
   // Quads with no row of their own repeat the last one.
   const T* rows[ROW_HALVES];
@@ -277,6 +279,7 @@ template <class S, class F> INLINE void matrix_vector(bool early, const auto& pr
   wait_for_previous_kernel(weights.at[0]);
   const auto loaded_rows = placed_rows.load();
   const auto loaded_epilogue = placed_epilogue.load();
+  const auto loaded_aside = placed_aside.load();
   if (!early) weights.load(k, inside);
   if constexpr (S::STAGED) issue_loads();
   loaded_rows.compute();
@@ -319,6 +322,7 @@ template <class S, class F> INLINE void matrix_vector(bool early, const auto& pr
     });
   }
 
+  loaded_aside.compute();
   const int count = partials.await();
   if (own_tile<S>() >= OWN_TILES<S>) return;
   float totals[S::MATRICES][8] = {};

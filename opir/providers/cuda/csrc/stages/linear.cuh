@@ -20,3 +20,4 @@ INLINE auto scaled_linear(auto sums, auto x_scale, auto weight_scale, auto bias)
 }
 
 INLINE auto residual_add(auto x, auto residual) { return x + residual; }
+INLINE auto scaled_add(auto x, auto other, float scale) { return x + other * scale; }
