@@ -123,7 +123,7 @@ def _indexing_with(indices: list[_Index]) -> Any:
     def index_with_counter(node: Node) -> Replace | None:
         """`arange(1) + counter` is the counter."""
         index = by_node.get(node)
-        return index and Replace([index.offsets], [node], lambda same: same.view(1), (index.counter,))
+        return Replace([index.offsets], [node], lambda same: same.view(1), (index.counter,)) if index else None
 
     return index_with_counter
 
