@@ -70,7 +70,9 @@ class Chooser:
 def _is_usual(processor: Any, ids: Tensor) -> bool:
     held = vars(processor)
     keeps_one = held.get("min_tokens_to_keep", 1) == 1 and held.get("filter_value", -math.inf) == -math.inf
-    return keeps_one and (held.get("prompt_ignore_length") or 0) <= ids.shape[1]
+    ignored = held.get("prompt_ignore_length")
+    # `generate` gives a tensor, of each row's padding. It lies within the ids unless the prompt came as embeddings.
+    return keeps_one and (ignored is None or int(torch.as_tensor(ignored).max()) <= ids.shape[1])
 
 
 def _has_a_kernel(logits: Tensor, settings: dict[str, Any]) -> bool:
