@@ -5,8 +5,7 @@ that step is ever wasted: processors, criteria, the streamer and the random gene
 A streamer of the user's may write to a weight, which no guard would show, so the next step waits for it.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from opir.hf.decoder import Decoders
 from opir.hf.library import transformers
 from opir.hf.refusal import Unsupported
 from opir.hf.reply import Reply
+from opir.hf.sampling import Chooser
 
 
 def run(
@@ -46,7 +46,7 @@ def run(
     logits = reply.prefill(ids, config, limit)
 
     # The user's code may also change the settings of transformers' own processors and criteria.
-    processors = logits_processor if watches else [_cheaper(processor, logits) for processor in logits_processor]
+    choose = Chooser(logits_processor, config, ids, logits, fixed=not watches)
     # A lone row ends the loop as it finishes.
     pads = len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
@@ -58,11 +58,8 @@ def run(
     may_be_seen = bool(config.return_dict_in_generate and criteria)
     try:
         while True:
-            processed = logits
-            for processor in processors:
-                processed = processor(ids, processed)
+            tokens, processed = choose(ids, logits)
             scores, raw = _with(scores, processed), _with(raw, logits)
-            tokens = torch.multinomial(processed.softmax(-1), 1)[:, 0] if config.do_sample else processed.argmax(-1)
             if pads:
                 tokens = torch.where(finished, config._pad_token_tensor, tokens)
             ids = torch.cat([ids, tokens[:, None]], dim=1)
@@ -95,19 +92,6 @@ def _runs_ahead(ids: Tensor) -> bool:
 
 def _with(record: tuple[Tensor, ...] | None, entry: Tensor) -> tuple[Tensor, ...] | None:
     return None if record is None else (*record, entry)
-
-
-def _cheaper(processor: Any, logits: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """The processors for a least length search the vocabulary for EOS at each token. Once is enough."""
-    if type(processor) is transformers().MinLengthLogitsProcessor:
-        least = processor.min_length
-    elif type(processor) is transformers().MinNewTokensLengthLogitsProcessor:
-        least = processor.prompt_length_to_skip + processor.min_new_tokens
-    else:
-        return processor
-    eos = torch.isin(torch.arange(logits.shape[1], device=logits.device), processor.eos_token_id.to(logits.device))
-    never = logits.new_full((), -math.inf)
-    return lambda ids, scores: torch.where(eos, never, scores) if ids.shape[1] < least else scores.clone()
 
 
 class _Readback:

@@ -27,7 +27,7 @@ class Chooser:
     """Runs a reply's processors, and picks the tokens. The last of the processors and the draw may be one kernel."""
 
     def __init__(self, processors: Sequence[Any], config: Any, ids: Tensor, logits: Tensor, fixed: bool) -> None:
-        """`logits` are the first ones, which follow `ids`. `fixed` says that no code of the user's runs between tokens."""
+        """`logits` follow the prompt `ids`. `fixed` says that no code of the user's runs between two tokens."""
         self._samples = config.do_sample
         self._settings: dict[str, Any] | None = None
         self._seen: Tensor | None = None

@@ -1,0 +1,120 @@
+"""The rest of a reply through `accelerate`: the prompt, sampling, a later turn, an adapter and drafts.
+
+    python benchmarks/reply.py results.json [--shape llama-1b] [--only tokens adapter] [--dry-run]
+
+The model is that of generate.py, and a token is timed in the same way. All figures are in milliseconds.
+"""
+
+import argparse
+import functools
+import json
+import types
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+from generate import LONG, SHAPES, SHORT, build
+from timing import median_ms
+
+import opir
+
+PROMPT, TURN, DRAFT = 512, 16, 4
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
+
+
+def prompt(model, tokens):
+    return torch.randint(3, model.config.vocab_size, (1, tokens), device=model.device)
+
+
+def reply(model, ids, tokens, **more):
+    return model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **{"do_sample": False} | more
+    )
+
+
+def per_token(replies):
+    """A function that times a token, once `replies(tokens)` has compiled all that it needs."""
+    replies(LONG), replies(SHORT)
+
+    def measure():
+        long, short = (min(median_ms(functools.partial(replies, n), 1, 1) for _ in range(5)) for n in (LONG, SHORT))
+        return (long - short) / (LONG - SHORT)
+
+    return measure
+
+
+def tokens(model):
+    ids = prompt(model, PROMPT)
+    tokenizer = types.SimpleNamespace(decode=lambda ids, **_: f"{len(ids)}\n")
+    return {
+        "greedy token": per_token(lambda n: reply(model, ids, n)),
+        "sampled token": per_token(lambda n: reply(model, ids, n, **SAMPLING)),
+        "streamed token": per_token(
+            lambda n: reply(model, ids, n, streamer=transformers.TextIteratorStreamer(tokenizer))
+        ),
+        f"two tokens after {PROMPT}": lambda: median_ms(lambda: reply(model, ids, 2), 1, 7),
+    }
+
+
+def turn(model):
+    ids = prompt(model, PROMPT + TURN)
+
+    @torch.no_grad()
+    def next_turn(count):
+        cache = transformers.DynamicCache(config=model.config)
+        model(ids[:, :PROMPT], past_key_values=cache)
+        reply(model, ids, count, past_key_values=cache)
+
+    return {"token with the caller's cache": per_token(next_turn)}
+
+
+def step(model):
+    """The step that checks a draft, under plain `torch.compile` and on transformers' static cache."""
+    cache = transformers.StaticCache(config=model.config, max_cache_len=2 * PROMPT)
+    on_gpu = {"mode": "reduce-overhead"} if model.device.type == "cuda" else {"disable": True}
+    forward = torch.compile(model.forward, backend="opir", fullgraph=True, dynamic=False, **on_gpu)
+    ids, positions = prompt(model, DRAFT + 1), torch.arange(PROMPT, PROMPT + DRAFT + 1, device=model.device)[None]
+    with torch.no_grad():
+        model(prompt(model, PROMPT), past_key_values=cache)
+    once = torch.no_grad()(lambda: forward(input_ids=ids, position_ids=positions, past_key_values=cache))
+    median_ms(once, 3, 1)
+    return {f"step of {DRAFT + 1} tokens": lambda: median_ms(once, 20, 3)}
+
+
+def adapter(model):
+    import peft
+
+    settings = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(model, settings).eval()
+    ids = prompt(model, PROMPT)
+    return {"token with LoRA of rank 16 on every linear": per_token(lambda n: reply(model, ids, n))}
+
+
+CASES = {case.__name__: case for case in (tokens, turn, step, adapter)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-1b")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU: a tiny model, not compiled")
+    options = parser.parse_args()
+    if not options.dry_run and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU. Pass --dry-run to try the script on the CPU.")
+    warnings.filterwarnings("error", "opir leaves this call")
+    results = {"device": "CPU, dry run" if options.dry_run else torch.cuda.get_device_name()}
+    options.results.write_text(json.dumps(results))  # a bad path fails before the compiles
+    config = opir.CompilationConfig(opir.CompilationMode.NONE if options.dry_run else opir.CompilationMode.COMPILE)
+    measures = {}
+    for name in options.only:
+        measures |= CASES[name](opir.hf.accelerate(build(options.shape, options.dry_run), config))
+    print("Compiled in full; timing.", flush=True)
+    results |= {label: measure() for label, measure in measures.items()}
+    print(json.dumps(results, indent=1))
+    options.results.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
