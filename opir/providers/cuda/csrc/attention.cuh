@@ -97,15 +97,28 @@ template <class S, class H> struct Mask {
   int keys, first = 0;  // which of its head's tokens the block starts with
   long long by_query = 0;
 
-  INLINE float operator()(int head, int key) const {
+  INLINE float operator()(int head, int key) const { return key < keys ? entry(head, key) : -INFINITY; }
+
+  INLINE float entry(int head, int key) const {
     const int own = S::BY_HEAD ? (S::QUERIES > 1 ? first : 0) + head : 0;
-    return key < keys ? bias(heads.from(0, own / S::QUERIES, key).at + own % S::QUERIES * by_query) : -INFINITY;
+    return bias(heads.from(0, own / S::QUERIES, key).at + own % S::QUERIES * by_query);
   }
 
   INLINE bool any_head_above(float floor, int key) const {
     bool found = false;
     UNROLL for (int head = 0; head < HEADS; head++) found |= !((*this)(head, key) <= floor);
     return found;
+  }
+
+  // A boolean mask that differs between heads is read once, into a bit for each. Others are read again for each score.
+  static constexpr int BITS = S::BY_HEAD && same<M, bool> ? 8 : 1;
+
+  INLINE unsigned wanted_by(float floor, int key) const {
+    if constexpr (BITS == 1) return any_head_above(floor, key);
+    // No load depends on a test, so all are in flight at once.
+    unsigned bits = 0;
+    UNROLL for (int head = 0; head < HEADS; head++) bits |= (entry(head, min(key, keys - 1)) == 0.f) << head;
+    return key < keys ? bits : 0;
   }
 
   // The largest entry that counts as masked. The whole block calls it.
@@ -275,12 +288,13 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
   keys = keys.from(batch, head / S::GROUP), values = values.from(batch, head / S::GROUP);
   const Mask<S, decltype(masks)> mask = {masks.from(batch, head / S::QUERIES), call.tokens, head % S::QUERIES, call.mask_by_query};
 
-  // Bit i of a lane's answer: is its key wanted in the warp's i-th chunk from `start`?
+  // The i-th BITS of a lane's answer: who wants its key in the warp's i-th chunk from `start`?
+  constexpr int BITS = decltype(mask)::BITS, ANY = (1 << BITS) - 1;
   const int stride = splits * S::WARPS * S::KEYS, first_key = (warp * splits + split) * S::KEYS;
   const int own_key = threadIdx.x % S::KEYS;
   const auto look_ahead = [&](int start, float floor) {
-    unsigned bits = 0;
-    UNROLL for (int i = 0; i < S::AHEAD; i++) bits |= mask.any_head_above(floor, start + i * stride + own_key) << i;
+    auto bits = [] { if constexpr (BITS * S::AHEAD > 32) return 0ull; else return 0u; }();
+    UNROLL for (int i = 0; i < S::AHEAD; i++) bits |= (decltype(bits))mask.wanted_by(floor, start + i * stride + own_key) << BITS * i;
     return bits;
   };
 
@@ -290,9 +304,9 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
   const auto placed_key = key.prefetch(first_head / S::GROUP * S::QUERIES + own_token, false, true);
   const auto placed_value = value.prefetch(first_head / S::GROUP * S::QUERIES + own_token, false, true);
   // The mask may not be final yet, but a wrong guess only fetches the wrong rows.
-  const unsigned guess = look_ahead(first_key, mask.CLOSED);
+  const auto guess = look_ahead(first_key, mask.CLOSED);
   UNROLL for (int i = 0; i < S::FETCHED; i++) {
-    UNROLL for (int column = 0; (column < S::SIZE || column < S::VALUE_SIZE) && guess >> i & 1; column += 64) {
+    UNROLL for (int column = 0; (column < S::SIZE || column < S::VALUE_SIZE) && guess >> BITS * i & ANY; column += 64) {
       if (column < S::SIZE) prefetch_line(keys.row(first_key + i * stride + own_key) + column);
       if (column < S::VALUE_SIZE) prefetch_line(values.row(first_key + i * stride + own_key) + column);
     }
@@ -306,7 +320,7 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
   long long position = 0;
   if constexpr (!same<I, None>) position = *(const volatile I*)(index + threadIdx.x % 32 % S::QUERIES);
   const float sink = bias(sinks.from(0, (head + own_head) / S::QUERIES).at), floor = mask.floor();
-  unsigned wanted = look_ahead(first_key, floor);
+  auto wanted = look_ahead(first_key, floor);
   issue_loads();
 
   Softmax<S> softmax;
@@ -334,12 +348,18 @@ INLINE void decode(auto call, auto score_stage, auto keys, auto values, auto mas
 
   _Pragma("unroll 1") for (int start = first_key, i = 0; start < call.tokens; start += stride, i++) {
     if (i == S::AHEAD) wanted = look_ahead(start, floor), i = 0;
-    const unsigned live = __ballot_sync(~0u, wanted >> i & 1);
+    const unsigned live = __ballot_sync(~0u, (wanted >> BITS * i & ANY) != 0);
     if (!live) continue;
+    unsigned own_live = live;
+    UNROLL for (int head = 0; head < S::HEADS && BITS > 1; head++) {
+      const unsigned seen = __ballot_sync(~0u, wanted >> (BITS * i + head) & 1);
+      if (head == own_head) own_live = seen;
+    }
     softmax.add(queries[own_head], keys.from(0, 0, start), values.from(0, 0, start), live, [&](float dot, int key) {
       float scale = call.scale;
       if constexpr (!is_none<decltype(score_stage)>) dot = score_stage(dot * scale), scale = 1.f;
       if constexpr (sizeof(*masks.at) == 1 && !S::BY_HEAD) return dot * scale;
+      if constexpr (BITS > 1) return own_live >> key & 1 ? dot * scale : -INFINITY;
       const float added = mask(own_head, start + key);
       return added == -INFINITY ? added : fmaf(dot, scale, added);
     });
