@@ -140,7 +140,9 @@ def runs_user_code(helper: Any) -> bool:
         return True
     if isinstance(helper, list) and any(map(runs_user_code, helper)):
         return True
-    return not all(map(_is_inert, vars(helper).values()))
+    # A streamer's tokenizer only turns ids into text, whoever wrote it.
+    trusted = ["tokenizer"] * isinstance(helper, transformers().TextStreamer)
+    return not all(_is_inert(held) for name, held in vars(helper).items() if name not in trusted)
 
 
 def _replaced_method(classes: Iterable[type]) -> str | None:

@@ -391,6 +391,19 @@ def route(logits, k, *_):
     return weights.give_or_take(4 * FUNCTION * weights.size).to(F32), Bounds(*ends, torch.int64)
 
 
+def sample(logits, noise, seen, penalty, *_):
+    """With only the penalty set. Of tokens whose odds differ by no more than rounding, any may be drawn."""
+    scores = logits.low
+    if seen is not None:
+        scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+    odds, numbers = scores - noise.low.log(), torch.arange(scores.shape[-1], device=scores.device).double()
+    slack = 4 * FUNCTION * (1 + scores.amax(-1, keepdim=True).abs())
+    near = odds >= odds.amax(-1, keepdim=True) - slack
+    ends = torch.where(near, numbers, math.inf).amin(-1), torch.where(near, numbers, -1).amax(-1)
+    valid, drawn = scores.amax(-1).float().isfinite(), ((noise.low > 1e-30) & (noise.low < 1e30)).all(-1)
+    return Bounds(*(torch.where(valid, torch.where(drawn, end, math.nan), -1) for end in ends), torch.int64)
+
+
 def attention(query, key, value, mask, is_causal, scale, softcap, sinks, value_query, library):
     group = query.shape[1] // key.shape[1]
     if value_query is not None:

@@ -64,7 +64,7 @@ MIXTURE_FORMS = [*GROUPED_FORMS, "mixture:heads", "mixture:route", "mixture:wide
 _PACKED = {"packed:bias": "int4 in 32 with zeros", "packed:slots": "mxfp4", "packed:down": "fp8_block"}
 PACKED_FORMS = list(_PACKED)
 RECURRENT_FORMS = [f"recurrent:{name}" for name in RECURRENCES]
-FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS + PACKED_FORMS + RECURRENT_FORMS
+FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS + PACKED_FORMS + RECURRENT_FORMS + ["sample"]
 
 
 @attrs.frozen
@@ -126,6 +126,9 @@ def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 
         op, args, options = _mixture_call(name, tokens, width, -(-other // 8) * 8, dtype, device)
     elif family == "packed":
         return Call(*packed_call(name, STORAGES[_PACKED[form]], tokens, width, other, dtype, device, count=3, slots=2))
+    elif family == "sample":
+        op, args = ops.sample, ops.sample.generate_inputs(tokens, width, dtype, device)
+        options = {"repetition_penalty": 1.5}
     elif family == "recurrent":
         op, args = recurrent_call(name, tokens, *heads, other, width, dtype, device)
         op.check(args)

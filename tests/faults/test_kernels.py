@@ -184,7 +184,7 @@ def test_impossible_shapes_get_one_error_from_every_provider(form):
 def test_no_tokens_and_then_some(served, monkeypatch):
     empty = make(served, tokens=0)
     calls = [empty]
-    if "attention" not in served and served not in (*GROUPED_FORMS, *PACKED_FORMS[1:], *RECURRENT_FORMS):
+    if "attention" not in served and served not in (*GROUPED_FORMS, *PACKED_FORMS[1:], *RECURRENT_FORMS, "sample"):
         calls.append(empty.map(lambda rows: rows if rows.numel() else rows.unflatten(rows.shape.index(0), (2, 0))))
     with monkeypatch.context() as patch:
         patch.setattr(RowProvider, "launcher", lambda *_: pytest.fail("an empty call prepared a launch"))

@@ -23,13 +23,13 @@ from tests.faults.forms import (
     possible_width,
 )
 from tests.helpers import DEVICE, ROOT
-from tests.providers import packed_calls
+from tests.providers import packed_calls, test_attention_tokens, test_low_rank
 from tests.providers.recurrent_calls import recurrent_call
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
 SHARES = 4
 PACKED_FORMS = packed_calls.DIRECT + packed_calls.STAGED + packed_calls.INDEXED
-ALL_FORMS = [form for form in FORMS if not form.startswith("packed:")] + PACKED_FORMS
+ALL_FORMS = [form for form in FORMS if not form.startswith("packed:")] + PACKED_FORMS + test_low_rank.FORMS
 
 
 def variants(form):
@@ -49,8 +49,16 @@ def variants(form):
         sizes = {4: (2, 6, 2, 37, 24), 2: (3, 4, 2, 250, 8), 7: (1, 2, 2, 130, 248)}
         name = form.partition(":")[2]
         return [Call(*recurrent_call(name, *size, torch.bfloat16, DEVICE, taps)) for taps, size in sizes.items()]
-    # One block, a cluster, and a second launch.
-    return [make(form, 2, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 2503))]
+    if form == "sample":
+        return [make(form, 2, width).replace(top_k=9, top_p=0.8) for width in (5, 9001)]
+    if form in test_low_rank.FORMS:
+        return [Call(*test_low_rank.call(form, *sizes, DEVICE)) for sizes in ((3, 584, 40, 8), (1, 1152, 2056, 20))]
+    # One block, a cluster, and a second launch. Then several tokens.
+    calls = [make(form, 2, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 2503))]
+    if "latent" not in form:
+        op, args, options = test_attention_tokens.call(form.partition(":")[2], (2, 6, 2, 96, 1001), 509, 5, DEVICE)
+        calls.append(Call(op, op.signature.bind(*args, **options)))
+    return calls
 
 
 def packed_variants(form):

@@ -242,6 +242,7 @@ def test_transformers_own_streamer_is_the_users_once_it_is_changed():
 
     streamer = transformers.TextIteratorStreamer(transformers.ByT5Tokenizer())
     assert not support.runs_user_code(streamer)
+    assert not support.runs_user_code(transformers.TextStreamer(Recorder()))  # a tokenizer of the user's
     streamer.on_finalized_text = print
     assert support.runs_user_code(streamer)
     assert support.runs_user_code(Derived(None))
