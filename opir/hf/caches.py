@@ -68,6 +68,30 @@ def windows(cache: Any) -> list[int | None]:
     return [getattr(layer, "sliding_window", None) for layer in cache.layers]
 
 
+def length(cache: Any) -> int:
+    """How many tokens the cache has had."""
+    try:
+        return int(cache.get_seq_length())
+    except ValueError:  # in transformers 5.17, recurrent states alone keep no count
+        return 0
+
+
+def room(cache: Any, windows: list[int | None]) -> int | None:
+    """How many tokens a static cache takes before it is full, or drops one that a layer's window still shows."""
+    sizes = [getattr(layer, "max_cache_len", None) for layer in cache.layers]
+    pairs = zip(sizes, windows, strict=False)
+    return min((size for size, window in pairs if size is not None and size != window), default=None)
+
+
+def check_room(cache: Any, length: int) -> None:
+    """Raise what a full static layer raises on the CPU. On a GPU its failed assertion would end all use of CUDA."""
+    for layer in cache.layers if is_static(cache) else ():
+        if (size := getattr(layer, "max_cache_len", length)) < length and not layer.is_sliding:
+            error = IndexError(f"index_copy_(): index {size} is out of bounds for dimension 2 with size {size}")
+            error.add_note(f"The StaticCache has room for {size} tokens. Give it a larger max_cache_len.")
+            raise error
+
+
 def tokens_kept(cache: Any, place: Place, room: int, length: int) -> int:
     """How many of `length` tokens the cache keeps in a tensor that has `room` rows. They are the last, in order."""
     if is_static(cache):
@@ -83,7 +107,10 @@ def set_length(cache: Any, length: int) -> None:
             if isinstance(counter, Tensor):
                 # A static sliding layer's own counter says which row comes next, and stops at the last.
                 most = getattr(cache.layers[place.layer], "max_cache_len", length)
-                counter.fill_(min(length, most) if place.path[0] == "cumulative_length" else length)
+                if place.path[0] != "cumulative_length":
+                    counter.fill_(length)
+                elif getattr(cache.layers[place.layer], "cumulative_length_int", 0) <= most:
+                    counter.fill_(min(length, most))
             else:
                 place.put(cache, length)
 

@@ -32,12 +32,17 @@ class Feed:
     masked: bool
     advancing: tuple[str, ...] = ()
     """Those of `per_token` that go up by one at each step. The others stay."""
+    width: int = 1
+    """Above 1, there is a second step of this many tokens, which checks a draft."""
+    rewinds: bool = False
+    """Steps may be taken back."""
 
     @property
     def kind(self) -> Any:
         """Feeds of one kind differ only in their numbers and their batch."""
         layouts = tuple((name, held.dim(), held.shape[:-2], held.dtype) for name, held in self.per_token.items())
-        return layouts, tuple(self.leftovers), tuple(self.settings), self.masked, self.advancing
+        drafts = self.width, self.rewinds
+        return layouts, tuple(self.leftovers), tuple(self.settings), self.masked, self.advancing, drafts
 
     def shape(self, name: str, rows: int) -> tuple[int, ...]:
         """That of a per-token input for `rows` sequences."""
@@ -106,6 +111,7 @@ def foreseen(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, st
 def current(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, like: Feed) -> Feed:
     """The feed of the step for the last of `ids`, after `length` tokens. The prompt may have changed the numbers."""
     feed = attrs.evolve(_asked(model, ids, inputs, length + 1, length)[0], advancing=like.advancing)
+    feed = attrs.evolve(feed, width=like.width, rewinds=like.rewinds)
     if feed.kind != like.kind:
         raise _changed(model)
     return feed

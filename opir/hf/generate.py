@@ -1,7 +1,9 @@
 """`accelerate`: a model's `generate`, on the fast loop where that gives the same result."""
 
+import contextlib
 import functools
 import inspect
+import sys
 import threading
 import types
 import warnings
@@ -11,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 
 from opir.errors import ArgumentError
-from opir.hf import experts, loop, support
+from opir.hf import drafts, experts, loop, support
 from opir.hf.decoder import Decoders
-from opir.hf.library import transformers
+from opir.hf.library import CACHE_KEYWORDS, transformers
 from opir.hf.refusal import Reason, Unsupported
 from opir.lowering import Report
 from opir.runtime.config import CompilationConfig, checked_config
@@ -27,17 +29,18 @@ def accelerate(model: M, config: CompilationConfig | None = None) -> M:
     Calls that the fast loop cannot serve go to transformers' own, with one warning for each cause. Calling this again
     changes nothing, unless it is with another config.
     """
-    library, name, checked = transformers(), type(model).__name__, checked_config(config)
-    if not (isinstance(model, library.PreTrainedModel) and isinstance(model, library.GenerationMixin)):
+    inner = _unwrapped(model)
+    library, name, checked = transformers(), type(inner).__name__, checked_config(config)
+    if not (isinstance(inner, library.PreTrainedModel) and isinstance(inner, library.GenerationMixin)):
         raise ArgumentError(
             f"accelerate takes a transformers model that can generate, not a {name}. Pass what "
-            "AutoModelForCausalLM.from_pretrained returns: not a name, a pipeline or a wrapper around the model."
+            "AutoModelForCausalLM.from_pretrained returns, or a PeftModel: not a name, a pipeline or another wrapper."
         )
-    present = vars(model).get("generate")
+    present = vars(inner).get("generate")
     if not isinstance(present, _Generate | None):
         raise ArgumentError(f"Something has replaced this {name}'s generate. To drop that, run: del model.generate")
     if present is None or (config is not None and config != present.config):
-        vars(model)["generate"] = _Generate(model, checked)
+        vars(inner)["generate"] = _Generate(inner, checked)
     return experts.use_experts(model)
 
 
@@ -45,16 +48,26 @@ def restore(model: M) -> M:
     """Undo `accelerate` or `use_experts`, which frees the caches and graphs, and return the model."""
     if isinstance(model, torch.nn.Module):
         experts.restore_experts(model)
-    if isinstance(getattr(model, "generate", None), _Generate):
-        del vars(model)["generate"]
+    if isinstance(getattr(inner := _unwrapped(model), "generate", None), _Generate):
+        del vars(inner)["generate"]
     return model
 
 
 def reports(model: Any) -> list[Report]:
     """A report for each decode step that was compiled for an accelerated model, oldest first."""
-    if not isinstance(generate := getattr(model, "generate", None), _Generate):
+    if not isinstance(generate := getattr(_unwrapped(model), "generate", None), _Generate):
         raise ArgumentError(f"This {type(model).__name__} is not accelerated. Call opir.hf.accelerate on it first.")
     return list(generate.decoders.backend.reports)
+
+
+def _unwrapped(model: Any) -> Any:
+    """The model inside peft's wrappers. It holds the adapters' layers, and the wrappers call its `generate`."""
+    if (peft := sys.modules.get("peft")) is not None:
+        while isinstance(model, peft.PeftModel | peft.PeftMixedModel):
+            model = model.get_base_model() if isinstance(model, peft.PeftModel) else model.base_model.model
+        if isinstance(model, peft.tuners.tuners_utils.BaseTuner):
+            return model.model
+    return model
 
 
 class _Generate:
@@ -64,6 +77,8 @@ class _Generate:
         self.model, self.config = model, config
         self.decoders = Decoders(model, config)
         self._turn = threading.RLock()
+        self._last_assistant: _Generate | None = None
+        """Holds the steps of an assistant that is not accelerated itself."""
         self._said: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,14 +112,20 @@ class _Generate:
         arguments |= arguments.pop("kwargs", {})
         if why := support.against_arguments(self.model, arguments):
             raise Unsupported(why, of_the_call=True)
+        drafts.check_arguments(self.model, _unwrapped(arguments.get("assistant_model")), arguments)
         if self._is_nested():
             raise Unsupported("it was called from within another call on the same model", of_the_call=True)
         _move_stop_strings(self.model, arguments)
+        assistant = arguments.get("assistant_model")
+        callers_cache = any(arguments.get(name) is not None for name in CACHE_KEYWORDS)
         # `generate` gives a custom loop no streamer, and would send it the prompt.
-        return arguments | {"custom_generate": functools.partial(self._decode, arguments.pop("streamer", None))}
+        decode = functools.partial(self._decode, callers_cache, assistant, arguments.pop("streamer", None))
+        return arguments | {"custom_generate": decode}
 
     def _decode(
         self,
+        callers_cache: bool,
+        assistant: Any,
         streamer: Any,
         model: Any,
         ids: torch.Tensor,
@@ -114,22 +135,53 @@ class _Generate:
         **inputs: Any,
     ) -> Any:
         """After the streamer, the arguments are those of a `custom_generate` function."""
-        if (mode := generation_config.get_generation_mode().value) not in ("greedy_search", "sample"):
+        mode = generation_config.get_generation_mode(assistant).value
+        if mode not in ("greedy_search", "sample", "assisted_generation"):
             raise Unsupported(f"the call asks for {mode.replace('_', ' ')}", of_the_call=True)
         if streamer is not None:
             streamer.put(ids.cpu())
         prepared = ids, logits_processor, stopping_criteria, generation_config
         try:
-            return self._fast(streamer, model, *prepared, inputs)
+            if mode == "assisted_generation":
+                # transformers prefers the lookup to an assistant.
+                used = _unwrapped(assistant) if generation_config.prompt_lookup_num_tokens is None else None
+                return self._drafted(used, streamer, model, *prepared, inputs, callers_cache)
+            return self._fast(streamer, model, *prepared, inputs, callers_cache)
         except Unsupported as refusal:
             reason = refusal.reason
         # What `generate` has prepared, such as the encoding of pictures, is not done again.
         self._say(reason)
+        if mode == "assisted_generation":
+            more = {"streamer": streamer, "inputs_tensor": ids, "assistant_model": assistant}
+            return model._assisted_decoding(*prepared, **more, **inputs)
         return model._sample(*prepared, streamer=streamer, **inputs)
 
     def _fast(self, *arguments: Any) -> Any:
         with self._turn:
             return loop.run(self.decoders, *arguments)
+
+    def _drafted(self, assistant: Any, *arguments: Any) -> Any:
+        if assistant is None:
+            with self._turn:
+                return drafts.run(self.decoders, None, None, *arguments)
+        other = self._generate_of(assistant)
+        with contextlib.ExitStack() as stack:
+            # In one order for all threads, so that two cannot wait for each other.
+            for each in sorted((self, other), key=id):
+                stack.enter_context(each._turn)
+            other.decoders.failures.before_call()
+            stack.callback(other.decoders.failures.after_call)
+            stack.enter_context(experts.using_experts(assistant))
+            return drafts.run(self.decoders, other.decoders, assistant, *arguments)
+
+    def _generate_of(self, assistant: Any) -> "_Generate":
+        """The assistant's own, if it has one that is free. Otherwise one that the assistant knows nothing of."""
+        own = vars(assistant).get("generate")
+        if isinstance(own, _Generate) and own is not self and not own._is_nested():
+            return own
+        if (kept := self._last_assistant) is None or kept.model is not assistant:
+            kept = self._last_assistant = _Generate(assistant, self.config)
+        return kept
 
     def _say(self, reason: Reason) -> None:
         """Warn once for each cause, at the line that called `generate`."""
@@ -143,8 +195,10 @@ class _Generate:
 
     def _is_nested(self) -> bool:
         """Is this thread already in the model's fast loop? An interrupt could leave a flag set, but not a frame."""
-        loops = (frame for frame in _frames(inspect.currentframe()) if frame.f_code is loop.run.__code__)
-        return any(frame.f_locals["decoders"] is self.decoders for frame in loops)
+        codes = loop.run.__code__, drafts.run.__code__
+        loops = (frame for frame in _frames(inspect.currentframe()) if frame.f_code in codes)
+        names = "decoders", "assistant_decoders"
+        return any(frame.f_locals.get(name) is self.decoders for frame in loops for name in names)
 
 
 def _frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opir.hf import support
 from opir.hf.decoder import Decoders
-from opir.hf.library import transformers
+from opir.hf.library import cache_keyword, transformers
 from opir.hf.refusal import Unsupported
 from opir.hf.reply import Reply
 from opir.hf.sampling import Chooser
@@ -28,13 +28,19 @@ def run(
     stopping_criteria: Sequence[Any],
     generation_config: Any,
     inputs: dict[str, Any],
+    callers_cache: bool = False,
 ) -> Any:
-    """Do what transformers' `_sample` does. The streamer has had the prompt."""
+    """Do what transformers' `_sample` does. The streamer has had the prompt.
+
+    With `callers_cache`, the cache in `inputs` was passed to `generate`, and must end as `_sample` would leave it.
+    """
     config, library = generation_config, transformers()
     limits = [criterion for criterion in stopping_criteria if type(criterion) is library.MaxLengthCriteria]
     criteria = [criterion for criterion in stopping_criteria if type(criterion) is not library.MaxLengthCriteria]
     limit = _least(limits)
-    if why := support.against_inputs(model, ids, inputs):
+    if callers_cache and (why := support.against_callers_cache(model, inputs.get(cache_keyword(model)))):
+        raise Unsupported(why, of_the_call=True)
+    if why := support.against_inputs(model, ids, inputs, config):
         raise Unsupported(why, of_the_call=True)
     if limit <= ids.shape[1] + 1:
         raise Unsupported  # with no step after the prompt, there is nothing to gain and nothing to say
@@ -42,11 +48,8 @@ def run(
     watches = own_streamer or any(map(support.runs_user_code, (*logits_processor, *stopping_criteria)))
     if own_streamer and (why := support.against_model(model)):
         raise Unsupported(why)
-    reply = Reply(decoders, model, inputs, watches)
-    logits = reply.prefill(ids, config, limit)
+    reply = Reply(decoders, model, inputs, watches, callers_cache)
 
-    # The user's code may also change the settings of transformers' own processors and criteria.
-    choose = Chooser(logits_processor, config, ids, logits, fixed=not watches)
     # A lone row ends the loop as it finishes.
     pads = len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
@@ -55,8 +58,13 @@ def run(
     readback = _Readback(finished, streamer)
     runs_ahead = _runs_ahead(ids) and not own_streamer
     # Only a criterion can end the reply after a step that has run ahead.
-    may_be_seen = bool(config.return_dict_in_generate and criteria)
+    shows_cache = callers_cache or config.return_dict_in_generate
+    may_be_seen = bool(shows_cache and criteria)
+    seen = ids.shape[1]
     try:
+        logits = reply.prefill(ids, config, limit)
+        # The user's code may also change the settings of transformers' own processors and criteria.
+        choose = Chooser(logits_processor, config, ids, logits, fixed=not watches)
         while True:
             tokens, processed = choose(ids, logits)
             scores, raw = _with(scores, processed), _with(raw, logits)
@@ -71,13 +79,19 @@ def run(
             if readback.all_finished() or ids.shape[1] >= limit:
                 break
             logits = reply.step(ids, tokens) if ahead is None else ahead
+            seen = ids.shape[1]
+        # Before the stream ends, since its reader may then use the cache.
+        cache = reply.cache(ids) if shows_cache else None
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
             return ids
         output = library.generation.GenerateDecoderOnlyOutput
         field = "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"
-        return output(sequences=ids, scores=scores, logits=raw, **{field: reply.cache(ids)})
+        return output(sequences=ids, scores=scores, logits=raw, **{field: cache})
+    except BaseException:
+        reply.abandon(seen)
+        raise
     finally:
         readback.close()
 

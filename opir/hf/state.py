@@ -83,6 +83,10 @@ class State:
             held.zero_()
         # The causal mask hides what is yet to come, so this one never changes during a call.
         self.mask.fill_(True)
+        self.seek(length)
+
+    def seek(self, length: int) -> None:
+        """The next token comes after `length` others. The causal mask hides any later ones that have been written."""
         if self._counters:
             first, *others = self._counters
             _torch.copy_all(others, [first.fill_(length)] * len(others))
@@ -95,17 +99,31 @@ class State:
         if mask is not None:
             self.mask[: len(mask), :length] = mask
         for place, given in caches.tensors(cache).items():
-            for ours, theirs in self._parts(place, given, cache, length):
+            ring = self._outlasted_ring(place, cache)
+            for ours, theirs in self._parts(place, given, cache, length, max(length - ring.size, 0) if ring else 0):
                 ours.copy_(theirs)
 
     def store(self, cache: Any, length: int) -> None:
         """Make the stock cache that was loaded hold the first `length` tokens, as its own steps would have."""
-        for place, target in caches.tensors(cache).items():
+        for place, old in caches.tensors(cache).items():
+            target, skipped = old, 0
             if (axis := self._token_axes.get(place)) and not caches.is_static(cache):
-                place.put(cache, target := _resized(target, axis, caches.tokens_kept(cache, place, 0, length)))
-            for ours, theirs in self._parts(place, target, cache, length):
+                place.put(cache, target := _resized(old, axis, caches.tokens_kept(cache, place, 0, length)))
+                if self._outlasted_ring(place, cache):
+                    skipped = min(old.shape[axis], length)
+                    target.narrow(axis, 0, skipped).copy_(old.narrow(axis, 0, skipped))
+            for ours, theirs in self._parts(place, target, cache, length, skipped):
                 theirs.copy_(ours)
         caches.set_length(cache, length)
+
+    def outlasts_rings(self, cache: Any) -> bool:
+        """Does the stock cache keep tokens that a ring drops? Then `store` must run once in each window."""
+        return any(self._outlasted_ring(place, cache) for place in self._token_axes)
+
+    def _outlasted_ring(self, place: Place, cache: Any) -> rings.Ring | None:
+        """The ring at a place where the stock cache keeps every token, as one that was made without a config does."""
+        ring = self._ring_at(place)
+        return ring if ring and not cache.layers[place.layer].is_sliding else None
 
     def release(self, cache: Any) -> None:
         """Free the tokens of a dynamic cache that was loaded, until `store` gives them back."""
@@ -113,13 +131,16 @@ class State:
             if axis := self._token_axes.get(place):
                 place.put(cache, _resized(held, axis, 0))
 
-    def _parts(self, place: Place, theirs: Tensor, cache: Any, length: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Views of this state's tensor and of a stock cache's, in pairs that stand for the same tokens."""
+    def _parts(
+        self, place: Place, theirs: Tensor, cache: Any, length: int, skipped: int = 0
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of this state's tensor and of a stock cache's, in pairs for the same tokens, after `skipped`."""
         ours = self._tensors[place][: len(theirs)]
         if not (axis := self._token_axes.get(place)):
             yield ours, theirs
             return
-        count = caches.tokens_kept(cache, place, theirs.shape[axis], length)
+        count = caches.tokens_kept(cache, place, theirs.shape[axis], length) - skipped
+        theirs = theirs.narrow(axis, skipped, count)
         ring = self._ring_at(place)
         start = ring.row_of(length - count) if ring else length - count
         first = min(count, ours.shape[axis] - start)
@@ -146,9 +167,10 @@ class State:
         """A step's `attention_mask`. The model makes its own masks from the padding, unless a ring needs them cut."""
         if self.ring is None:
             return self.mask
+        width = inputs["input_ids"].shape[1]
         masks = self._make_masks(
             config=config,
-            inputs_embeds=self.mask.new_empty((self.rows, 1, 0), dtype=self._dtype),
+            inputs_embeds=self.mask.new_empty((self.rows, width, 0), dtype=self._dtype),
             attention_mask=self.mask,
             position_ids=inputs.get("position_ids"),
             token_type_ids=inputs.get("token_type_ids"),
@@ -156,7 +178,7 @@ class State:
             is_first_iteration=False,
             **{self.keyword: self.cache},
         )
-        return self.ring.reorder(masks, self.capacity)
+        return self.ring.reorder(masks, self.capacity, width)
 
 
 def _resized(like: Tensor, axis: int, size: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 import types
 from collections.abc import Iterable, Mapping
@@ -12,19 +13,18 @@ from torch import Tensor
 
 from opir import _torch
 from opir.hf import caches
-from opir.hf.library import CACHE_KEYWORDS, cache_keyword, folder, transformers
+from opir.hf.library import cache_keyword, folder, transformers
 
 _OLDEST_RELEASE = (5, 17)
 _LOOP_METHODS = ("generate", "_sample", "_prefill")
 _UPDATE = "_update_model_kwargs_for_generation"
-_STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", *CACHE_KEYWORDS)
+_STOCK_ARGUMENTS = ("custom_generate", "synced_gpus")
 _STOCK_SETTINGS = (
     "compile_config",
     "disable_compile",
     "is_assistant",
     "output_attentions",
     "output_hidden_states",
-    "prefill_chunk_size",
     "token_healing",
 )
 _INERT_PACKAGES = ("builtins", "collections", "queue", "asyncio", "numpy", "torch", "tokenizers")
@@ -96,8 +96,6 @@ def against_arguments(model: Any, arguments: Mapping[str, Any]) -> str | None:
     # `generate` would find these too, but only after it has encoded a prompt's pictures.
     if (setting(model, arguments, "num_beams") or 1) > 1:
         return "the call asks for beam search"
-    if setting(model, arguments, "prompt_lookup_num_tokens"):
-        return "the call asks for assisted generation"
     if setting(model, arguments, "use_cache") is False:
         return "use_cache is False"
     if (kind := setting(model, arguments, "cache_implementation")) not in (None, "static", "dynamic", "hybrid"):
@@ -105,24 +103,64 @@ def against_arguments(model: Any, arguments: Mapping[str, Any]) -> str | None:
     return None
 
 
-def against_inputs(model: Any, ids: Tensor, inputs: Mapping[str, Any]) -> str | None:
+def against_inputs(model: Any, ids: Tensor, inputs: Mapping[str, Any], config: Any = None) -> str | None:
     """For what `generate` has prepared for its loop."""
     if ids.device != model.device:
         return f"input_ids is on {ids.device} and the model on {model.device}"
     if not caches.is_usual(cache := inputs.get(cache_keyword(model))):
         return f"the call's cache is a {type(cache).__name__}"
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    shape = (len(ids), prompt_length(ids, inputs)) if ids.dim() == 2 else (0, 0)
+    cached = caches.length(cache)
+    shape = (len(ids), prompt_length(ids, inputs, cached, config)) if ids.dim() == 2 else (0, 0)
     if not all(shape) or (mask is not None and mask.shape != shape):
         return "the prompt and attention_mask are not both [batch, tokens]"
-    if positions is not None and positions.shape[-2:] not in (shape, (1, shape[1])):
+    if shape[1] <= cached:
+        return "the prompt is no longer than what its cache holds already"
+    shapes = itertools.product((shape[0], 1), (shape[1], shape[1] - cached))
+    if positions is not None and positions.shape[-2:] not in shapes:
         return "position_ids is not [..., batch, tokens]"
     return None
 
 
-def prompt_length(ids: Tensor, inputs: Mapping[str, Any]) -> int:
-    embeddings = inputs.get("inputs_embeds")
-    return (ids if embeddings is None else embeddings).shape[1]
+def against_callers_cache(model: Any, cache: Any) -> str | None:
+    """For a cache that was passed to `generate`. Its layers must be those that transformers makes for the model."""
+    if not caches.is_usual(cache):
+        return f"the call's cache is a {type(cache).__name__}"
+    if cache.offloading:
+        return "the call's cache is offloaded"
+    if any(getattr(layer, "record_past", False) for layer in cache.layers):
+        return "the call's cache records its past"
+    library, usual = transformers(), caches.dynamic(model)
+    windows, plain = caches.windows(usual), (library.DynamicLayer, library.cache_utils.DynamicSlidingWindowLayer)
+    if caches.is_static(cache):
+        usual = library.StaticCache(config=model.config, max_cache_len=1)
+    # One that was made without a config gets plain layers from its first prompt, up to the last that is written.
+    dummy = getattr(library.cache_utils, "DummyLayer", None)
+    written = {count: type(layer) for count, layer in enumerate(usual.layers, 1) if type(layer) is not dummy}
+    grows = cache.layer_class_to_replicate is library.DynamicLayer and set(written.values()).issubset(plain)
+    if len(cache.layers) not in (len(usual.layers), *((0, max(written, default=0)) if grows else ())):
+        return "the call's cache has other layers than the model's"
+    for layer, expected, window in zip(cache.layers, usual.layers, windows, strict=False):
+        if type(layer) is library.DynamicLayer and type(expected) in (*plain, dummy):
+            continue
+        if type(layer) is not type(expected):
+            return f"the call's cache has a {type(layer).__name__} in place of a {type(expected).__name__}"
+        if window and (layer.max_cache_len > window if caches.is_static(cache) else layer.sliding_window != window):
+            return "the call's cache has another sliding window than the model"
+    filled = (layer for layer in cache.layers if type(layer) in plain and layer.is_initialized)
+    if len({layer.get_seq_length() for layer in filled}) > 1:
+        return "the layers of the call's cache differ in length"
+    return None
+
+
+def prompt_length(ids: Tensor, inputs: Mapping[str, Any], cached: int = 0, config: Any = None) -> int:
+    """With the `cached` tokens. The ids include those if they are as long as the mask, and else come after them."""
+    if (embeddings := inputs.get("inputs_embeds")) is not None:
+        return embeddings.shape[1]
+    # transformers 5.27 drops a mask that hides nothing, and notes its length.
+    mask = inputs.get("attention_mask")
+    masked = getattr(config, "_mask_length", None) if mask is None else mask.shape[-1]
+    return ids.shape[1] + (0 if masked == ids.shape[1] else cached)
 
 
 def position_limit(model: Any) -> int:

@@ -83,10 +83,8 @@ def test_a_forward_that_branches_on_data_falls_back_and_streams_once(no_inductor
     ("cause", "settings"),
     [
         ("beam search", {"num_beams": 2}),
-        ("assisted generation", {"prompt_lookup_num_tokens": 2}),
         ("output_hidden_states", {"output_hidden_states": True}),
         ("use_cache", {"use_cache": False}),
-        ("prefill_chunk_size", {"prefill_chunk_size": 4}),
     ],
 )
 def test_settings_for_the_stock_loop(cause, settings):
@@ -98,8 +96,8 @@ def test_settings_for_the_stock_loop(cause, settings):
 def test_arguments_for_the_stock_loop():
     model = opir.hf.accelerate(tiny(), EAGER)
     keyword = cache_keyword(model)
-    assert_falls_back_once(model, keyword, lambda: {keyword: transformers.DynamicCache()})
-    assert_falls_back_once(model, "assistant_model", assistant_model=tiny(num_hidden_layers=1))
+    own = type("OwnCache", (transformers.DynamicCache,), {})
+    assert_falls_back_once(model, "cache is a OwnCache", lambda: {keyword: own()})
 
 
 def test_models_for_the_stock_loop():
