@@ -19,6 +19,7 @@ from opir.layers.quantize import check_arguments, check_device
 from opir.runtime.backend import Backend
 from opir.tools.demo import relative_error
 from opir.tools.models import convert
+from opir.tools.reply_speed import reply_speed
 from opir.tools.single_step import DecodeStep, check_has_step, fp32_logits
 
 CONTENDERS = ("eager", "compile", "opir")
@@ -34,6 +35,9 @@ class Measurement:
     """The most that PyTorch had allocated on the GPU, weights and cache included. None on the CPU."""
     logit_error: float
     """The norm of the difference from an fp32 run, over that run's norm."""
+    first_token_ms: float | None = None
+    """Of a whole call of `generate`, as is `tokens_per_s`. Both are None where no reply was timed."""
+    tokens_per_s: float | None = None
 
 
 def random_tokens(model: Any, batch: int, context: int) -> Tensor:
@@ -122,7 +126,14 @@ def bench(
 
     def measured(label: str) -> list[Measurement]:
         step = DecodeStep(model, tokens, room=max(512, steps))
-        return [measure(name + label, contender(model, name), step, exact, steps) for name in names]
+        found = [measure(name + label, contender(model, name), step, exact, steps) for name in names]
+        del step
+        # `generate` has no counterpart of a compiled forward on every device.
+        replies = {
+            name: reply_speed(model, tokens[:, :-1], steps, name == "opir") for name in names if name != "compile"
+        }
+        speeds = (replies.get(name, (None, None)) for name in names)
+        return [attrs.evolve(m, first_token_ms=a, tokens_per_s=b) for m, (a, b) in zip(found, speeds, strict=True)]
 
     exact = fp32_logits(model, tokens)
     results = measured("")
@@ -135,11 +146,14 @@ def bench(
 
 def table(measurements: Sequence[Measurement]) -> str:
     """Speed is relative to the first row."""
-    rows = [("", "ms a step", "speed", "first call, s", "peak MiB", "logit error")]
+    rows: list[tuple[str, ...]] = [
+        ("", "ms a step", "speed", "first token, ms", "tokens/s", "first call, s", "peak MiB", "logit error")
+    ]
     for m in measurements:
         speed, peak = measurements[0].step_ms / m.step_ms, "-" if m.peak_mib is None else f"{m.peak_mib:.0f}"
+        reply = ("-" if figure is None else f"{figure:.1f}" for figure in (m.first_token_ms, m.tokens_per_s))
         rows.append(
-            (m.name, f"{m.step_ms:.3f}", f"{speed:.2f}x", f"{m.first_call_s:.1f}", peak, f"{m.logit_error:.2e}")
+            (m.name, f"{m.step_ms:.3f}", f"{speed:.2f}x", *reply, f"{m.first_call_s:.1f}", peak, f"{m.logit_error:.2e}")
         )
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)

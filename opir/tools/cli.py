@@ -12,9 +12,10 @@ import torch
 
 from opir.dispatch import priority_file
 from opir.errors import OpirError
+from opir.hf import accelerate
 from opir.layers.quantize import check_arguments
 from opir.runtime.config import CompilationConfig, PassConfig
-from opir.tools import bench, terminal, views
+from opir.tools import bench, chat, terminal, views
 from opir.tools.check import command as check_command
 from opir.tools.demo import demo
 from opir.tools.explain import explain_under
@@ -108,6 +109,24 @@ def _bench(options: argparse.Namespace) -> None:
         print(bench.table(results))
 
 
+def _chat(options: argparse.Namespace) -> None:
+    if (name := split_format(options.model)[0]) in SHAPES:
+        raise OpirError(f"{name} has random weights and no tokenizer. Give a model that was tuned for chat.")
+    tokenizer = chat.load_tokenizer(name, options.adapter)  # before the model takes its time to load
+    model, settings = _load(load_decoder, options), {}
+    if options.adapter:
+        chat.add_adapter(model, options.adapter)
+    if options.draft:
+        draft = load_decoder(options.draft, getattr(torch, options.dtype), options.device)
+        if len({each.config.get_text_config().vocab_size for each in (model, draft)}) > 1:
+            raise OpirError(f"{options.draft} has another vocabulary than {name}. Give a draft model of its family.")
+        settings["assistant_model"] = accelerate(draft)
+    if options.lookup:
+        settings["prompt_lookup_num_tokens"] = options.lookup
+    torch.seed() if options.seed is None else torch.manual_seed(options.seed)
+    chat.converse(chat.Chat(accelerate(model), tokenizer, options.max_new_tokens, options.system, **settings))
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -131,12 +150,14 @@ def _add_step_options(command: argparse.ArgumentParser, quantize: str = "convert
     command.add_argument("--group-size", type=int, metavar="N", help="inputs that share a scale (default: 128)")
 
 
-def _add_model_options(command: argparse.ArgumentParser) -> None:
-    sources = f"a model's name on huggingface.co, its folder, or a shape with random weights: {', '.join(SHAPES)}"
+def _add_model_options(command: argparse.ArgumentParser, for_chat: bool = False) -> None:
+    sources = "a model's name on huggingface.co, or its folder"
+    sources += "" if for_chat else f", or a shape with random weights: {', '.join(SHAPES)}"
     command.add_argument("model", metavar="MODEL", help=f"{sources}. MODEL:FORMAT converts it as it loads")
     command.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     command.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
-    command.add_argument("--json", action="store_true", help="print JSON")
+    if not for_chat:
+        command.add_argument("--json", action="store_true", help="print JSON")
     command.add_argument(
         "-v", "--verbose", dest="logged", action="count", default=0, help="log each step; twice, each rewrite"
     )
@@ -171,6 +192,17 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--steps", type=_positive, default=30, help="steps in each timed round (default: 30)")
     command.add_argument("--only", nargs="+", choices=bench.CONTENDERS, default=bench.CONTENDERS, help="what to run")
     command.set_defaults(run=_bench)
+
+    command = commands.add_parser("chat", help="chat with a model, and see how fast it answers")
+    _add_model_options(command, for_chat=True)
+    command.add_argument("--adapter", help="a peft adapter's name on huggingface.co, or its folder")
+    either = command.add_mutually_exclusive_group()
+    either.add_argument("--draft", metavar="MODEL", help="a smaller model that drafts tokens")
+    either.add_argument("--lookup", type=_positive, metavar="N", help="draft up to N tokens from the text so far")
+    command.add_argument("--system", metavar="TEXT", help="the system message")
+    command.add_argument("--max-new-tokens", type=_positive, default=1024, metavar="N", help="default: %(default)s")
+    command.add_argument("--seed", type=_whole, metavar="N", help="for sampling (default: a new one in each run)")
+    command.set_defaults(run=_chat, quantize=None, group_size=None)
 
     command = commands.add_parser("demo", help="compile a small built-in decoder and check it against eager")
     command.set_defaults(run=lambda _: demo())

@@ -1,15 +1,16 @@
 import copy
 import json
+import types
 
 import pytest
 import torch
 import transformers
 
 import opir
-from opir.tools import bench
+from opir.tools import bench, reply_speed
 from opir.tools.cli import main
 from tests.helpers import DEVICE
-from tests.hf.models import tiny, usual_providers
+from tests.hf.models import EAGER, tiny, usual_providers
 
 
 @usual_providers
@@ -22,6 +23,25 @@ def test_the_three_contenders_on_a_built_in_shape(capsys):
         assert 0 < result["logit_error"] < 1.5 * eager["logit_error"] < 0.05
         assert result["step_ms"] > 0
         assert (result["peak_mib"] is None) == (DEVICE == "cpu")
+    assert [result["first_token_ms"] is None for result in (eager, *compiled)] == [False, True, False]
+
+
+@usual_providers
+def test_a_reply_is_timed_to_its_first_token_and_from_there_on(monkeypatch):
+    model, clock = tiny(), [0.0]
+    forward = model.model.forward
+
+    def slow_forward(input_ids, **inputs):
+        clock[0] += 0.01 * input_ids.shape[1]
+        return forward(input_ids, **inputs)
+
+    monkeypatch.setattr(model.model, "forward", slow_forward)
+    monkeypatch.setattr(reply_speed, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(reply_speed, "accelerate", lambda model: opir.hf.accelerate(model, EAGER))
+    prompt = bench.random_tokens(model, 2, 4)
+    assert reply_speed.reply_speed(model, prompt, 3, accelerated=False) == pytest.approx((50, 200))
+    assert reply_speed.reply_speed(model, prompt, 3, accelerated=True)[1] == pytest.approx(200)
+    assert "generate" not in vars(model)
 
 
 def test_the_table_for_a_folder_with_a_sliding_window(tmp_path, capsys):
