@@ -91,7 +91,38 @@ def adapter(model):
     return {"token with LoRA of rank 16 on every linear": per_token(lambda n: reply(model, ids, n))}
 
 
-CASES = {case.__name__: case for case in (tokens, turn, step, adapter)}
+def repeating(model):
+    """Make a model repeat its last token at the usual cost: the embedding outweighs what the layers add to it."""
+    table = model.get_input_embeddings().weight.data.mul_(1000)
+    model.get_output_embeddings().weight.data.copy_(table)
+    return model
+
+
+def drafts(model):
+    """What the loop itself allows: each draft is right, and the assistant costs next to nothing."""
+    small = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model("llama", vocab_size=model.config.vocab_size, **small)
+    assistant = repeating(transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype))
+    assistant.to(model.device).eval().generation_config.num_assistant_tokens = DRAFT
+    ids = prompt(repeating(model), PROMPT)
+    ids[:, :TURN] = ids[:, -2:] = 3
+    ways = {
+        "without drafts": {},
+        f"with lookup of {DRAFT}": {"prompt_lookup_num_tokens": DRAFT},
+        f"with an assistant's {DRAFT}": {"assistant_model": assistant},
+        f"sampled with an assistant's {DRAFT}": {"assistant_model": assistant, **SAMPLING},
+    }
+    for name, settings in ways.items():
+        sizes = []
+        streamer = types.SimpleNamespace(put=lambda new, sizes=sizes: sizes.append(new.numel()), end=lambda: None)
+        reply(model, ids, LONG, streamer=streamer, **settings)
+        # The prompt's own token comes alone only on the fast loop.
+        if sizes[1] != 1 or set(sizes[2:-1]) != {DRAFT + 1 if settings else 1}:
+            raise SystemExit(f"The fast loop did not accept each draft {name}. Its rounds added {sizes[1:]} tokens.")
+    return {f"token {name}": per_token(functools.partial(reply, model, ids, **more)) for name, more in ways.items()}
+
+
+CASES = {case.__name__: case for case in (tokens, turn, step, adapter, drafts)}
 
 
 def main():

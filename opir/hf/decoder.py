@@ -26,7 +26,7 @@ _SHORTEST_CACHE = 1024
 _TOKENS_IN_SHORTEST_CACHE = 32768
 """Large batches start with a shorter cache."""
 _MOST_STEPS = 8
-"""A decoder keeps the compiled steps of this many states of the model."""
+"""A decoder keeps the compiled steps of this many states of the model, for each width."""
 
 
 @attrs.frozen
@@ -55,16 +55,23 @@ class Decoder:
         self._read: dict[Any, set[str]] = {}
         """For each kind of feed, the per-token inputs that a step needs."""
         self._fed: dict[str, Tensor] = {}
-        self._arguments: tuple[Any, ...] = ()
+        self._advancing: tuple[str, ...] = ()
+        self._arguments: dict[int, tuple[Any, ...]] = {}
+        """By the width of the step, which is how many tokens it takes of each sequence."""
+        self._takes_several: set[Any] = set()
+        """The kinds of feed for which a wide step has passed its trial."""
         self._is_eager = False
         self.writes_model = False
         # Each is compiled once, so Dynamo's limit on recompiles never comes into it.
-        self._sources: collections.deque[Callable[..., Tensor]] = collections.deque(maxlen=_MOST_STEPS)
-        self._unguarded: Callable[..., Tensor] = step
+        self._sources: dict[int, collections.deque[Callable[..., Tensor]]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=_MOST_STEPS)
+        )
+        self._unguarded: dict[int, Callable[..., Tensor]] = {}
 
     def start(self, progress: Progress) -> None:
         """Take over these sequences, and compile if there is no step for the model as it is."""
         feed = progress.feed
+        self._check_rewind(feed)
         self._is_eager = self._backend.config.mode is not CompilationMode.COMPILE
         if self._is_eager or feed.kind not in self._read or not self._find_step(feed):
             self._try_step(feed)
@@ -73,6 +80,11 @@ class Decoder:
         self._used = self._tokens.zero_()[: feed.batch, 0]
         for name, buffer in self._fed.items():
             (buffer.zero_()[..., : feed.batch, :] if buffer.dim() > 1 else buffer).copy_(feed.per_token[name])
+
+    def _check_rewind(self, feed: Feed) -> None:
+        if feed.rewinds and (self.writes_model or not self.state.can_rewind):
+            why = f"the state of {type(self._model).__name__} cannot be rewound after a wrong draft"
+            raise Unsupported(why, of_the_call=True)
 
     def _buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if (key := (name, shape, dtype)) not in self._buffers:
@@ -84,16 +96,24 @@ class Decoder:
         """Make the arguments of a step with this feed. Is there a compiled step for them?"""
         read = (item for item in feed.per_token.items() if item[0] in self._read[feed.kind])
         self._fed = {name: self._buffer(name, feed.shape(name, self.state.rows), held.dtype) for name, held in read}
-        inputs = {"input_ids": self._tokens, **self._fed, **feed.settings}
-        self._arguments = self._model, self.state, inputs, feed.advancing, feed.masked
+        self._advancing, self._arguments = feed.advancing, {}
+        for width in sorted({1, feed.width}):
+            inputs = {"input_ids": self._ids(width), **self._fed, **feed.settings}
+            self._arguments[width] = self._model, self.state, inputs, feed.advancing, feed.masked
         return not self._is_eager and self.follow_model()
 
+    def _ids(self, width: int) -> Tensor:
+        return self._buffer("input_ids", (self.state.rows, width), torch.long)
+
     def follow_model(self) -> bool:
-        """Switch to the step whose guards hold for the model as it is. Is there one?"""
+        """Switch to the steps whose guards hold for the model as it is. Is there one of each width?"""
+        return all(map(self._follow, self._arguments))
+
+    def _follow(self, width: int) -> bool:
         with _as_compiled():
-            for source in self._sources:
-                if found := _torch.compiled_for(source, *self._arguments):
-                    self._unguarded = found
+            for source in self._sources[width]:
+                if found := _torch.compiled_for(source, *self._arguments[width]):
+                    self._unguarded[width] = found
                     return True
         return self._is_eager
 
@@ -109,20 +129,25 @@ class Decoder:
                 return
             self._prepare_trial(0)
             with snapshot.watching():
-                step(*self._arguments)
+                step(*self._arguments[1])
             if name := snapshot.state_of_sequences(feed.batch, self.state.rows):
                 raise Unsupported(f"the model keeps {name} in a module, and not in its cache")
             self.writes_model |= snapshot.restore_tensors()
-            if not self._is_eager:
-                self._compile(snapshot)
-            if self._is_eager:
-                self._unguarded = step
-                self._check_rows(step, snapshot)
+            self._check_rewind(feed)
+            if feed.width > 1 and feed.kind not in self._takes_several:
+                trials.check_several_tokens(self._model, feed, self.state)
+                self._takes_several.add(feed.kind)
+            for width in self._arguments:
+                if not self._is_eager and not self._follow(width):
+                    self._compile(snapshot, width)
+                if self._is_eager:
+                    self._unguarded[width] = step
+                    self._check_rows(step, snapshot, width)
             compiled = not self._is_eager
         finally:
             snapshot.restore_tensors() if compiled else snapshot.restore()
 
-    def _compile(self, snapshot: Snapshot) -> None:
+    def _compile(self, snapshot: Snapshot, width: int) -> None:
         mode = "reduce-overhead" if self._tokens.is_cuda else None
         # The first step may set something up, so a second graph is allowed.
         for _ in range(2):
@@ -131,35 +156,51 @@ class Decoder:
             self._prepare_trial(0)
             graphs = len(self._backend.reports)
             with _torch.settings_survive_interrupt():
-                _torch.call_compiled(compiled, self._arguments, _torch.no_guard_shortcuts)
+                _torch.call_compiled(compiled, self._arguments[width], _torch.no_guard_shortcuts)
             if len(self._backend.reports) == graphs:  # the process has turned Dynamo off
                 self._is_eager = True
                 return
-            if found := _torch.compiled_for(source, *self._arguments):
-                self._check_rows(found, snapshot)
-                self._sources.appendleft(source)
-                self._unguarded = found
+            if found := _torch.compiled_for(source, *self._arguments[width]):
+                self._check_rows(found, snapshot, width)
+                self._sources[width].appendleft(source)
+                self._unguarded[width] = found
                 return
         raise Unsupported("the model's forward changes Python state at each step")
 
     def _prepare_trial(self, length: int) -> None:
         """No prompt has a part in a trial, so that none can make it fail."""
         self.state.clear(length)
-        for buffer in (self._tokens, *self._fed.values()):
+        for buffer in (*map(self._ids, self._arguments), *self._fed.values()):
             buffer.zero_()
 
-    def _check_rows(self, run: Callable[..., Tensor], snapshot: Snapshot) -> None:
+    def _check_rows(self, run: Callable[..., Tensor], snapshot: Snapshot, width: int) -> None:
         def prepare(length: int) -> None:
             snapshot.restore_tensors()
             self._prepare_trial(length)
 
-        trials.check_rows(self._model, self.state, prepare, lambda: run(*self._arguments))
+        trials.check_rows(self._model, self.state, width, prepare, lambda: run(*self._arguments[width]))
 
     def step(self, tokens: Tensor, eagerly: bool = False) -> Tensor:
         """The fp32 logits that follow one more token in each sequence. No guard is checked."""
         self._used.copy_(tokens)
         self.length += 1
-        return (step if eagerly else self._unguarded)(*self._arguments)[: tokens.shape[0]]
+        return (step if eagerly else self._unguarded[1])(*self._arguments[1])[: tokens.shape[0]]
+
+    def wide_step(self, tokens: Tensor, width: int) -> Tensor:
+        """The fp32 logits that follow each of up to `width` more tokens of one sequence. No guard is checked.
+
+        Earlier tokens pad the step, and count in `length` until `rewind`.
+        """
+        self._ids(width)[0, : len(tokens)].copy_(tokens)
+        self.length += width
+        return self._unguarded[width](*self._arguments[width])[0, : len(tokens)]
+
+    def rewind(self, count: int) -> None:
+        """Forget the last `count` tokens."""
+        self.length -= count
+        self.state.seek(self.length)
+        for name in self._advancing:
+            self._fed[name].sub_(count)
 
 
 class Decoders:
@@ -214,7 +255,8 @@ class Decoders:
         except Exception as error:
             failed = Reason(f"the decode step cannot be compiled ({first_line(error)})")
             reason = error.reason if isinstance(error, Unsupported) else failed
-            self._by_rows.pop(size[0], None)
+            if not reason.of_the_call:  # or else its steps still serve other calls
+                self._by_rows.pop(size[0], None)
             self.failures.note(size, reason, of_the_model=reason is not failed or _torch.is_tracing_error(error))
             raise Unsupported(*attrs.astuple(reason)) from error
 

@@ -1,5 +1,6 @@
 """A mixture's experts as opir's ops, through the hook that transformers has for them."""
 
+import contextlib
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
@@ -54,6 +55,18 @@ def restore_experts(model: nn.Module) -> None:
     for previous in found:
         if _is_on(previous.config) and not any(_holders(previous.config)):
             previous.config._experts_implementation_internal = previous.name
+
+
+@contextlib.contextmanager
+def using_experts(model: nn.Module) -> Iterator[None]:
+    """`use_experts` for a block. A model that had it before keeps it."""
+    had_it = any(_ATTRIBUTE in vars(module) for module in model.modules())
+    try:
+        use_experts(model)
+        yield
+    finally:
+        if not had_it:
+            restore_experts(model)
 
 
 class _Previous:

@@ -42,18 +42,22 @@ class Ring:
         self.row.fill_(self.row_of(length))
         self.length.fill_(length)
 
-    def advance(self) -> None:
-        self.row.copy_((self.row + 1) % self.size)
-        self.length.add_(1)
+    def next_rows(self, count: int) -> Tensor:
+        return self.row if count == 1 else (self.row + torch.arange(count, device=self.row.device)) % self.size
 
-    def tokens(self, capacity: int) -> Tensor:
-        """Which token each row holds once the next is written. An unwritten row gets one that is yet to come."""
-        age = (self.row - torch.arange(self.size, device=self.row.device)) % self.size
-        return (self.length - age) % capacity
+    def advance(self, count: int) -> None:
+        self.row.copy_((self.row + count) % self.size)
+        self.length.add_(count)
 
-    def reorder(self, masks: Any, capacity: int) -> Any:
+    def tokens(self, capacity: int, count: int = 1) -> Tensor:
+        """Which token each row holds once `count` more are written. An unwritten row gets one that is yet to come."""
+        row, last = (self.row, self.length) if count == 1 else (self.row + (count - 1), self.length + (count - 1))
+        age = (row - torch.arange(self.size, device=self.row.device)) % self.size
+        return (last - age) % capacity
+
+    def reorder(self, masks: Any, capacity: int, count: int) -> Any:
         """Cut the masks of the sliding layers, which have a column for each token, to one for each row."""
-        tokens = self.tokens(capacity)
+        tokens = self.tokens(capacity, count)
         if not isinstance(masks, dict):
             return masks[..., tokens]
         return {kind: mask[..., tokens] if kind in _WINDOWED_MASKS else mask for kind, mask in masks.items()}
@@ -84,9 +88,10 @@ def _unrolled(sliding: type, is_ring: bool) -> type:
 def _write_to_ring(layer: Any, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
     if not layer.is_initialized:
         layer.lazy_initialization(keys, values)
-    layer.cumulative_length.add_(1)
-    layer.keys.index_copy_(2, layer.ring.row, keys)
-    layer.values.index_copy_(2, layer.ring.row, values)
+    rows = layer.ring.next_rows(keys.shape[2])
+    layer.cumulative_length.add_(keys.shape[2])
+    layer.keys.index_copy_(2, rows, keys)
+    layer.values.index_copy_(2, rows, values)
     return layer.keys, layer.values
 
 

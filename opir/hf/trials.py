@@ -18,6 +18,7 @@ from opir.hf.state import State
 from opir.hf.step import step
 
 _PROMPT, LENGTH = 5, 7
+_SEVERAL = 5
 _WORDS = 97
 """Tokens that stand for pictures come later in a vocabulary."""
 _ATTEMPTS = 3
@@ -129,10 +130,36 @@ def inputs_read(model: Any, feed: Feed, state: State, snapshot: Snapshot) -> set
     return read
 
 
-def check_rows(model: Any, state: State, prepare: Callable[[int], None], run: Callable[[], Tensor]) -> None:
+def check_several_tokens(model: Any, feed: Feed, state: State) -> None:
+    """Refuse a model whose step of several tokens ends otherwise than a step for each."""
+    ids, known = _made_up_ids(model, state, 0), LENGTH - _SEVERAL
+
+    def inputs(start: int, stop: int) -> dict[str, Any]:
+        return {"input_ids": ids[:, start:stop].contiguous(), **feed.made_up(state.rows, start, start + 1)}
+
+    state.clear(0)
+    singly = [step(model, state, inputs(start, start + 1), (), feed.masked) for start in range(LENGTH)]
+    expected = torch.stack(singly[known:], dim=1)
+    state.clear(0)
+    for start in range(known):
+        step(model, state, inputs(start, start + 1), (), feed.masked)
+    actual = step(model, state, inputs(known, LENGTH), feed.advancing, feed.masked)
+    if actual.shape == expected.shape:
+        # Rounding can send a token to another expert, but not most of them.
+        error = _distances(actual[0], expected[0]).median()
+        if error <= max(4 * torch.finfo(model.dtype).eps, 1e-4):
+            return
+        whole = model(input_ids=ids, **feed.made_up(state.rows, 0, LENGTH), return_dict=True).logits[0, known:]
+        # A prompt shows how much a deep model makes of its rounding. The cap is for one that shares the fault.
+        if error <= 3 * _distances(whole, expected[0]).max().clamp(max=0.1 if model.dtype.itemsize < 4 else 1e-3):
+            return
+    raise Unsupported("a step of several tokens gives other logits than a step for each", of_the_call=True)
+
+
+def check_rows(model: Any, state: State, width: int, prepare: Callable[[int], None], run: Callable[[], Tensor]) -> None:
     """Refuse a step that reads a row which transformers' own cache would not have: unwritten, or past a window."""
     windows = caches.windows(caches.dynamic(model))
-    length = min(2 * max((w for w in windows if w and w < state.capacity), default=0), state.capacity - 2)
+    length = min(2 * max((w for w in windows if w and w < state.capacity), default=0), state.capacity - width - 1)
     prepare(length)
     clean = run().nan_to_num()
     prepare(length)
