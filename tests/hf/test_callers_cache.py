@@ -68,7 +68,9 @@ def next_turn(prompt, ids, tokens=3):
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                *itertools.product(["llama4", "gemma4_shared", "qwen2_5_vl"], KINDS),
+                *itertools.product(["gemma4_shared", "qwen2_5_vl"], KINDS),
+                # transformers 5.17 cannot make a chunked mask for a static cache.
+                *itertools.product(["llama4"], ["dynamic", "bare"]),
                 *itertools.product(["qwen3_5", "falcon_h1"], ["dynamic", "static"]),
             ]
         ),
