@@ -54,6 +54,8 @@ class Reply:
         """How many tokens the caller's static cache takes."""
         self._store_at = support.NO_LIMIT
         """The length at which the rings are about to drop a token that the caller's cache still lacks."""
+        self._saved_at: int | None = None
+        """The length for which the stock cache has the recurrent states, from before a step ahead."""
 
     def prefill(self, ids: Tensor, config: Any, limit: int) -> Tensor:
         """The logits after the prompt. The reply ends when there are `limit` ids."""
@@ -110,7 +112,8 @@ class Reply:
             return
         try:
             if not self._is_torn and self._decoder is not None:
-                self._store(self._embedded + seen if self._can_rewind else self._decoder.length)
+                length = self._embedded + seen
+                self._store(length if self._can_rewind or length == self._saved_at else self._decoder.length)
         finally:
             if self._is_torn:
                 self._rollback.restore()
@@ -122,6 +125,7 @@ class Reply:
         progress = Progress(self._cache, self._windows, length, None if mask is None else mask[:, :length], fed)
         self._decoder = self._decoders.started(progress, room)
         self._can_rewind = self._decoder.state.can_rewind
+        self._save_states = None if self._can_rewind else self._decoder.state.state_saver(self._cache)
         if not self._callers_cache:
             self._decoder.state.release(self._cache)
         self._note_stored(length)
@@ -130,7 +134,7 @@ class Reply:
         """Bring the stock cache up to `length` tokens."""
         if self._decoder is not None:
             self._is_torn = True
-            self._decoder.state.store(self._cache, length)
+            self._decoder.state.store(self._cache, length, states_are_saved=length == self._saved_at)
             self._is_torn = False
             self._note_stored(length)
 
@@ -140,8 +144,14 @@ class Reply:
 
     def step_ahead(self, tokens: Tensor, may_be_seen: bool) -> Tensor | None:
         """A step that may prove needless, if nobody could tell that it ran. With `may_be_seen`, the cache could."""
-        if self._decoder is None or self._decoder.writes_model or (may_be_seen and not self._can_rewind):
+        if self._decoder is None or self._decoder.writes_model:
             return None
+        if may_be_seen and not self._can_rewind:
+            if self._save_states is None:
+                return None
+            self._saved_at = None
+            self._save_states()
+            self._saved_at = self._decoder.length
         return self._usual_step(tokens)
 
     def _usual_step(self, tokens: Tensor) -> Tensor | None:
@@ -225,6 +235,7 @@ class Reply:
         self.cache(ids)
         self._inputs = feed.extended(self._model, self._inputs, decoder.length - self._length)
         # The old state is freed before a larger one is made.
+        self._save_states = None
         self._length, self._decoder, decoder = decoder.length, None, None
         try:
             if why := self._against_decoders():

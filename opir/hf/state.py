@@ -1,6 +1,6 @@
 """What a step knows of the sequences so far, in tensors that keep their addresses."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from opir.hf import caches, rings
 from opir.hf.caches import Place
 from opir.hf.library import cache_keyword, transformers
 from opir.hf.refusal import Unsupported
+
+_MOST_SAVED_BYTES = 128 << 20
+"""A GPU copies this much in about a tenth of a millisecond."""
 
 
 class State:
@@ -103,9 +106,33 @@ class State:
             for ours, theirs in self._parts(place, given, cache, length, max(length - ring.size, 0) if ring else 0):
                 ours.copy_(theirs)
 
-    def store(self, cache: Any, length: int) -> None:
+    def state_saver(self, cache: Any) -> Callable[[], None] | None:
+        """A function that copies the states of a fixed size to the stock cache, so that one step can be taken back.
+
+        None if that would not be enough, or would take longer than a wait for the host.
+        """
+        fixed = {place: held for place, held in caches.tensors(cache).items() if place not in self._token_axes}
+        others_rewind = all(place.path[0] in caches.KEYS_AND_VALUES for place in self._token_axes)
+        if not others_rewind or sum(held.nbytes for held in fixed.values()) > _MOST_SAVED_BYTES:
+            return None
+        # Tensors of one dtype are copied in one launch.
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for place, held in fixed.items():
+            theirs, ours = by_dtype.setdefault(held.dtype, ([], []))
+            theirs.append(held)
+            ours.append(self._tensors[place][: len(held)])
+
+        def save() -> None:
+            for theirs, ours in by_dtype.values():
+                _torch.copy_all(theirs, ours)
+
+        return save
+
+    def store(self, cache: Any, length: int, states_are_saved: bool = False) -> None:
         """Make the stock cache that was loaded hold the first `length` tokens, as its own steps would have."""
         for place, old in caches.tensors(cache).items():
+            if states_are_saved and place not in self._token_axes:
+                continue
             target, skipped = old, 0
             if (axis := self._token_axes.get(place)) and not caches.is_static(cache):
                 place.put(cache, target := _resized(old, axis, caches.tokens_kept(cache, place, 0, length)))

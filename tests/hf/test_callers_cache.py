@@ -131,6 +131,7 @@ def test_the_older_keyword_serves_too(monkeypatch):
     assert (cache.get_seq_length(), len(steps)) == (6, 2)
 
 
+@pytest.mark.slow
 def test_a_cache_without_a_config_keeps_every_token_while_the_reply_moves_to_larger_decoders(monkeypatch):
     monkeypatch.setattr(decoder, "_SHORTEST_CACHE", 8)
     monkeypatch.setattr(reply, "_FORESEEN_TOKENS", 1)
@@ -218,6 +219,17 @@ def test_an_interrupt_between_steps_leaves_the_cache_as_the_stock_loop_does(name
             on(generate, model, given, **call, **{argument: [interrupting(idle[argument], 3)]})
     assert cache.get_seq_length() == call["input_ids"].shape[1] + 2
     assert_same_cache(cache, twin)
+
+
+def test_an_interrupt_after_a_step_ahead_takes_that_step_back_from_a_recurrent_state(monkeypatch):
+    model, cache, call = after_one_turn("lfm2", "dynamic")
+    on(stock, model, expected := copy.deepcopy(cache), **call | {"max_new_tokens": 3})
+    steps = count_calls(monkeypatch, decoder.Decoder, "step")
+    monkeypatch.setattr(loop._Readback, "all_finished", interrupting(loop._Readback.all_finished, 3))
+    with pytest.raises(KeyboardInterrupt):
+        on(fast, model, cache, **call, eos_token_id=0)
+    assert len(steps) == 3
+    assert_same_cache(cache, expected)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gemma3", "bare"), ("gemma3", "static"), ("lfm2", "dynamic")])

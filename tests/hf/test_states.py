@@ -104,8 +104,12 @@ def test_the_stock_loop_carries_on_from_a_returned_cache(name):
     assert carried_on.tolist() == stock(model, **prompt, max_new_tokens=14).tolist()
 
 
-@pytest.mark.parametrize(("name", "returned", "wasted"), [("lfm2", False, 1), ("lfm2", True, 0), ("gemma3", True, 1)])
-def test_a_step_runs_ahead_unless_it_would_show(name, returned, wasted, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "returned", "saved_bytes", "wasted"),
+    [("lfm2", False, 0, 1), ("lfm2", True, 0, 0), ("lfm2", True, 1 << 20, 1), ("gemma3", True, 0, 1)],
+)
+def test_a_step_runs_ahead_unless_it_would_show(name, returned, saved_bytes, wasted, monkeypatch):
+    monkeypatch.setattr("opir.hf.state._MOST_SAVED_BYTES", saved_bytes)
     model, prompt = accelerated(name), families.prompt(1)
     first = stock(model, **prompt, max_new_tokens=1)[0, -1].item()
     steps = count_calls(monkeypatch, decoder.Decoder, "step")

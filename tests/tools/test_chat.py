@@ -82,6 +82,7 @@ def test_the_command_streams_with_no_code_of_its_own_and_prints_its_figures(run,
     assert re.findall(r"\d ms to the first token, [\d.]+ tokens a second; .* cached (\d+)", err) == ["0", "7", "0"]
 
 
+@pytest.mark.slow
 def test_drafts_leave_a_greedy_chat_as_it_is_and_an_adapter_does_not(run, tmp_path):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
@@ -92,6 +93,7 @@ def test_drafts_leave_a_greedy_chat_as_it_is_and_an_adapter_does_not(run, tmp_pa
     assert (status, out == plain[1]) == (0, False)
 
 
+@pytest.mark.slow
 def test_the_chat_samples_if_the_generation_config_says_so(run, tmp_path):
     transformers.GenerationConfig(do_sample=True, temperature=5.0).save_pretrained(tmp_path)
     assert run("--seed", 1)[1] == run("--seed", 1)[1] != run("--seed", 2)[1]
