@@ -71,3 +71,8 @@ def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:
             pending += [child for child in module._modules.values() if child is not None]
             if module._forward_pre_hooks or module._forward_hooks:
                 yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+
+
+def is_compilers_mark(attribute: str) -> bool:
+    """Dynamo leaves such attributes on the weights and buffers that it traces."""
+    return attribute.startswith("_dynamo_")

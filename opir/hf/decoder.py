@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import NoProviderError, UnknownNameError
-from opir.hf import trials
+from opir.hf import longrope, trials
 from opir.hf.failures import Failures
 from opir.hf.feed import Feed
 from opir.hf.library import cache_keyword, first_line
@@ -90,7 +90,7 @@ class Decoder:
 
     def follow_model(self) -> bool:
         """Switch to the step whose guards hold for the model as it is. Is there one?"""
-        with _as_compiled():
+        with _as_compiled(self._model):
             for source in self._sources:
                 if found := _torch.compiled_for(source, *self._arguments):
                     self._unguarded = found
@@ -99,6 +99,9 @@ class Decoder:
 
     def _try_step(self, feed: Feed) -> None:
         """Compile and check a step, and undo what that does to the model."""
+        # Without guards to tell of a change, only a ring is worth a trial at each call.
+        if self._read and (self.state.ring or not self._is_eager):
+            self._prove_again(feed)
         snapshot, compiled = Snapshot(self._model), False
         try:
             # Only an eager step shows each write before it happens.
@@ -121,6 +124,15 @@ class Decoder:
             compiled = not self._is_eager
         finally:
             snapshot.restore_tensors() if compiled else snapshot.restore()
+
+    def _prove_again(self, feed: Feed) -> None:
+        """The state was proven for the model as it was. One that no longer takes a ring may take full-length layers."""
+        self.state.clear(0)
+        try:
+            trials.proven(self._model, feed, self.state)
+        except Unsupported:
+            self._sources.clear()
+            self.state = trials.proven_state(self._model, feed, self.state.rows, self.capacity)
 
     def _compile(self, snapshot: Snapshot) -> None:
         mode = "reduce-overhead" if self._tokens.is_cuda else None
@@ -178,13 +190,18 @@ class Decoders:
         """Refuse what has failed before, while it is not too late to spare the prompt a second run."""
         self.failures.repeat((*_size(feed, length), feed.kind))
 
+    def has_room(self, feed: Feed, length: int) -> bool:
+        """Is there a decoder of this size already?"""
+        rows, capacity = _size(feed, length)
+        return rows in self._by_rows and self._by_rows[rows].capacity >= capacity
+
     def started(self, progress: Progress, length: int) -> Decoder:
         """A decoder that has taken over these sequences, and has room for `length` tokens in each."""
         rows, capacity = _size(progress.feed, length)
         setting = cache_keyword(self._model), self._model.dtype, progress.windows
         if setting != self._setting or self._misfit(rows, progress):
             self._setting, self._by_rows = setting, {}
-        with _as_compiled(), self._refusing_on_failure(size := (rows, capacity, progress.feed.kind)):
+        with _as_compiled(self._model), self._refusing_on_failure(size := (rows, capacity, progress.feed.kind)):
             if rows in self._by_rows and self._by_rows[rows].capacity < capacity:
                 del self._by_rows[rows]
             if rows not in self._by_rows:
@@ -220,12 +237,13 @@ class Decoders:
 
 
 @contextlib.contextmanager
-def _as_compiled() -> Iterator[None]:
+def _as_compiled(model: Any) -> Iterator[None]:
     """Tensors made in inference mode could not be written outside it, and it would need a graph of its own."""
     with (
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
         torch.no_grad(),
         reference_functions(),
+        longrope.without_branch(model),
     ):
         yield
 

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import time
 from typing import Any
 
 import attrs
@@ -13,6 +14,10 @@ from opir.runtime.fingerprint import fingerprint, modes
 
 _CALLS_BETWEEN_TRIES = 16
 _FREE_TRIES = 2
+_WATCHED_CALLS = 2
+"""Those that follow a failure, when its warning is most likely to be acted on."""
+_TIME_BETWEEN_LOOKS = 200
+"""As a multiple of the time of one look at the model. A watched call takes two."""
 
 
 @attrs.define
@@ -30,12 +35,15 @@ class Failures:
         self._model = model
         self._by_size: dict[Any, _Failure] = {}
         self._state: Any = None
+        self._calls_to_watch, self._next_look, self._patience = 0, 0.0, _TIME_BETWEEN_LOOKS
+        self._watches = self._missed_calls = False
 
     def note(self, size: Any, reason: Reason, of_the_model: bool) -> None:
         """The compiler's own failure is tried again at once. The waits double from one failure to the next."""
         count = self._by_size[size].count + 1 if size in self._by_size else 1
         waits = _CALLS_BETWEEN_TRIES << (count - 1) if of_the_model else (1 << max(count - _FREE_TRIES, 0)) - 1
         self._by_size[size] = _Failure(reason, count, waits)
+        self._watches, self._calls_to_watch = True, _WATCHED_CALLS
 
     def forget(self, size: Any) -> None:
         self._by_size.pop(size, None)
@@ -47,13 +55,23 @@ class Failures:
             raise Unsupported(*attrs.astuple(failure.reason))
 
     def before_call(self) -> None:
-        """Forget them all if the model has changed since the last call."""
-        if self._by_size and self._model_state() != self._state:
+        """Forget them all if the model has changed since the last call that was watched."""
+        self._watches = self._calls_to_watch > 0 or time.monotonic() >= self._next_look
+        self._calls_to_watch -= 1
+        if self._by_size and self._watches and self._model_state() != self._state:
             self._by_size = {}
+            if self._missed_calls:  # they may have made the change themselves, and each try is slow
+                self._patience *= 4
 
     def after_call(self) -> None:
         """What a call itself changes in the model, such as a count of steps, does not remove a cause."""
-        self._state = self._model_state() if self._by_size else None
+        self._missed_calls = not self._watches
+        if not self._by_size:
+            self._state = None
+        elif self._watches:
+            start = time.monotonic()
+            self._state = self._model_state()
+            self._next_look = start + self._patience * (time.monotonic() - start)
 
     def _model_state(self) -> Any:
         classes = dict.fromkeys(base for module in self._model.modules() for base in type(module).__mro__)

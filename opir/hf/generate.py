@@ -129,7 +129,7 @@ class _Generate:
 
     def _fast(self, *arguments: Any) -> Any:
         with self._turn:
-            return loop.run(self.decoders, *arguments)
+            return loop.run(self.decoders, self._say, *arguments)
 
     def _say(self, reason: Reason) -> None:
         """Warn once for each cause, at the line that called `generate`."""

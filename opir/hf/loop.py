@@ -15,12 +15,13 @@ from torch import Tensor
 from opir.hf import support
 from opir.hf.decoder import Decoders
 from opir.hf.library import transformers
-from opir.hf.refusal import Unsupported
+from opir.hf.refusal import Reason, Unsupported
 from opir.hf.reply import Reply
 
 
 def run(
     decoders: Decoders,
+    say: Callable[[Reason], None],
     streamer: Any,
     model: Any,
     ids: Tensor,
@@ -43,7 +44,7 @@ def run(
     if own_streamer and (why := support.against_model(model)):
         raise Unsupported(why)
     reply = Reply(decoders, model, inputs, watches)
-    logits = reply.prefill(ids, config, limit)
+    logits = reply.prefill(ids, config, limit, say)
 
     # The user's code may also change the settings of transformers' own processors and criteria.
     processors = logits_processor if watches else [_cheaper(processor, logits) for processor in logits_processor]

@@ -1,16 +1,19 @@
 """The decode steps of one reply, which follow the model if it changes between two tokens."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opir import _torch
 from opir.hf import caches, feed, support
 from opir.hf.decoder import Decoder, Decoders, Progress
 from opir.hf.library import cache_keyword
-from opir.hf.refusal import Unsupported
-from opir.runtime.fingerprint import definitions
+from opir.hf.refusal import Reason, Unsupported
+from opir.lowering.nodes import Identity
+from opir.runtime.fingerprint import definitions, fingerprint
 
 _FORESEEN_TOKENS = 2048
 """`max_new_tokens` is often far more than a reply takes. The cache grows if a reply does pass this."""
@@ -30,8 +33,8 @@ class Reply:
         self._cache = caches.dynamic(model)
         self._windows = caches.windows(self._cache)
 
-    def prefill(self, ids: Tensor, config: Any, limit: int) -> Tensor:
-        """The logits after the prompt. The reply ends when there are `limit` ids."""
+    def prefill(self, ids: Tensor, config: Any, limit: int, say: Callable[[Reason], None]) -> Tensor:
+        """The logits after the prompt. The reply ends at `limit` ids. `say` is told why its steps will be eager."""
         model, inputs, made = self._model, self._inputs, self._inputs[self._keyword]
         if why := support.against_state(model, self._cache):
             raise Unsupported(why, of_the_call=True)
@@ -54,12 +57,18 @@ class Reply:
         # A model may drop the cache that it is given, and return another.
         logits, self._cache = outputs.logits[:, -1].to(torch.float32, copy=True), self._inputs[self._keyword]
         del outputs
+        # For a static cache the stock loop compiles a step, which is worth a second prompt.
+        may_go_on = not (caches.is_static(made) or self._decoders.has_room(self._feed, room))
+        after_prompt = _held_by(model) if may_go_on else None
         try:
             self._start(torch.nn.functional.pad(ids, (0, 1)), room)
-        except Unsupported:
-            if self._cache is made:
-                made.reset()
-            raise
+        except Unsupported as refusal:
+            # Where trials have changed state that they cannot put back, only a second prompt sets it right.
+            if not may_go_on or _held_by(model) != after_prompt:
+                if self._cache is made:
+                    made.reset()
+                raise
+            say(refusal.reason)
         return logits
 
     def _start(self, ids: Tensor, room: int) -> None:
@@ -147,3 +156,8 @@ class Reply:
         self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
         self._cache = self._inputs[self._keyword]
         return outputs.logits[:, -1].to(torch.float32, copy=True)
+
+
+def _held_by(model: Any) -> Any:
+    values, arrays = fingerprint(model, counts=lambda name, _: not _torch.is_compilers_mark(name))
+    return values, [Identity(array) for array in arrays]

@@ -29,11 +29,12 @@ def proven_state(model: Any, feed: Feed, rows: int, capacity: int) -> State:
     window = max(filter(None, caches.windows(caches.dynamic(model))), default=None)
     if window and rings.ring_size(window) < capacity:
         with contextlib.suppress(Unsupported):
-            return _proven(model, feed, State(model, rows, capacity, rings.ring_size(window)))
-    return _proven(model, feed, State(model, rows, capacity, None))
+            return proven(model, feed, State(model, rows, capacity, rings.ring_size(window)))
+    return proven(model, feed, State(model, rows, capacity, None))
 
 
-def _proven(model: Any, feed: Feed, state: State) -> State:
+def proven(model: Any, feed: Feed, state: State) -> State:
+    """`state`, if the model steps on it as on its own cache. What it held is lost."""
     snapshot = Snapshot(model)
     try:
         with snapshot.watching():
