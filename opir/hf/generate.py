@@ -158,7 +158,7 @@ class _Generate:
 
     def _fast(self, *arguments: Any) -> Any:
         with self._turn:
-            return loop.run(self.decoders, *arguments)
+            return loop.run(self.decoders, self._say, *arguments)
 
     def _drafted(self, assistant: Any, *arguments: Any) -> Any:
         if assistant is None:

@@ -5,7 +5,7 @@ that step is ever wasted: processors, criteria, the streamer and the random gene
 A streamer of the user's may write to a weight, which no guard would show, so the next step waits for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,14 @@ from torch import Tensor
 from opir.hf import support
 from opir.hf.decoder import Decoders
 from opir.hf.library import cache_keyword, transformers
-from opir.hf.refusal import Unsupported
+from opir.hf.refusal import Reason, Unsupported
 from opir.hf.reply import Reply
 from opir.hf.sampling import Chooser
 
 
 def run(
     decoders: Decoders,
+    say: Callable[[Reason], None],
     streamer: Any,
     model: Any,
     ids: Tensor,
@@ -62,7 +63,7 @@ def run(
     may_be_seen = bool(shows_cache and criteria)
     seen = ids.shape[1]
     try:
-        logits = reply.prefill(ids, config, limit)
+        logits = reply.prefill(ids, config, limit, say)
         # The user's code may also change the settings of transformers' own processors and criteria.
         choose = Chooser(logits_processor, config, ids, logits, fixed=not watches)
         while True:

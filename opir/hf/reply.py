@@ -2,18 +2,21 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
+from opir import _torch
 from opir.hf import caches, feed, support
 from opir.hf.decoder import Decoder, Decoders, Progress
 from opir.hf.library import cache_keyword
-from opir.hf.refusal import Unsupported
+from opir.hf.refusal import Reason, Unsupported
 from opir.hf.rollback import Rollback
-from opir.runtime.fingerprint import definitions
+from opir.lowering.nodes import Identity
+from opir.runtime.fingerprint import definitions, fingerprint
 
 _FORESEEN_TOKENS = 2048
 """`max_new_tokens` is often far more than a reply takes. The cache grows if a reply does pass this."""
@@ -57,8 +60,11 @@ class Reply:
         self._saved_at: int | None = None
         """The length for which the stock cache has the recurrent states, from before a step ahead."""
 
-    def prefill(self, ids: Tensor, config: Any, limit: int) -> Tensor:
-        """The logits after the prompt. The reply ends when there are `limit` ids."""
+    def prefill(self, ids: Tensor, config: Any, limit: int, say: Callable[[Reason], None] | None = None) -> Tensor:
+        """The logits after the prompt. The reply ends at `limit` ids.
+
+        If no step compiles, `say` is told why and the steps are eager. Without it, the call is refused.
+        """
         model, inputs, made = self._model, self._inputs, self._inputs[self._keyword]
         if why := support.against_state(model, self._cache):
             raise Unsupported(why, of_the_call=True)
@@ -94,15 +100,21 @@ class Reply:
         # A model may drop the cache that it is given, and return another.
         logits, self._cache = outputs.logits[:, -1].to(torch.float32, copy=True), self._inputs[self._keyword]
         del outputs
+        # For a static cache the stock loop compiles a step, which is worth a second prompt.
+        may_go_on = say is not None and not (caches.is_static(made) or self._decoders.has_room(self._feed, room))
+        after_prompt = _held_by(model) if may_go_on else None
         try:
             # transformers 5.17 feeds the cached tokens again.
             if config.prefill_chunk_size is not None and cached and caches.length(self._cache) != self._length:
                 raise Unsupported("prefill_chunk_size is set for a cache that holds tokens already", of_the_call=True)
             self._start(torch.nn.functional.pad(ids, (0, 1)), room)
-        except Unsupported:
-            if self._cache is made and not self._callers_cache:
-                made.reset()
-            raise
+        except Unsupported as refusal:
+            # Where trials have changed state that they cannot put back, only a second prompt sets it right.
+            if say is None or not may_go_on or _held_by(model) != after_prompt:
+                if self._cache is made and not self._callers_cache:
+                    made.reset()
+                raise
+            say(refusal.reason)
         self._is_torn = False
         return logits
 
@@ -258,3 +270,8 @@ class Reply:
         self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
         self._cache = self._inputs[self._keyword]
         return outputs.logits[:, -1].to(torch.float32, copy=True)
+
+
+def _held_by(model: Any) -> Any:
+    values, arrays = fingerprint(model, counts=lambda name, _: not _torch.is_compilers_mark(name))
+    return values, [Identity(array) for array in arrays]
