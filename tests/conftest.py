@@ -17,6 +17,7 @@ os.environ.pop("OPIR_PRIORITY", None)
 
 from opir import _torch, ir
 from opir.dispatch import priority, table
+from opir.hf import generate
 from opir.ir import ops, registry
 from opir.providers import cuda
 from opir.providers.skeletons.many import DecodingKernels
@@ -56,6 +57,12 @@ def fresh_state():
     # Test workers share one GPU.
     if torch.cuda.is_available() and torch.cuda.memory_reserved() > 1 << 31:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def eager_prompts(monkeypatch):
+    """A compiled prompt would double the time of each test of `accelerate`. tests/hf/test_prompt.py turns it on."""
+    monkeypatch.setattr(generate, "_COMPILES_PROMPT", False)
 
 
 @pytest.fixture

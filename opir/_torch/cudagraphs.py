@@ -24,6 +24,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
 
 
+def zero_all(tensors: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)  # type: ignore[arg-type]
+
+
 def tree_contexts(structure: Any) -> list[Any]:
     """What a pytree's structure holds besides its types, such as the keys of its dictionaries."""
     below = [context for child in structure.children() if child.num_children for context in tree_contexts(child)]

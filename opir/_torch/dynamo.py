@@ -61,6 +61,27 @@ def calls_user_code(module: str) -> bool:
     return module.startswith(("torch._dynamo", "torch.autograd.function"))
 
 
+def mark_dynamic(tensor: torch.Tensor, dims: list[int]) -> None:
+    """A compile fails if it fixes one of these sizes."""
+    torch._dynamo.mark_dynamic(tensor, dims)
+
+
+def assume_equal(sizes: Sequence[int], others: Sequence[int]) -> None:
+    """In traced code: give these sizes the same symbols."""
+    for size, other in zip(sizes, others, strict=True):
+        torch._check(size == other)
+
+
+def branch_on_sizes() -> str | None:
+    """Where the Python code being compiled has branched on a dynamic size, if it has."""
+    from torch._guards import TracingContext
+
+    for guard in TracingContext.get().fake_mode.shape_env.guards:  # type: ignore[union-attr]
+        if "_dynamo" in (place := str(guard.sloc.framework_loc)) and "evaluate_expr" in place:
+            return str(guard.sloc.maybe_user_loc)
+    return None
+
+
 def traced_code() -> Sequence[Any]:
     """The code objects that Dynamo traced for the graph being compiled."""
     from torch._guards import TracingContext

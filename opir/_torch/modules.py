@@ -63,14 +63,26 @@ def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:
     """The hooks that run before or after the `forward` of `root` and its submodules."""
     yield from torch.nn.modules.module._global_forward_pre_hooks.values()
     yield from torch.nn.modules.module._global_forward_hooks.values()
-    # It may run at each token, and `root.modules()` takes several times as long.
-    seen, pending = set(), [root]
-    while pending:
-        if id(module := pending.pop()) not in seen:
-            seen.add(id(module))
-            pending += [child for child in module._modules.values() if child is not None]
-            if module._forward_pre_hooks or module._forward_hooks:
-                yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    for module in _modules(root):
+        if module._forward_pre_hooks or module._forward_hooks:
+            yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+
+
+def devices(root: torch.nn.Module) -> set[torch.device]:
+    """Those of its parameters."""
+    return {held.device for module in _modules(root) for held in module._parameters.values() if held is not None}
+
+
+def _modules(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """This may run at each token, and `root.modules()` takes several times as long."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        child: Any
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 def is_compilers_mark(attribute: str) -> bool:

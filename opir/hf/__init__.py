@@ -5,7 +5,7 @@ from typing import Any
 
 from opir.hf.checkpoints.loading import from_pretrained
 from opir.hf.experts import use_experts
-from opir.hf.generate import accelerate, reports, restore
+from opir.hf.generate import accelerate, prompt_reports, reports, restore
 
 __all__ = [
     "SHAPES",
@@ -15,6 +15,7 @@ __all__ = [
     "from_pretrained",
     "load",
     "load_decoder",
+    "prompt_reports",
     "reports",
     "restore",
     "use_experts",

@@ -1,18 +1,16 @@
 """What transformers' own caches hold, found by looking at their layers."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 from torch import Tensor
 
 from opir.hf.library import transformers
 
 KEYS_AND_VALUES = ("keys", "values")
+_CONTAINERS = (dict, list, tuple)
 
 
-@attrs.frozen
-class Place:
+class Place(NamedTuple):
     """Where a cache keeps a value: an attribute of a layer, and then keys into dictionaries and lists."""
 
     layer: int
@@ -35,19 +33,27 @@ class Place:
 def contents(cache: Any) -> dict[Place, Any]:
     """The tensors and whole numbers in the cache's layers."""
 
-    def walk(held: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    def walk(held: Any, layer: int, path: tuple[Any, ...]) -> None:
         for key, value in held.items() if isinstance(held, dict) else enumerate(held):
-            if isinstance(value, dict | list | tuple):
-                yield from walk(value, (*path, key))
-            elif isinstance(value, Tensor) or type(value) is int:
-                yield (*path, key), value
+            if type(value) is int or isinstance(value, Tensor):
+                found[Place(layer, (*path, key))] = value
+            elif isinstance(value, _CONTAINERS):
+                walk(value, layer, (*path, key))
 
-    return {Place(i, path): value for i, layer in enumerate(cache.layers) for path, value in walk(vars(layer), ())}
+    found: dict[Place, Any] = {}
+    for index, layer in enumerate(cache.layers):
+        walk(vars(layer), index, ())
+    return found
 
 
 def tensors(cache: Any) -> dict[Place, Tensor]:
     """Those that hold something of each sequence, which a single number does not."""
     return {place: held for place, held in contents(cache).items() if isinstance(held, Tensor) and held.dim()}
+
+
+def part(held: Tensor, axis: int, start: int, count: int) -> Tensor:
+    """`held.narrow`, without the host time of a view where that is all of it."""
+    return held if count == held.shape[axis] and not start else held.narrow(axis, start, count)
 
 
 def dynamic(model: Any) -> Any:
@@ -57,6 +63,12 @@ def dynamic(model: Any) -> Any:
 
 def is_usual(cache: Any) -> bool:
     return type(cache) in (transformers().DynamicCache, transformers().StaticCache)
+
+
+def has_only_keys_and_values(cache: Any) -> bool:
+    module = transformers().cache_utils
+    names = "DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "DummyLayer"
+    return {type(layer) for layer in cache.layers} <= {getattr(module, name, None) for name in names}
 
 
 def is_static(cache: Any) -> bool:
@@ -74,6 +86,10 @@ def length(cache: Any) -> int:
         return int(cache.get_seq_length())
     except ValueError:  # in transformers 5.17, recurrent states alone keep no count
         return 0
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def room(cache: Any, windows: list[int | None]) -> int | None:

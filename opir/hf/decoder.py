@@ -11,22 +11,21 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import NoProviderError, UnknownNameError
-from opir.hf import longrope, trials
+from opir.hf import caches, trials
 from opir.hf.failures import Failures
 from opir.hf.feed import Feed
 from opir.hf.library import cache_keyword, first_line
-from opir.hf.references import reference_functions
+from opir.hf.prompt import Prompts
 from opir.hf.refusal import Reason, Unsupported
 from opir.hf.snapshot import Snapshot
 from opir.hf.step import step
+from opir.hf.versions import CompilerIsOff, Versions, as_compiled
 from opir.runtime.backend import Backend
 from opir.runtime.config import CompilationConfig, CompilationMode
 
 _SHORTEST_CACHE = 1024
 _TOKENS_IN_SHORTEST_CACHE = 32768
 """Large batches start with a shorter cache."""
-_MOST_STEPS = 8
-"""A decoder keeps the compiled steps of this many states of the model, for each width."""
 
 
 @attrs.frozen
@@ -62,10 +61,7 @@ class Decoder:
         """The kinds of feed for which a wide step has passed its trial."""
         self._is_eager = False
         self.writes_model = False
-        # Each is compiled once, so Dynamo's limit on recompiles never comes into it.
-        self._sources: dict[int, collections.deque[Callable[..., Tensor]]] = collections.defaultdict(
-            lambda: collections.deque(maxlen=_MOST_STEPS)
-        )
+        self._versions: dict[int, Versions] = collections.defaultdict(lambda: Versions(step, backend))
         self._unguarded: dict[int, Callable[..., Tensor]] = {}
 
     def start(self, progress: Progress) -> None:
@@ -110,11 +106,10 @@ class Decoder:
         return all(map(self._follow, self._arguments))
 
     def _follow(self, width: int) -> bool:
-        with _as_compiled(self._model):
-            for source in self._sources[width]:
-                if found := _torch.compiled_for(source, *self._arguments[width]):
-                    self._unguarded[width] = found
-                    return True
+        with as_compiled(self._model):
+            if found := self._versions[width].find(self._arguments[width]):
+                self._unguarded[width] = found
+                return True
         return self._is_eager
 
     def _try_step(self, feed: Feed) -> None:
@@ -156,25 +151,21 @@ class Decoder:
         try:
             trials.proven(self._model, feed, self.state)
         except Unsupported:
-            self._sources.clear()
+            self._versions.clear()
             self.state = trials.proven_state(self._model, feed, self.state.rows, self.capacity)
 
     def _compile(self, snapshot: Snapshot, width: int) -> None:
-        mode = "reduce-overhead" if self._tokens.is_cuda else None
         # The first step may set something up, so a second graph is allowed.
         for _ in range(2):
-            source = _torch.with_own_code(step)
-            compiled = torch.compile(source, backend=self._backend, mode=mode, fullgraph=True, dynamic=False)
             self._prepare_trial(0)
-            graphs = len(self._backend.reports)
-            with _torch.settings_survive_interrupt():
-                _torch.call_compiled(compiled, self._arguments[width], _torch.no_guard_shortcuts)
-            if len(self._backend.reports) == graphs:  # the process has turned Dynamo off
+            try:
+                found = self._versions[width].compile(
+                    self._arguments[width], self._tokens.is_cuda, lambda run: self._check_rows(run, snapshot, width)
+                )
+            except CompilerIsOff:
                 self._is_eager = True
                 return
-            if found := _torch.compiled_for(source, *self._arguments[width]):
-                self._check_rows(found, snapshot, width)
-                self._sources[width].appendleft(source)
+            if found:
                 self._unguarded[width] = found
                 return
         raise Unsupported("the model's forward changes Python state at each step")
@@ -218,11 +209,12 @@ class Decoder:
 class Decoders:
     """A model's decoders: for each power of two of rows, the longest so far."""
 
-    def __init__(self, model: Any, config: CompilationConfig) -> None:
+    def __init__(self, model: Any, config: CompilationConfig, compile_prompt: bool) -> None:
         # Every step is captured, and the loop may keep its logits.
         config = attrs.evolve(config, cudagraph_capture_sizes=(), cudagraph_borrow_outputs=False)
         self.backend = Backend(config, tag=type(model).__name__)
         self.failures = Failures(model)
+        self.prompts = Prompts(model, config, self.failures, compile_prompt)
         self._model = model
         self._setting: Any = None
         self._by_rows: dict[int, Decoder] = {}
@@ -242,7 +234,7 @@ class Decoders:
         setting = cache_keyword(self._model), self._model.dtype, progress.windows
         if setting != self._setting or self._misfit(rows, progress):
             self._setting, self._by_rows = setting, {}
-        with _as_compiled(self._model), self._refusing_on_failure(size := (rows, capacity, progress.feed.kind)):
+        with as_compiled(self._model), self._refusing_on_failure(size := (rows, capacity, progress.feed.kind)):
             if rows in self._by_rows and self._by_rows[rows].capacity < capacity:
                 del self._by_rows[rows]
             if rows not in self._by_rows:
@@ -278,23 +270,8 @@ class Decoders:
             raise Unsupported(*attrs.astuple(reason)) from error
 
 
-@contextlib.contextmanager
-def _as_compiled(model: Any) -> Iterator[None]:
-    """Tensors made in inference mode could not be written outside it, and it would need a graph of its own."""
-    with (
-        torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
-        torch.no_grad(),
-        reference_functions(),
-        longrope.without_branch(model),
-    ):
-        yield
-
-
 def _size(feed: Feed, length: int) -> tuple[int, int]:
     """The rows and the capacity of the decoder for these sequences."""
-    rows = _power_of_two(feed.batch)
-    return rows, _power_of_two(max(length, trials.LENGTH, min(_SHORTEST_CACHE, _TOKENS_IN_SHORTEST_CACHE // rows)))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    rows = caches.power_of_two(feed.batch)
+    shortest = min(_SHORTEST_CACHE, _TOKENS_IN_SHORTEST_CACHE // rows)
+    return rows, caches.power_of_two(max(length, trials.LENGTH, shortest))

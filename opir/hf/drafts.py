@@ -14,7 +14,7 @@ from opir.hf import caches, support
 from opir.hf.acceptance import Draft, Judge
 from opir.hf.decoder import Decoders
 from opir.hf.drafters import Assistant, Drafter, Lookup
-from opir.hf.library import CACHE_KEYWORDS, cache_keyword, transformers
+from opir.hf.library import CACHE_KEYWORDS, cache_keyword, output_with_cache, transformers
 from opir.hf.refusal import Unsupported
 from opir.hf.reply import Reply
 
@@ -93,8 +93,7 @@ def run(
         if not config.return_dict_in_generate:
             return text.ids
         output = transformers().generation.GenerateDecoderOnlyOutput
-        field = "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"
-        return output(sequences=text.ids, scores=text.scores, logits=text.logits, **{field: cache})
+        return output_with_cache(output, cache, sequences=text.ids, scores=text.scores, logits=text.logits)
     except BaseException:
         reply.abandon(seen)
         raise

@@ -6,8 +6,7 @@ import inspect
 import sys
 import threading
 import types
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -15,20 +14,23 @@ import torch
 from opir.errors import ArgumentError
 from opir.hf import drafts, experts, loop, support
 from opir.hf.decoder import Decoders
-from opir.hf.library import CACHE_KEYWORDS, transformers
-from opir.hf.refusal import Reason, Unsupported
+from opir.hf.library import CACHE_KEYWORDS, signature, transformers
+from opir.hf.refusal import Reason, Unsupported, frames, warn
 from opir.lowering import Report
-from opir.runtime.config import CompilationConfig, checked_config
+from opir.runtime.config import CompilationConfig, checked_config, checked_type
 
 M = TypeVar("M")
+_COMPILES_PROMPT = True
+"""For a model that is accelerated without `compile_prompt`."""
 
 
-def accelerate(model: M, config: CompilationConfig | None = None) -> M:
+def accelerate(model: M, config: CompilationConfig | None = None, *, compile_prompt: bool | None = None) -> M:
     """Make `model.generate` decode through opir, and return the model. It compiles at the first call.
 
     Calls that the fast loop cannot serve go to transformers' own, with one warning for each cause. Calling this again
-    changes nothing, unless it is with another config.
+    changes nothing, unless it is with other settings. With `compile_prompt=False`, prompts run eagerly.
     """
+    checked_type("accelerate", "compile_prompt", True if compile_prompt is None else compile_prompt, bool)
     inner = _unwrapped(model)
     library, name, checked = transformers(), type(inner).__name__, checked_config(config)
     if not (isinstance(inner, library.PreTrainedModel) and isinstance(inner, library.GenerationMixin)):
@@ -39,8 +41,10 @@ def accelerate(model: M, config: CompilationConfig | None = None) -> M:
     present = vars(inner).get("generate")
     if not isinstance(present, _Generate | None):
         raise ArgumentError(f"Something has replaced this {name}'s generate. To drop that, run: del model.generate")
-    if present is None or (config is not None and config != present.config):
-        vars(inner)["generate"] = _Generate(inner, checked)
+    before = (checked, _COMPILES_PROMPT) if present is None else (present.config, present.compile_prompt)
+    settings = before[0] if config is None else checked, before[1] if compile_prompt is None else compile_prompt
+    if present is None or settings != before:
+        vars(inner)["generate"] = _Generate(inner, *settings)
     return experts.use_experts(model)
 
 
@@ -55,9 +59,18 @@ def restore(model: M) -> M:
 
 def reports(model: Any) -> list[Report]:
     """A report for each decode step that was compiled for an accelerated model, oldest first."""
+    return list(_decoders_of(model).backend.reports)
+
+
+def prompt_reports(model: Any) -> list[Report]:
+    """A report for each compile of an accelerated model's prompt, and for each cause of an eager one. Oldest first."""
+    return list(_decoders_of(model).prompts.reports)
+
+
+def _decoders_of(model: Any) -> Decoders:
     if not isinstance(generate := getattr(_unwrapped(model), "generate", None), _Generate):
         raise ArgumentError(f"This {type(model).__name__} is not accelerated. Call opir.hf.accelerate on it first.")
-    return list(generate.decoders.backend.reports)
+    return generate.decoders
 
 
 def _unwrapped(model: Any) -> Any:
@@ -73,9 +86,9 @@ def _unwrapped(model: Any) -> Any:
 class _Generate:
     """Stands in for one instance's `generate`."""
 
-    def __init__(self, model: Any, config: CompilationConfig) -> None:
-        self.model, self.config = model, config
-        self.decoders = Decoders(model, config)
+    def __init__(self, model: Any, config: CompilationConfig, compile_prompt: bool = True) -> None:
+        self.model, self.config, self.compile_prompt = model, config, compile_prompt
+        self.decoders = Decoders(model, config, compile_prompt)
         self._turn = threading.RLock()
         self._last_assistant: _Generate | None = None
         """Holds the steps of an assistant that is not accelerated itself."""
@@ -83,9 +96,9 @@ class _Generate:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model compiles for itself."""
-        return object.__new__, (_Generate,), (self.model, self.config)
+        return object.__new__, (_Generate,), (self.model, self.config, self.compile_prompt)
 
-    def __setstate__(self, state: tuple[Any, CompilationConfig]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.__init__(*state)  # type: ignore[misc]
 
     @property
@@ -108,7 +121,7 @@ class _Generate:
     def _with_our_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if why := support.against_model(self.model):
             raise Unsupported(why)
-        arguments = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
+        arguments = signature(self.__wrapped__).bind(*args, **kwargs).arguments
         arguments |= arguments.pop("kwargs", {})
         if why := support.against_arguments(self.model, arguments):
             raise Unsupported(why, of_the_call=True)
@@ -180,32 +193,22 @@ class _Generate:
         if isinstance(own, _Generate) and own is not self and not own._is_nested():
             return own
         if (kept := self._last_assistant) is None or kept.model is not assistant:
-            kept = self._last_assistant = _Generate(assistant, self.config)
+            kept = self._last_assistant = _Generate(assistant, self.config, self.compile_prompt)
         return kept
 
     def _say(self, reason: Reason) -> None:
         """Warn once for each cause, at the line that called `generate`."""
         if reason.why and reason.why not in self._said:
-            codes = [frame.f_code for frame in _frames(inspect.currentframe())]
             said = f"opir leaves this call of generate to transformers' own loop: {reason.why}."
-            warnings.warn(
-                f"{said} {reason.advice(self.model)}.", stacklevel=codes.index(_Generate.__call__.__code__) + 2
-            )
+            warn(f"{said} {reason.advice(self.model)}.")
             self._said.add(reason.why)  # not before: where the warning is an error, it must be one at every call
 
     def _is_nested(self) -> bool:
         """Is this thread already in the model's fast loop? An interrupt could leave a flag set, but not a frame."""
         codes = loop.run.__code__, drafts.run.__code__
-        loops = (frame for frame in _frames(inspect.currentframe()) if frame.f_code in codes)
+        loops = (frame for frame in frames(inspect.currentframe()) if frame.f_code in codes)
         names = "decoders", "assistant_decoders"
         return any(frame.f_locals.get(name) is self.decoders for frame in loops for name in names)
-
-
-def _frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    """`frame` and those that called it."""
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def _move_stop_strings(model: Any, arguments: dict[str, Any]) -> None:

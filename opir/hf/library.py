@@ -3,11 +3,13 @@
 import functools
 import inspect
 import os
+import weakref
 from typing import Any
 
 from opir.errors import OpirError
 
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+_SIGNATURES: "weakref.WeakKeyDictionary[Any, inspect.Signature]" = weakref.WeakKeyDictionary()
 
 
 def transformers() -> Any:
@@ -18,10 +20,22 @@ def transformers() -> Any:
     return transformers
 
 
+def signature(method: Any) -> inspect.Signature:
+    """`inspect.signature`, which is too slow to call ten times for each prompt."""
+    if not (inspect.ismethod(method) and inspect.isfunction(function := method.__func__)):
+        return inspect.signature(method)
+    return _SIGNATURES.get(function) or _SIGNATURES.setdefault(function, inspect.signature(method))
+
+
 def cache_keyword(model: Any) -> str:
     """The name under which the model's `forward` takes its KV cache."""
-    parameters = inspect.signature(model.forward).parameters
+    parameters = signature(model.forward).parameters
     return next((name for name in CACHE_KEYWORDS if name in parameters), "past_key_values")
+
+
+def output_with_cache(kind: Any, cache: Any, **fields: Any) -> Any:
+    """One of transformers' output classes, whose field for the cache has changed its name."""
+    return kind(**fields, **{"cache" if "cache" in kind.__dataclass_fields__ else "past_key_values": cache})
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opir.hf import support
 from opir.hf.decoder import Decoders
-from opir.hf.library import cache_keyword, transformers
+from opir.hf.library import cache_keyword, output_with_cache, transformers
 from opir.hf.refusal import Reason, Unsupported
 from opir.hf.reply import Reply
 from opir.hf.sampling import Chooser
@@ -88,8 +88,7 @@ def run(
         if not config.return_dict_in_generate:
             return ids
         output = library.generation.GenerateDecoderOnlyOutput
-        field = "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"
-        return output(sequences=ids, scores=scores, logits=raw, **{field: cache})
+        return output_with_cache(output, cache, sequences=ids, scores=scores, logits=raw)
     except BaseException:
         reply.abandon(seen)
         raise

@@ -1,8 +1,15 @@
 """Why a call is left to transformers' own loop, and what would be fastest for it."""
 
+import inspect
+import os
+import types
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
+
+_ENTRY = os.path.join(os.path.dirname(__file__), "generate.py"), "__call__"
 
 
 @attrs.frozen
@@ -27,3 +34,16 @@ class Unsupported(Exception):
     def __init__(self, why: str = "", of_the_call: bool = False, static_may_serve: bool = True) -> None:
         super().__init__(why)
         self.reason = Reason(why, of_the_call, static_may_serve)
+
+
+def warn(message: str) -> None:
+    """At the line that called `generate`."""
+    places = [(frame.f_code.co_filename, frame.f_code.co_name) for frame in frames(inspect.currentframe())]
+    warnings.warn(message, stacklevel=places.index(_ENTRY) + 2)
+
+
+def frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    """`frame` and those that called it."""
+    while frame:
+        yield frame
+        frame = frame.f_back

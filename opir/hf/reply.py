@@ -9,14 +9,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from opir import _torch
 from opir.hf import caches, feed, support
 from opir.hf.decoder import Decoder, Decoders, Progress
 from opir.hf.library import cache_keyword
 from opir.hf.refusal import Reason, Unsupported
 from opir.hf.rollback import Rollback
-from opir.lowering.nodes import Identity
-from opir.runtime.fingerprint import definitions, fingerprint
+from opir.hf.snapshot import held_by
+from opir.runtime.fingerprint import definitions
 
 _FORESEEN_TOKENS = 2048
 """`max_new_tokens` is often far more than a reply takes. The cache grows if a reply does pass this."""
@@ -91,18 +90,21 @@ class Reply:
         # A cache of the prompt's own size keeps attention on the flash kernels.
         elif config.return_dict_in_generate and caches.is_static(made):
             self._cache = made
+        prompts = self._decoders.prompts
         if config.prefill_chunk_size is not None:
             config = copy.copy(config)
             config.disable_compile = True  # transformers would compile each size of chunk for a static cache
         inputs = inputs | {self._keyword: self._cache}
-        outputs = model._prefill(ids, config, inputs)
+        outputs = prompts.prefill(ids, config, inputs)
         self._inputs = model._update_model_kwargs_for_generation(outputs, inputs)
         # A model may drop the cache that it is given, and return another.
         logits, self._cache = outputs.logits[:, -1].to(torch.float32, copy=True), self._inputs[self._keyword]
         del outputs
-        # For a static cache the stock loop compiles a step, which is worth a second prompt.
-        may_go_on = say is not None and not (caches.is_static(made) or self._decoders.has_room(self._feed, room))
-        after_prompt = _held_by(model) if may_go_on else None
+        # For a static cache the stock loop compiles a step, which is worth a second prompt. A compiled prompt is
+        # right only if the model is right on a static cache, which the trials of the step finish showing.
+        runs_again = caches.is_static(made) or prompts.was_compiled
+        may_go_on = say is not None and not (runs_again or self._decoders.has_room(self._feed, room))
+        after_prompt = held_by(model) if may_go_on else None
         try:
             # transformers 5.17 feeds the cached tokens again.
             if config.prefill_chunk_size is not None and cached and caches.length(self._cache) != self._length:
@@ -110,11 +112,13 @@ class Reply:
             self._start(torch.nn.functional.pad(ids, (0, 1)), room)
         except Unsupported as refusal:
             # Where trials have changed state that they cannot put back, only a second prompt sets it right.
-            if say is None or not may_go_on or _held_by(model) != after_prompt:
+            if say is None or not may_go_on or held_by(model) != after_prompt:
                 if self._cache is made and not self._callers_cache:
                     made.reset()
                 raise
             say(refusal.reason)
+        else:
+            prompts.say_if_eager()
         self._is_torn = False
         return logits
 
@@ -270,8 +274,3 @@ class Reply:
         self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
         self._cache = self._inputs[self._keyword]
         return outputs.logits[:, -1].to(torch.float32, copy=True)
-
-
-def _held_by(model: Any) -> Any:
-    values, arrays = fingerprint(model, counts=lambda name, _: not _torch.is_compilers_mark(name))
-    return values, [Identity(array) for array in arrays]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from opir import _torch
+from opir.lowering.nodes import Identity
 from opir.runtime.fingerprint import fingerprint
 
 
@@ -21,6 +22,10 @@ class Snapshot:
                 self._unwritten.setdefault(_torch.storage_id(array), []).append(array)
         self._copies: list[tuple[Tensor, Tensor]] = []
 
+    @property
+    def saw_writes(self) -> bool:
+        return bool(self._copies)
+
     def watching(self) -> contextlib.AbstractContextManager[Any]:
         return _torch.before_writes(self._copy)
 
@@ -29,7 +34,7 @@ class Snapshot:
 
     def restore_tensors(self) -> bool:
         """Had any changed? Other attributes stay, since a compiled step relies on what its first call has set up."""
-        changed = bool(self._copies)
+        changed = self.saw_writes
         for held, copy in self._copies:
             held.copy_(copy)
         for table, name, old in self._rebound():
@@ -58,3 +63,9 @@ class Snapshot:
             table.update(before)
             for name in table.keys() - before.keys():
                 del table[name]
+
+
+def held_by(model: Any) -> Any:
+    """Equal for a model that holds the same values and the same tensors."""
+    values, arrays = fingerprint(model, counts=lambda name, _: not _torch.is_compilers_mark(name))
+    return values, [Identity(array) for array in arrays]

@@ -82,8 +82,7 @@ class State:
     def clear(self, length: int) -> None:
         """Hold `length` tokens of zeros."""
         # A mask does not hide a NaN that an earlier sequence left.
-        for held in self._tensors.values():
-            held.zero_()
+        _torch.zero_all(list(self._tensors.values()))
         # The causal mask hides what is yet to come, so this one never changes during a call.
         self.mask.fill_(True)
         self.seek(length)
@@ -101,10 +100,11 @@ class State:
         self.clear(length)
         if mask is not None:
             self.mask[: len(mask), :length] = mask
+        pairs: list[tuple[Tensor, Tensor]] = []
         for place, given in caches.tensors(cache).items():
             ring = self._outlasted_ring(place, cache)
-            for ours, theirs in self._parts(place, given, cache, length, max(length - ring.size, 0) if ring else 0):
-                ours.copy_(theirs)
+            pairs += self._parts(place, given, cache, length, max(length - ring.size, 0) if ring else 0)
+        _torch.copy_all([ours for ours, _ in pairs], [theirs for _, theirs in pairs])
 
     def state_saver(self, cache: Any) -> Callable[[], None] | None:
         """A function that copies the states of a fixed size to the stock cache, so that one step can be taken back.
@@ -162,16 +162,16 @@ class State:
         self, place: Place, theirs: Tensor, cache: Any, length: int, skipped: int = 0
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of this state's tensor and of a stock cache's, in pairs for the same tokens, after `skipped`."""
-        ours = self._tensors[place][: len(theirs)]
+        ours = caches.part(self._tensors[place], 0, 0, theirs.shape[0])
         if not (axis := self._token_axes.get(place)):
             yield ours, theirs
             return
         count = caches.tokens_kept(cache, place, theirs.shape[axis], length) - skipped
-        theirs = theirs.narrow(axis, skipped, count)
+        theirs = caches.part(theirs, axis, skipped, count)
         ring = self._ring_at(place)
         start = ring.row_of(length - count) if ring else length - count
         first = min(count, ours.shape[axis] - start)
-        yield ours.narrow(axis, start, first), theirs.narrow(axis, 0, first)
+        yield ours.narrow(axis, start, first), caches.part(theirs, axis, 0, first)
         if first < count:
             yield ours.narrow(axis, 0, count - first), theirs.narrow(axis, first, count - first)
 

@@ -1,7 +1,6 @@
 """What the fast loop can do. Each `against_` function gives the reason for the stock loop, or None."""
 
 import functools
-import inspect
 import itertools
 import os
 import types
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.hf import caches
-from opir.hf.library import cache_keyword, folder, transformers
+from opir.hf.library import cache_keyword, folder, signature, transformers
 
 _OLDEST_RELEASE = (5, 17)
 _LOOP_METHODS = ("generate", "_sample", "_prefill")
@@ -52,7 +51,7 @@ def against_static_cache(model: Any) -> str | None:
         return f"transformers {release} is too old; run pip install --upgrade transformers"
     if model.config.is_encoder_decoder:
         return f"{name} is an encoder-decoder"
-    if missing := {"attention_mask", cache_keyword(model)}.difference(inspect.signature(model.forward).parameters):
+    if missing := {"attention_mask", cache_keyword(model)}.difference(signature(model.forward).parameters):
         return f"{name}.forward takes no {min(missing)}"
     if not model._supports_default_dynamic_cache():
         return f"{name} has a cache of its own kind"
@@ -68,7 +67,7 @@ def against_model(model: Any) -> str | None:
         return f"{type(model).__name__} has its own {own}"
     if _UPDATE in vars(model) or not _is_stock_function(getattr(type(model), _UPDATE)):
         return f"{type(model).__name__} has its own {_UPDATE}"
-    if len({parameter.device for parameter in model.parameters()}) > 1:
+    if len(_torch.devices(model)) > 1:
         return "the model lies on several devices"
     return None
 
@@ -166,6 +165,10 @@ def prompt_length(ids: Tensor, inputs: Mapping[str, Any], cached: int = 0, confi
 def position_limit(model: Any) -> int:
     """The first position that the model may have no embedding for."""
     return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or NO_LIMIT
+
+
+def vocabulary(model: Any) -> int:
+    return getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or NO_LIMIT
 
 
 def runs_user_code(helper: Any) -> bool:

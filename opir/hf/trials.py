@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.errors import NoProviderError, UnknownNameError
-from opir.hf import caches, rings
+from opir.hf import caches, rings, support
 from opir.hf.feed import Feed
 from opir.hf.library import first_line
 from opir.hf.refusal import Unsupported
@@ -21,7 +21,7 @@ _PROMPT, LENGTH = 5, 7
 _SEVERAL = 5
 _WORDS = 97
 """Tokens that stand for pictures come later in a vocabulary."""
-_ATTEMPTS = 3
+ATTEMPTS = 3
 """Rounding can send a token to another expert. That is rare, and a real fault shows with any tokens."""
 
 
@@ -39,7 +39,7 @@ def proven(model: Any, feed: Feed, state: State) -> State:
     snapshot = Snapshot(model)
     try:
         with snapshot.watching():
-            agrees = any(_agrees(model, feed, state, snapshot, attempt) for attempt in range(_ATTEMPTS))
+            agrees = any(_agrees(model, feed, state, snapshot, attempt) for attempt in range(ATTEMPTS))
     except (Unsupported, NoProviderError, UnknownNameError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -53,7 +53,7 @@ def proven(model: Any, feed: Feed, state: State) -> State:
 
 def _agrees(model: Any, feed: Feed, state: State, snapshot: Snapshot, attempt: int) -> bool:
     """Do two steps after a padded prompt end as on a dynamic cache, as far as rounding allows?"""
-    ids = _made_up_ids(model, state, attempt)
+    ids = made_up_ids(model, state.rows, attempt)
     mask = torch.ones_like(ids)
     mask[:, 0] = 0
 
@@ -81,21 +81,21 @@ def _agrees(model: Any, feed: Feed, state: State, snapshot: Snapshot, attempt: i
         raise Unsupported(why)
     if place := state.moved():
         raise Unsupported(f"each step puts a new tensor in the cache's {place}")
-    error = _distances(actual, expected).min()
+    error = distances(actual, expected).min()
     if error <= max(4 * torch.finfo(expected.dtype).eps, 1e-4):
         return True
     # A deep model makes more of its rounding. How much, its own two ways to the same logits show.
-    return bool(error <= 3 * _distances(stock(caches.dynamic(model), 0, LENGTH), expected).max().clamp(max=0.2))
+    return bool(error <= 3 * distances(stock(caches.dynamic(model), 0, LENGTH), expected).max().clamp(max=0.2))
 
 
-def _made_up_ids(model: Any, state: State, attempt: int) -> Tensor:
+def made_up_ids(model: Any, rows: int, attempt: int) -> Tensor:
     """`[rows, LENGTH]`. Zeros would not do: that is often the padding token, whose embedding is zero."""
-    words = min(getattr(model.config.get_text_config(decoder=True), "vocab_size", _WORDS), _WORDS)
-    count = torch.arange(state.rows * LENGTH, device=state.mask.device).view(state.rows, LENGTH)
+    words = min(support.vocabulary(model), _WORDS)
+    count = torch.arange(rows * LENGTH, device=model.device).view(rows, LENGTH)
     return (11 * count + 29 * attempt + 5) % words
 
 
-def _distances(actual: Tensor, expected: Tensor) -> Tensor:
+def distances(actual: Tensor, expected: Tensor) -> Tensor:
     """For each row, relative to the spread of its logits."""
     actual, expected = (logits.float().nan_to_num(0, 0, 0) for logits in (actual, expected))
     return (actual - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-30)
@@ -110,7 +110,7 @@ def inputs_read(model: Any, feed: Feed, state: State, snapshot: Snapshot) -> set
     def inputs() -> dict[str, Any]:
         snapshot.restore_tensors()
         state.clear(0)
-        return {"input_ids": _made_up_ids(model, state, 0)[:, :1].contiguous(), **feed.made_up(state.rows, 0, 1)}
+        return {"input_ids": made_up_ids(model, state.rows, 0)[:, :1].contiguous(), **feed.made_up(state.rows, 0, 1)}
 
     given = inputs() | dict(feed.leftovers)
     leaves = ((name, leaf) for name in optional for leaf in _torch.tree_leaves(given[name]) if leaf is not None)
@@ -126,14 +126,14 @@ def inputs_read(model: Any, feed: Feed, state: State, snapshot: Snapshot) -> set
     with _torch.intercepting(note):
         expected = step(model, state, given, (), feed.masked)
     fewer = {name: value for name, value in inputs().items() if name in read or name not in optional}
-    if _distances(step(model, state, fewer, (), feed.masked), expected).max() > 0.01:
+    if distances(step(model, state, fewer, (), feed.masked), expected).max() > 0.01:
         raise Unsupported(f"each step asks whether it is given {min(optional - read)}", of_the_call=True)
     return read
 
 
 def check_several_tokens(model: Any, feed: Feed, state: State) -> None:
     """Refuse a model whose step of several tokens ends otherwise than a step for each."""
-    ids, known = _made_up_ids(model, state, 0), LENGTH - _SEVERAL
+    ids, known = made_up_ids(model, state.rows, 0), LENGTH - _SEVERAL
 
     def inputs(start: int, stop: int) -> dict[str, Any]:
         return {"input_ids": ids[:, start:stop].contiguous(), **feed.made_up(state.rows, start, start + 1)}
@@ -145,16 +145,26 @@ def check_several_tokens(model: Any, feed: Feed, state: State) -> None:
     for start in range(known):
         step(model, state, inputs(start, start + 1), (), feed.masked)
     actual = step(model, state, inputs(known, LENGTH), feed.advancing, feed.masked)
-    if actual.shape == expected.shape:
-        # Rounding can send a token to another expert, but not most of them.
-        error = _distances(actual[0], expected[0]).median()
-        if error <= max(4 * torch.finfo(model.dtype).eps, 1e-4):
-            return
-        whole = model(input_ids=ids, **feed.made_up(state.rows, 0, LENGTH), return_dict=True).logits[0, known:]
-        # A prompt shows how much a deep model makes of its rounding. The cap is for one that shares the fault.
-        if error <= 3 * _distances(whole, expected[0]).max().clamp(max=0.1 if model.dtype.itemsize < 4 else 1e-3):
-            return
+
+    def whole() -> Tensor:
+        return model(input_ids=ids, **feed.made_up(state.rows, 0, LENGTH), return_dict=True).logits[0, known:]
+
+    # Rounding can send a token to another expert, but not most of them.
+    if actual.shape == expected.shape and is_rounding(
+        distances(actual[0], expected[0]).median(), model, expected[0], whole
+    ):
+        return
     raise Unsupported("a step of several tokens gives other logits than a step for each", of_the_call=True)
+
+
+def is_rounding(error: Tensor, model: Any, expected: Tensor, other_way: Callable[[], Tensor]) -> bool:
+    """`other_way` gives `expected` by another of the model's own routes, which shows what a deep model makes of it."""
+    if error <= max(4 * torch.finfo(model.dtype).eps, 1e-4):
+        return True
+    # The cap is for a route that shares the fault.
+    return bool(
+        error <= 3 * distances(other_way(), expected).max().clamp(max=0.1 if model.dtype.itemsize < 4 else 1e-3)
+    )
 
 
 def check_rows(model: Any, state: State, width: int, prepare: Callable[[int], None], run: Callable[[], Tensor]) -> None:

@@ -1,0 +1,228 @@
+"""The forward of a prompt: compiled once for all lengths where that gives the same result, and otherwise eager."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from opir.errors import UnknownNameError
+from opir.hf import caches, chunks, support
+from opir.hf.failures import Failures
+from opir.hf.library import cache_keyword, first_line, output_with_cache, transformers
+from opir.hf.prompt_trials import ChunkBackend, Trial
+from opir.hf.refusal import Reason, Unsupported, warn
+from opir.hf.versions import Compiled, CompilerIsOff, Versions, as_compiled
+from opir.lowering.report import Note, Report
+from opir.runtime.config import CompilationConfig, CompilationMode, CUDAGraphMode
+from opir.runtime.context import CONTEXT, set_forward_context
+
+log = logging.getLogger(__name__)
+
+_CHUNK_TOKENS = 4096
+"""Over all sequences. Products of this many rows are as quick, for each row, as larger ones."""
+_NARROWEST, _WIDTH_STEP = 16, 128
+_TRACED_WIDTH = 512
+"""On a GPU. Inductor tunes its kernels for the sizes that it traces."""
+_MOST_GRAPH_TOKENS = 1024
+"""Past this many, the GPU takes longer than the launches."""
+_MOST_KEPT_BYTES = 256 << 20
+_MOST_GRAPHS = 48
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class Prompts:
+    """Runs the prompts of one model."""
+
+    def __init__(self, model: Any, config: CompilationConfig, failures: Failures, compiles: bool) -> None:
+        self._model, self._failures = model, failures
+        self._compiles = compiles and config.mode is CompilationMode.COMPILE
+        self._backend = ChunkBackend(config, tag=f"{type(model).__name__}-prompt")
+        self.reports = self._backend.reports
+        self._versions = Versions(chunks.chunk, self._backend)
+        self._layout: chunks.Layout | None = None
+        self._splits = True
+        self._kept: chunks.Memory | None = None
+        """The buffers of short prompts, whose CUDA graphs need fixed addresses."""
+        self._graphs: set[tuple[int, ...]] = set()
+        self._said: set[str] = set()
+        self._eager: Reason | None = None
+        self.was_compiled = False
+        """Did any of the last prompt run compiled?"""
+
+    def prefill(self, ids: Tensor, config: Any, inputs: dict[str, Any]) -> Any:
+        """Do what the model's `_prefill` does."""
+        self._eager, self.was_compiled = None, False
+        if not self._compiles:
+            return self._model._prefill(ids, config, inputs)
+        mask, asked = inputs.get("attention_mask"), config.prefill_chunk_size
+
+        def forward(**given: Any) -> Any:
+            try:
+                return self._compiled(given, mask, asked)
+            except Unsupported as refusal:
+                self._eager = refusal.reason
+            return self._model(**given)
+
+        return type(self._model)._prefill(_WithForward(self._model, forward), ids, config, inputs)
+
+    def say_if_eager(self) -> None:
+        """Once for each cause. A failure is a warning. What the prompt is never compiled for goes to the log."""
+        if self._eager is not None and self._eager.why and self._eager.why not in self._said:
+            said = f"opir runs this prompt eagerly: {self._eager.why}. The tokens after it are compiled."
+            log.warning("%s", said) if self._eager.of_the_call else warn(said)
+            self._said.add(self._eager.why)
+            self.reports.append(Report(tag=self._backend.tag, fallbacks=[Note("prompt", said, "")]))
+
+    def _compiled(self, given: dict[str, Any], whole_mask: Tensor | None, asked: int | None) -> Any:
+        model, cache = self._model, given.get(cache_keyword(self._model))
+        text = _text(model, given, whole_mask)
+        self._failures.repeat(kind := ("prompt", len(text.ids) > 1))
+        with as_compiled(model):
+            done = self._layout is not None and self._run(text, cache, asked)
+            # First for a usual size. The compiler may have assumed something of it that this prompt breaks.
+            for width, capacity in () if done else (_usual_size(text), self._size(text, asked)):
+                with self._refusing_on_failure(kind), _without_cuda_graphs():
+                    trial = Trial(model, text, width, capacity)
+                    trial.compile(self._versions)
+                self._layout, self._splits = trial.layout, self._splits and trial.splits
+                del trial
+                if done := self._run(text, cache, asked):
+                    break
+        if not done:
+            self._failures.note(kind, reason := Reason("no graph holds for it"), of_the_model=True)
+            raise Unsupported(reason.why)
+        (logits, buffers), self.was_compiled = done, True
+        del done
+        chunks.store(buffers, cache, text.cached, text.cached + text.ids.shape[1])
+        return output_with_cache(transformers().modeling_outputs.CausalLMOutputWithPast, cache, logits=logits)
+
+    def _size(self, text: chunks.Text, asked: int | None) -> tuple[int, int]:
+        """The width of the widest chunk, and the capacity of the buffers."""
+        batch, tokens = text.ids.shape
+        most = max(_CHUNK_TOKENS // batch // _WIDTH_STEP, 1) * _WIDTH_STEP if self._splits and not asked else tokens
+        width = _padded(min(tokens, most))
+        rows = text.cached + tokens // width * width + (_padded(tokens % width) if tokens % width else 0)
+        return width, -(-rows // _NARROWEST) * _NARROWEST
+
+    def _run(self, text: chunks.Text, cache: Any, asked: int | None) -> tuple[Tensor, chunks.Buffers] | None:
+        """The logits and the filled buffers. None if a chunk has no version."""
+        layout: Any = self._layout
+        (batch, tokens), device = text.ids.shape, text.ids.device
+        if text.cached and not chunks.fits(cache, layout, batch, device):
+            if layout == Trial(self._model, text, *_usual_size(text)).layout:
+                raise Unsupported("the call's cache holds other tensors than the model makes", of_the_call=True)
+            return None
+        width, capacity = self._size(text, asked)
+        if kept := self._kept_memory(layout, batch, width, capacity, device):
+            capacity = caches.power_of_two(capacity)
+        buffers = list((kept or chunks.Memory(layout, batch * capacity, device)).buffers(batch, capacity))
+        chunks.load(buffers, cache, text.cached)
+        with contextlib.nullcontext() if kept else _without_cuda_graphs():
+            for start in range(0, tokens, width):
+                stop = min(start + width, tokens)
+                arguments = text.arguments(self._model, buffers, capacity, start, stop, _padded(stop - start))
+                run: Compiled | None = self._versions.find(arguments)
+                if run is None:
+                    return None
+                logits = run(*arguments)
+        return logits, buffers
+
+    def _kept_memory(
+        self, layout: chunks.Layout, batch: int, width: int, capacity: int, device: torch.device
+    ) -> chunks.Memory | None:
+        """For a prompt that is worth a CUDA graph."""
+        tokens, kept = caches.power_of_two(batch * caches.power_of_two(capacity)), self._kept
+        if batch * width > _MOST_GRAPH_TOKENS or tokens * chunks.token_bytes(layout) > _MOST_KEPT_BYTES:
+            return None
+        if kept is not None and (kept.layout, kept.device) != (layout, device):
+            kept = self._kept = None
+            self._graphs.clear()
+        tokens = max(tokens, kept.tokens if kept else 0)
+        if (size := (batch, width, caches.power_of_two(capacity), tokens)) not in self._graphs:
+            if len(self._graphs) >= _MOST_GRAPHS:
+                return None
+            self._graphs.add(size)
+        if kept is None or kept.tokens < tokens:
+            self._kept = chunks.Memory(layout, tokens, device)
+        return self._kept
+
+    @contextlib.contextmanager
+    def _refusing_on_failure(self, kind: Any) -> Iterator[None]:
+        try:
+            yield
+        except UnknownNameError:
+            raise  # the user's own priorities
+        except CompilerIsOff:
+            raise Unsupported from None
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
+            failed = Reason(f"it cannot be compiled for all lengths ({first_line(error)})")
+            reason = cause.reason if isinstance(cause, Unsupported) else failed
+            self._failures.note(kind, reason, of_the_model=True)
+            raise Unsupported(*attrs.astuple(reason)) from error
+        self._failures.forget(kind)
+
+
+class _WithForward:
+    """A model, with another function in place of calling it."""
+
+    def __init__(self, model: Any, forward: Any) -> None:
+        self._opir_model, self._opir_forward = model, forward
+
+    def __call__(self, **given: Any) -> Any:
+        return self._opir_forward(**given)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._opir_model, name)
+
+
+def _text(model: Any, given: dict[str, Any], whole_mask: Tensor | None) -> chunks.Text:
+    """The inputs of a forward, if they are those of plain text."""
+
+    def refuse(why: str) -> Unsupported:
+        return Unsupported(why, of_the_call=True)
+
+    settings = {name: value for name, value in given.items() if value is not None}
+    names = "input_ids", "position_ids", "attention_mask", cache_keyword(model)
+    ids, positions, mask, cache = (settings.pop(name, None) for name in names)
+    for name, value in settings.items():
+        if not isinstance(value, _PLAIN) and (not isinstance(value, dict) or value):
+            raise refuse(f"it has {name}")
+    if not caches.is_usual(cache) or not caches.has_only_keys_and_values(cache):
+        raise refuse("the model's cache holds more than keys and values")
+    if ids is None or positions is None or positions.dim() < 2 or positions.shape[-1] != ids.shape[1]:
+        raise refuse("the model takes no position_ids")
+    cached = caches.length(cache)
+    if caches.is_static(cache) and not support.overrides(model, "prepare_inputs_for_generation"):
+        mask = None if whole_mask is None else whole_mask[:, : cached + ids.shape[1]]
+    if mask is not None and getattr(mask, "shape", None) != (len(ids), cached + ids.shape[1]):
+        raise refuse("the model makes a mask of its own")
+    # A model may take a lone token for a step, and only in eager does it raise its own error for a number out of range.
+    if ids.shape[1] == 1:
+        raise refuse("it has one token")
+    least, most, first, last = torch.stack([*ids.long().aminmax(), *positions.long().aminmax()]).tolist()
+    if least < 0 or most >= support.vocabulary(model) or first < 0 or last >= support.position_limit(model):
+        raise refuse("it has a token or a position beyond those of the model's config")
+    return chunks.Text(ids, positions, mask, cached, settings)
+
+
+def _usual_size(text: chunks.Text) -> tuple[int, int]:
+    width = _TRACED_WIDTH if text.ids.is_cuda else 2 * _NARROWEST
+    return width, 2 * width
+
+
+def _padded(tokens: int) -> int:
+    """Few widths need few CUDA graphs."""
+    return (
+        max(caches.power_of_two(tokens), _NARROWEST)
+        if tokens <= _WIDTH_STEP
+        else -(-tokens // _WIDTH_STEP) * _WIDTH_STEP
+    )
+
+
+def _without_cuda_graphs() -> contextlib.AbstractContextManager[None]:
+    return set_forward_context(CONTEXT.forward.metadata, cudagraph_runtime_mode=CUDAGraphMode.NONE)

@@ -1,0 +1,131 @@
+"""Whether a model's prompt may be padded and split, as its graph and chunks of made-up tokens show."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, fx
+
+from opir import _torch
+from opir.hf import caches, chunks, support, trials
+from opir.hf.library import cache_keyword
+from opir.hf.refusal import Unsupported
+from opir.hf.snapshot import Snapshot, held_by
+from opir.hf.versions import Compiled, Versions
+from opir.lowering.nodes import source_line, tensor, value
+from opir.runtime.backend import Backend
+
+_FIRST, _LENGTH = 4, 7
+"""A trial has two chunks, which end after so many tokens."""
+_FAR_POSITION = 1 << 20
+_WRITES = "the model's forward changes its own state"
+
+
+_ARITHMETIC = frozenset(("add", "sub", "mul", "div", "truediv", "pow", "iadd", "isub", "imul", "itruediv"))
+
+
+class ChunkBackend(Backend):
+    """Refuses a graph whose result depends on how wide the chunk is. A short trial need not show that."""
+
+    def __call__(self, graph: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
+        if branch := _torch.branch_on_sizes():
+            raise Unsupported(f"the model branches on the size of its input, at {branch}")
+        if node := next(filter(_computes_with_a_size, graph.graph.nodes), None):
+            raise Unsupported(f"the model uses the size of its input as a number, at {source_line(node)}")
+        return super().__call__(graph, example_inputs, **options)
+
+
+def _computes_with_a_size(node: fx.Node) -> bool:
+    """Whole numbers may: masks and positions are made of those."""
+    if not any(_torch.symbols(value(source)) for source in node.all_input_nodes):
+        return False
+    if (result := tensor(node)) is None:
+        return isinstance(value(node), torch.SymFloat)
+    name = getattr(node.target, "__name__", str(node.target)).rstrip("_")
+    return name in ("tensor", "as_tensor", "scalar_tensor") or (result.is_floating_point() and name in _ARITHMETIC)
+
+
+class Trial:
+    """For prompts with the inputs of `like`, in chunks of one width and capacity. It leaves no trace in the model."""
+
+    def __init__(self, model: Any, like: chunks.Text, width: int, capacity: int) -> None:
+        self._model, self._like, self._width, self._capacity = model, like, width, capacity
+        self._snapshot, self._rows = Snapshot(model), min(len(like.ids), 2)
+        self.splits = True
+        """Are a token's results the same, however far the positions of later ones go?"""
+        cache = caches.dynamic(model)
+        self._stock(self._text(0), cache, 0, _LENGTH)
+        self.layout = chunks.layout_of(cache)
+        if len(caches.tensors(cache)) != sum(map(len, self.layout)):
+            raise Unsupported("the model's cache holds more than keys and values")
+        self._buffers = chunks.Memory(self.layout, self._rows * capacity, like.ids.device).buffers(self._rows, capacity)
+
+    def compile(self, versions: Versions) -> None:
+        """Add a version for the model as it is, unless there is one."""
+        arguments = self._first_chunk(self._text(0))
+        if versions.find(arguments):
+            return
+        chunks.mark_dynamic(arguments)
+        before = held_by(self._model)
+
+        def check(run: Compiled) -> None:
+            if held_by(self._model) != before:
+                raise Unsupported(_WRITES, of_the_call=True)
+            if not any(self._agrees(run, self._text(attempt)) for attempt in range(trials.ATTEMPTS)):
+                raise Unsupported("padded chunks on a static cache give other logits than the whole prompt")
+
+        try:
+            if not versions.compile(arguments, self._like.ids.is_cuda, check):
+                raise Unsupported(_WRITES, of_the_call=True)
+        finally:
+            self._snapshot.restore()
+
+    def _text(self, attempt: int) -> chunks.Text:
+        ids = trials.made_up_ids(self._model, self._rows, attempt).to(self._like.ids)
+        mask = torch.ones_like(ids)
+        mask[0, 0] = 0
+        positions = self._like.positions
+        positions = torch.arange(_LENGTH).to(positions).repeat(*positions.shape[:-2], self._rows, 1)
+        return attrs.evolve(self._like, ids=ids, positions=positions, mask=mask, cached=0)
+
+    def _first_chunk(self, text: chunks.Text) -> Any:
+        chunks.load(self._buffers, None, 0)
+        return text.arguments(self._model, self._buffers, self._capacity, 0, _FIRST, self._width)
+
+    def _stock(self, text: chunks.Text, cache: Any, start: int, stop: int) -> Tensor:
+        given = {"input_ids": text.ids[:, start:stop], "position_ids": text.positions[..., start:stop]}
+        given |= {"attention_mask": text.mask[:, :stop], cache_keyword(self._model): cache}  # type: ignore[index]
+        try:
+            # Only an eager forward shows each write before it happens.
+            with self._snapshot.watching():
+                logits = self._model(**given, **text.settings).logits[:, -1]
+        finally:
+            self._snapshot.restore()
+        if self._snapshot.saw_writes:
+            raise Unsupported(_WRITES, of_the_call=True)
+        return logits
+
+    def _agrees(self, run: Compiled, text: chunks.Text) -> bool:
+        model, eps = self._model, torch.finfo(self._model.dtype).eps
+
+        def first(name: str = "", padding: int = 0) -> Tensor:
+            arguments = self._first_chunk(text)
+            if name:
+                arguments[1][name][..., _FIRST:] = padding
+            return run(*arguments)[:, 0]
+
+        other_tokens = first("input_ids", int(text.ids[0, 0]))
+        far = first("position_ids", min(support.position_limit(model), _FAR_POSITION) - 1)
+        usual = first()
+        if trials.distances(other_tokens, usual).max() > max(eps, 1e-5):
+            return False
+        self.splits = bool(trials.distances(far, usual).max() <= max(eps, 1e-5))
+        actual = run(*text.arguments(model, self._buffers, self._capacity, _FIRST, _LENGTH, self._width))[:, 0]
+        expected = self._stock(text, caches.dynamic(model), 0, _LENGTH)
+
+        def in_two() -> Tensor:
+            self._stock(text, cache := caches.dynamic(model), 0, _FIRST)
+            return self._stock(text, cache, _FIRST, _LENGTH)
+
+        return trials.is_rounding(trials.distances(actual, expected).max(), model, expected, in_two)
