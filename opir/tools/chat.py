@@ -1,9 +1,11 @@
 """A streaming chat in the terminal, made of plain calls of an accelerated model's `generate`."""
 
 import contextlib
+import functools
 import io
 import sys
 import time
+import warnings
 from typing import Any, TextIO
 
 import attrs
@@ -15,6 +17,7 @@ from opir.hf import caches, support
 from opir.hf.library import cache_keyword, first_line, transformers
 
 _CLEAR, _EXIT = "/clear", "/exit"
+_TO_THE_STOCK_LOOP = "opir leaves this call of generate to transformers' own loop: "
 
 
 @attrs.frozen
@@ -38,9 +41,9 @@ class Speed:
 class Chat:
     """A conversation, and the cache that passes from each of its turns to the next."""
 
-    def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int, system: str | None, **settings: Any) -> None:
-        """`settings` are further arguments of `generate`."""
-        self._model, self._tokenizer, self._max_new_tokens, self._settings = model, tokenizer, max_new_tokens, settings
+    def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int, system: str | None, **drafts: Any) -> None:
+        """`drafts` are the arguments of `generate` that ask for them."""
+        self._model, self._tokenizer, self._max_new_tokens, self._drafts = model, tokenizer, max_new_tokens, drafts
         self._opening = [{"role": "system", "content": system}] if system else []
         self.clear()
 
@@ -51,7 +54,7 @@ class Chat:
 
     def warm_up(self) -> None:
         """Compile the step that the first reply needs, and stop after one token."""
-        self._generate(self._ids([{"role": "user", "content": "Hello"}]), max_time=0.0)
+        self._generate(self._ids([{"role": "user", "content": "Hello"}]), streams=False, max_time=0.0)
 
     def reply(self, text: str) -> Speed:
         """Stream the answer to standard output. A turn that fails or is interrupted is left out of the conversation."""
@@ -59,10 +62,13 @@ class Chat:
         screen = _Screen(sys.stdout)
         start = time.perf_counter()
         cached = self._keep_cache_for(ids := self._ids(messages))
-        # With a streamer of our own, each step would wait for it.
-        streamer = transformers().TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
-        with contextlib.redirect_stdout(screen):
-            output = self._generate(ids, streamer=streamer, **{cache_keyword(self._model): self._cache})
+        try:
+            with contextlib.redirect_stdout(screen):
+                output = self._generate(ids, streams=True, **{cache_keyword(self._model): self._cache})
+        except BaseException:
+            # transformers' own loop may leave some layers ahead of the others.
+            self._cache = self._cache if self._can_crop() else None
+            raise
         self._cached_ids = output[0].tolist()
         new = self._cached_ids[len(ids) :]
         answer = self._tokenizer.decode(new, skip_special_tokens=True)
@@ -77,20 +83,46 @@ class Chat:
             raise OpirError(f"The model's chat template refuses this conversation: {first_line(error)}") from error
         return list(encoded["input_ids"])
 
-    def _generate(self, ids: list[int], **more: Any) -> Tensor:
+    def _generate(self, ids: list[int], streams: bool, **more: Any) -> Tensor:
         if (left := support.position_limit(self._model) - len(ids)) < 1:
             raise OpirError(f"The conversation is longer than the model's positions. Type {_CLEAR} to start anew.")
         prompt = torch.tensor([ids], device=self._model.device)
         # A generation config may name a kind of cache, and `generate` refuses that beside the caller's.
         settings = {"max_new_tokens": min(self._max_new_tokens, left), "cache_implementation": None, "use_cache": True}
-        return self._model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings | self._settings | more)
+        if streams:  # with a streamer of our own, each step would wait for it
+            streamer = transformers().TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
+            settings["streamer"] = streamer
+        generate = functools.partial(self._model.generate, prompt, attention_mask=torch.ones_like(prompt), **settings)
+        # transformers' own loop for drafts, which also gets each call for one token, feeds the cached tokens again.
+        if not self._drafts or settings["max_new_tokens"] == 1:
+            return generate(**more)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", _TO_THE_STOCK_LOOP)
+                return generate(**self._drafts, **more)
+        except UserWarning as refusal:
+            if not str(refusal).startswith(_TO_THE_STOCK_LOOP):
+                raise
+            print(f"Going on without drafts: {str(refusal).removeprefix(_TO_THE_STOCK_LOOP)}", file=sys.stderr)
+        self._drafts = {}
+        return self._generate(ids, streams, **more)
+
+    def _can_crop(self) -> bool:
+        """Has each layer the keys and values of the same tokens, and nothing else?"""
+        if self._cache is None or any(type(layer) is not transformers().DynamicLayer for layer in self._cache.layers):
+            return False
+        tensors = (held for layer in self._cache.layers for held in (layer.keys, layer.values))
+        return len({None if held is None else held.shape[-2:-1] for held in tensors}) == 1
 
     def _keep_cache_for(self, ids: list[int]) -> int:
         """Keep only tokens that start `ids`, and return how many. A template may rewrite the earlier turns."""
         held = 0 if self._cache is None else caches.length(self._cache)
         pairs = list(zip(self._cached_ids[:held], ids[:-1], strict=False))
         kept = next((n for n, (old, new) in enumerate(pairs) if old != new), len(pairs))
-        if 0 < kept < held and all(type(layer) is transformers().DynamicLayer for layer in self._cache.layers):
+        # Phi-3 drops a cache from before its original length. In transformers 5.17 it then sees only the new tokens.
+        if kept <= (getattr(self._model.config, "original_max_position_embeddings", None) or 0) < len(ids):
+            kept = 0
+        if 0 < kept < held and self._can_crop():
             self._cache.crop(kept - held)
         elif kept < held or not kept:
             self._cache, kept = None if support.against_static_cache(self._model) else caches.dynamic(self._model), 0

@@ -1,5 +1,6 @@
 import io
 import re
+import warnings
 
 import pytest
 import tokenizers
@@ -11,6 +12,7 @@ from opir.hf import loop, support
 from opir.tools import chat, cli
 from tests.hf.conftest import no_silent_fallback  # noqa: F401
 from tests.hf.models import EAGER, stock, tiny, usual_providers
+from tests.hf.test_callers_cache import interrupting
 
 pytestmark = usual_providers
 TEMPLATE = "{% for m in messages %}{{ 'w1' if m.role == 'user' else 'w2' }} {{ m.content }} {% endfor %}w2"
@@ -24,9 +26,9 @@ def tokenizer_for(model, template=TEMPLATE):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template)
 
 
-def stock_answer(model, tokenizer, messages):
+def stock_answer(model, tokenizer, messages, tokens=4):
     ids = torch.tensor([tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]], device=model.device)
-    output = stock(model, ids, attention_mask=torch.ones_like(ids), max_new_tokens=4)
+    output = stock(model, ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens)
     return tokenizer.decode(output[0, ids.shape[1] :])
 
 
@@ -55,6 +57,42 @@ def test_a_reply_that_is_stopped_leaves_the_conversation_as_it_was(monkeypatch):
         talk.reply("w20 w21")
     assert talk.reply("w12").cached_tokens == 9
     assert talk.messages[3:] == [{"role": "assistant", "content": stock_answer(model, tokenizer, talk.messages[:3])}]
+
+
+HYBRID = {"family": "lfm2", "layer_types": ["conv", "full_attention"]}
+
+
+@pytest.mark.parametrize(("settings", "forward"), [({}, 1), ({}, 2), (HYBRID, 1)])
+def test_a_cache_that_the_stock_loop_has_left_half_filled_is_dropped(settings, forward, monkeypatch):
+    warnings.filterwarnings("ignore", "opir leaves this call")
+    model = opir.hf.accelerate(tiny(**settings), EAGER)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    talk, last = chat.Chat(model, tokenizer := tokenizer_for(model), 4, None), model.model.layers[-1]
+    talk.reply("w10 w11")
+    monkeypatch.setattr(last, "forward", interrupting(last.forward, forward))
+    with pytest.raises(KeyboardInterrupt):
+        talk.reply("w20 w21")
+    assert talk.reply("w12").cached_tokens == 0
+    assert talk.messages[3]["content"] == stock_answer(model, tokenizer, talk.messages[:3])
+
+
+@pytest.mark.parametrize(("settings", "tokens", "said"), [(HYBRID, 4, 1), ({}, 1, 0)], ids=["refused", "one token"])
+def test_drafts_never_go_to_the_stock_loop_which_would_feed_the_cached_tokens_again(settings, tokens, said, capsys):
+    warnings.filterwarnings("ignore", "opir leaves this call")
+    model = opir.hf.accelerate(tiny(**settings), EAGER)
+    talk = chat.Chat(model, tokenizer := tokenizer_for(model), tokens, None, prompt_lookup_num_tokens=2)
+    *_, last = (talk.reply(text) for text in ("w10 w11", "w12"))
+    assert (last.cached_tokens, talk._cache.get_seq_length()) == (3 + tokens, last.prompt_tokens + tokens - 1)
+    out, err = capsys.readouterr()
+    assert out.splitlines() == [stock_answer(model, tokenizer, talk.messages[:count], tokens) for count in (1, 3)]
+    assert err.count("Going on without drafts: the state of Lfm2ForCausalLM cannot be rewound") == said
+
+
+def test_a_model_that_starts_again_past_its_original_length_is_given_the_whole_prompt():
+    model = opir.hf.accelerate(tiny("phi3", original_max_position_embeddings=9), EAGER)
+    talk = chat.Chat(model, tokenizer := tokenizer_for(model), 4, None)
+    assert [talk.reply(text).cached_tokens for text in ("w10 w11", "w12")] == [0, 0]
+    assert talk.messages[3]["content"] == stock_answer(model, tokenizer, talk.messages[:3])
 
 
 @pytest.fixture
