@@ -54,8 +54,9 @@ class Chooser:
         """Returns those that still run before it."""
         remaining, settings, penalty = list(processors), {}, None
         for name, (attribute, parameter) in reversed(_TAKEN_BY_THE_OP.items()):
-            if remaining and type(remaining[-1]) is getattr(transformers(), name) and _is_usual(remaining[-1], ids):
-                settings[parameter] = getattr(last := remaining.pop(), attribute)
+            last = remaining[-1] if remaining else None
+            if type(last) is getattr(transformers(), name) and _is_usual(last, attribute, ids):
+                settings[parameter] = getattr(remaining.pop(), attribute)
                 penalty = last if attribute == "penalty" else None
         if not _has_a_kernel(logits, settings):
             return processors
@@ -67,8 +68,10 @@ class Chooser:
         return remaining
 
 
-def _is_usual(processor: Any, ids: Tensor) -> bool:
+def _is_usual(processor: Any, attribute: str, ids: Tensor) -> bool:
     held = vars(processor)
+    if type(held[attribute]) not in (int, float):  # some processors take a tensor too
+        return False
     keeps_one = held.get("min_tokens_to_keep", 1) == 1 and held.get("filter_value", -math.inf) == -math.inf
     ignored = held.get("prompt_ignore_length")
     # `generate` gives a tensor, of each row's padding. It lies within the ids unless the prompt came as embeddings.

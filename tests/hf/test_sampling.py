@@ -25,6 +25,7 @@ def model():
         ({"top_k": 0, "repetition_penalty": 5.0, "eos_token_id": list(range(40))}, {"repetition_penalty"}),
         (ALL | {"no_repeat_ngram_size": 2}, set(ALL) - {"repetition_penalty"}),
         (ALL | {"typical_p": 0.9}, set()),
+        (ALL | {"min_p": torch.tensor(0.02)}, set()),
         (ALL | {"return_dict_in_generate": True, "output_scores": True}, None),
     ],
 )
