@@ -272,6 +272,30 @@ def test_a_call_that_falls_back_after_its_prompt_caches_the_prompt_once(name, ki
         assert_same_turn(model, cache, **call)
 
 
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_first_call_that_is_refused_after_its_prompt_steps_eagerly_on_the_cache(is_interrupted, monkeypatch):
+    model, prompt = opir.hf.accelerate(tiny(is_causal=False), EAGER), prompts(6, 4)
+    cache, last = KINDS["dynamic"](model), model.model.layers[-1]
+    call = next_turn(prompt, on(stock, model, cache, **prompt, max_new_tokens=2)) | {"max_new_tokens": 4}
+    before, steps, step = copy.deepcopy(cache), [], reply.Reply._stock_step
+
+    def counted(*args):
+        steps.append(1)
+        if is_interrupted:
+            monkeypatch.setattr(last, "forward", interrupting(last.forward, 1))
+        return step(*args)
+
+    monkeypatch.setattr(reply.Reply, "_stock_step", counted)
+    with pytest.warns(UserWarning, match="own loop"):
+        if is_interrupted:
+            with pytest.raises(KeyboardInterrupt):
+                on(fast, model, cache, **call)
+            assert_same_cache(cache, before)
+        else:
+            assert_same_turn(model, cache, **call, do_sample=True)
+    assert len(steps) == (1 if is_interrupted else 3)
+
+
 @pytest.mark.parametrize("name", ["gemma3", "lfm2"])
 def test_a_prompt_runs_in_the_chunks_that_are_asked_for(name, monkeypatch):
     model, call = accelerated(name), families.prompt() | {"max_new_tokens": 3, "prefill_chunk_size": 5}
@@ -279,7 +303,7 @@ def test_a_prompt_runs_in_the_chunks_that_are_asked_for(name, monkeypatch):
     lengths, embed = [], model.get_input_embeddings().forward
     monkeypatch.setattr(model.get_input_embeddings(), "forward", lambda ids: lengths.append(ids.shape[1]) or embed(ids))
     fast(model, **call)
-    assert [length for length in lengths if length > 1] == [5, 5, 2]
+    assert lengths[:3] == [5, 5, 2]  # a ring's trial comes next
     assert_same_turn(model, KINDS["static"](model), **call)
 
 
