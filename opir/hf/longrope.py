@@ -6,6 +6,7 @@ follow. While a step is traced, such a rotary module chooses with `torch.where`,
 
 import contextlib
 import inspect
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +32,19 @@ def without_branch(model: Any) -> Iterator[None]:
         for module in modules:
             vars(module).pop("forward", None)
             vars(module).pop("_opir_undecorated", None)
+
+
+def changes(model: Any) -> list[range]:
+    """The positions whose frequencies differ from those before. All tokens of a step get those of its last."""
+    config = model.config.get_text_config(decoder=True)
+    parameters, found = getattr(config, "rope_parameters", None) or {}, []
+    # There may be a set for each type of layer.
+    for each in (parameters, *(held for held in parameters.values() if isinstance(held, dict))):
+        if (kind := each.get("rope_type") or "") == "longrope":
+            found.append(range(first := each["original_max_position_embeddings"], first + 1))
+        elif "dynamic" in kind:
+            found.append(range(config.max_position_embeddings, sys.maxsize))
+    return found
 
 
 def _has_longrope(model: Any) -> bool:

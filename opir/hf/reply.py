@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from opir.hf import caches, feed, support
+from opir.hf import caches, feed, longrope, support
 from opir.hf.decoder import Decoder, Decoders, Progress
 from opir.hf.library import cache_keyword
 from opir.hf.refusal import Reason, Unsupported
@@ -42,6 +42,7 @@ class Reply:
         `width` and `rewinds` are for drafts, as in `Feed`.
         """
         self._width, self._rewinds = width, rewinds
+        self._rope_changes = longrope.changes(model) if width > 1 else []
         self._decoders, self._model, self._inputs, self._watches = decoders, model, inputs, watches
         self._keyword = cache_keyword(model)
         self._decoder: Decoder | None = None
@@ -204,7 +205,9 @@ class Reply:
         return self._decoder_step(self._decoder, tokens, eagerly)
 
     def has_room_for_draft(self) -> bool:
-        """If not, single steps go on until the cache has grown, or past the last position that the model must have."""
+        """If not, single steps go on until the cache has grown, or past a last position or a change of frequencies."""
+        if any(at.start < self._position + self._width and self._position + 1 < at.stop for at in self._rope_changes):
+            return False
         if self._decoder is None or self._position + self._width > self._untried_position:
             return False
         return self._decoder.length + self._width <= self._decoder.capacity

@@ -134,6 +134,31 @@ def test_a_draft_is_not_padded_past_the_last_position(rounds):
     assert rounds == [1, 8, 1, 1, 1, 1, 1]
 
 
+LONGROPE = {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("rope", "positions", "expected"),
+    [
+        ({"rope_type": "longrope", **LONGROPE}, 64, [1, 5, 5, 5, 2]),
+        ({"rope_type": "dynamic"}, 16, [1, 5, 5, *[1] * 7]),
+    ],
+    ids=["longrope", "dynamic"],
+)
+@pytest.mark.parametrize("length", [6, 8])
+def test_a_step_does_not_span_a_change_of_the_rotary_frequencies(rope, positions, expected, length, rounds):
+    rope = rope | {"factor": 4.0, "rope_theta": 1e4}
+    model = accelerated(rope_parameters=rope, max_position_embeddings=positions, head_dim=16)
+    call = prompts(length) | {"max_new_tokens": 18, "return_dict_in_generate": True, "output_logits": True}
+    try:
+        actual = fast(model, **call, assistant_model=sibling(model, 0))
+    except UserWarning as refusal:
+        assert "cannot be rewound" in str(refusal)
+        pytest.skip("this release's rotary module writes its frequencies at each step")
+    assert length == 8 or rounds == expected
+    torch.testing.assert_close(actual.logits, stock(model, **call).logits, rtol=0, atol=1e-3)
+
+
 def test_a_change_to_the_model_in_mid_reply_is_followed(rounds):
     model = accelerated()
     assistant = sibling(model, 0)
