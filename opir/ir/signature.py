@@ -251,7 +251,9 @@ class Signature:
         source = (
             f"def bind{bare}: return {args}\n"
             f"def describe{bare}:\n"
-            f"    if {' and '.join(plain)}: return {args}, ({', '.join(key) or 0},), {' or '.join(grad) or False}\n"
+            f"    if {' and '.join(plain)}:\n"
+            f"        {own}grad = {' or '.join(grad) or False}\n"
+            f"        return {args}, ({', '.join([*key, f'{own}grad'])},), {own}grad\n"
             f"    return {args}, None, False\n"
         )
         scope: dict[str, Any] = {"__name__": __name__, f"{own}type": type, f"{own}repr": repr}

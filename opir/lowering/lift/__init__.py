@@ -39,9 +39,9 @@ class LiftPass(RewritePass):
 
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         plugins.load_installed()  # nothing names a plugin that brings patterns
-        rules = [*(rule for rule in self.rules if rule is not lift_pattern), *attention_rules(graphs)]
         # A strict list is about the ops that a model calls, and must not fail on its plain PyTorch.
         with (self._source or PrioritySource()).selecting(with_patterns=True) as selector:
+            rules = [*(rule for rule in self.rules if rule is not lift_pattern), *attention_rules(graphs, selector)]
             for graph in graphs:
                 read_sizes_from_inputs(graph)
                 editor, aligner = Editor(graph, selector.require_provider), Aligner()

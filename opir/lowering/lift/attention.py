@@ -13,6 +13,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opir import _torch
+from opir.distributed import sharding
+from opir.errors import OpirError
 from opir.ir import Reject, library, ops
 from opir.ir.dtypes import HALVES
 from opir.ir.ops.attention import fused_kernels_take, takes_grouped_heads
@@ -23,6 +25,7 @@ from opir.lowering.lift.patterns import obstacle, obstacle_for
 from opir.lowering.lift.scores import AS_IT_IS, Written, attention_before
 from opir.lowering.nodes import Call, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace, Rule
+from opir.lowering.selection import Selector
 from opir.lowering.views import is_reshape, is_slicing, permutation
 
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
@@ -30,7 +33,7 @@ _MOST_RESHAPES = 8
 _MOST_LATENT_TOKENS = 16
 
 
-def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
+def attention_rules(graphs: Sequence[fx.Graph], selector: Selector) -> tuple[Rule, ...]:
     """The rules for these graphs. They decline where the user has picked PyTorch's kernel, in them or around them."""
     flags = torch.backends.cuda
     picked = not (flags.flash_sdp_enabled() and flags.mem_efficient_sdp_enabled() and flags.math_sdp_enabled())
@@ -67,12 +70,14 @@ def attention_rules(graphs: Sequence[fx.Graph]) -> tuple[Rule, ...]:
     def lift_written_attention(node: Node) -> Replace | Reject | None:
         if not isinstance(found := attention_before(node), Written):
             return found
-        return Reject("sdpa_kernel picks the kernel") if picked else _from_written(node, found, is_causal)
+        return Reject("sdpa_kernel picks the kernel") if picked else _from_written(node, found, is_causal, selector)
 
     return drop_causal_mask, lift_attention, lift_written_attention
 
 
-def _from_written(node: Node, found: Written, is_causal: Callable[[Node], bool]) -> Replace | Reject:
+def _from_written(
+    node: Node, found: Written, is_causal: Callable[[Node], bool], selector: Selector
+) -> Replace | Reject:
     mask, kind, (*orders, result_order) = found.mask, dtype(node), found.orders
     if reason := obstacle_for(ops.attention, node):
         return Reject(reason)
@@ -83,15 +88,15 @@ def _from_written(node: Node, found: Written, is_causal: Callable[[Node], bool])
     if mask and mask.fill is not None and -math.inf < mask.fill < torch.finfo(value(node).dtype).min:
         return Reject(f"a masked score becomes {mask.fill:g}, which {kind} does not hold")
     tokens, keys = value(node).shape[result_order[2]], value(found.heads[2]).shape[orders[2][2]]
-    causal = False
+    causal, unlike_native = False, None
     if not _torch.certainly(tokens == 1):
         if found.softcap is not None or found.sinks:
-            return Reject("no kernel takes a soft cap or sinks for more than one token")
-        if mask and (mask.fill is None or not mask.fills_where):
+            unlike_native = "PyTorch's kernels take no soft cap or sinks for more than one token"
+        elif mask and (mask.fill is None or not mask.fills_where):
             square = same_shape((*value(mask.node).shape[-2:], keys), (tokens,) * 3) and value(mask.node).dim() <= 4
             causal = square and is_causal(mask.node) and (mask.fill or -math.inf) < -1e30
-        if mask and not causal and mask.fill != -math.inf:
-            return Reject("a finite mask may hide all keys from a token, and PyTorch's kernels treat that differently")
+        if mask and not causal and mask.fill != -math.inf and not unlike_native:
+            unlike_native = "a finite mask may hide all keys from a token, and PyTorch's kernels treat that differently"
 
     def build(heads: Any, chosen: Any, sinks: Any) -> Any:
         if mask is None or causal:
@@ -106,6 +111,12 @@ def _from_written(node: Node, found: Written, is_causal: Callable[[Node], bool])
             chosen = torch.zeros_like(chosen, dtype=kind).masked_fill(hidden, torch.finfo(value(node).dtype).min / 2)
         options = {"softcap": found.softcap, "sinks": None if sinks is None else sinks[0, :, 0, 0]}
         attended = ops.attention(*map(_permuted, heads, orders), chosen, causal, found.scale, **options)
+        if unlike_native and (call := Call.of(attended.node)):
+            if sharding.involved(args := call.values()):
+                raise OpirError(unlike_native)
+            if selector.is_native(call.op, args):
+                reasons = selector.reasons(call.op, args)
+                raise OpirError(f"{unlike_native} ({reasons})" if reasons else unlike_native)
         return _permuted(attended, tuple(map(result_order.index, range(4))))
 
     inputs = found.heads, mask and mask.node, found.sinks

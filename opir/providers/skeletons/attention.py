@@ -26,7 +26,7 @@ _MAX_STAGED_SIZE = 32 * VECTOR
 
 
 @attrs.frozen
-class _Call:
+class AttentionCall:
     query: Rows
     keys: Memory
     values: Memory
@@ -41,20 +41,22 @@ class _Call:
     tokens_first: bool = False
 
 
-def _attention_form(op: Op, most: int, _stage: CallStage, *args: Any) -> Any:
+def attention_form(op: Op, most: int | None, _stage: CallStage, *args: Any) -> Any:
+    """The form for a query of up to `most` tokens, or of any number."""
     given = dict(zip(op.signature.names, args, strict=True))
     query, fresh = given["query"], (given["key"], given["value"]) if op.updates else ()
-    if not all(isinstance(heads.shape[2], int) and 0 < heads.shape[2] <= most for heads in (query, *fresh[:1])):
+    counts = (heads.shape[2] for heads in (query, *fresh[:1]))
+    if most and not all(isinstance(count, int) and 0 < count <= most for count in counts):
         limit = f"up to {most} tokens" if most > 1 else "one token"
-        raise Decline(f"decodes {limit} at a time; PyTorch's kernels serve more")
+        raise Decline(f"decodes {limit} at a time")
     if given.get("is_causal"):
-        raise Decline("does not take is_causal, which would hide all but the first few keys")
+        raise Decline("leaves is_causal to PyTorch's kernels")
     stored = ("key_cache", "value_cache") if op.updates else ("key", "value")
     names = *stored, "mask", "sinks", "value_query", "index"
     views: list[Any] = [view and in_memory(view) for view in map(given.get, names)]
     keys, values, mask, sinks, value_query, index = views
     options = given["scale"], given["softcap"], sinks, value_query, fresh, index, bool(given.get("tokens_first"))
-    call, (batch, heads, tokens, _) = _Call(query, keys, values, mask, *options), query.shape
+    call, (batch, heads, tokens, _) = AttentionCall(query, keys, values, mask, *options), query.shape
     rows = (batch, tokens, heads) if call.tokens_first else (batch, heads, tokens)
     result = Accumulator(op.name, query.dtype, (*rows, call.values.shape[-1]), (call,))
     return (result, keys, values) if op.updates else result
@@ -106,7 +108,7 @@ class DecodePlan(KernelArguments):
     def __init__(self, flow: Flow) -> None:
         super().__init__(flow)
         result = flow.outputs[0]
-        self.call: _Call = result.inputs[0]
+        self.call: AttentionCall = result.inputs[0]
         call = self.call
         self.batch, heads, queries, size = call.query.shape
         self.heads, self.tokens = heads * queries, call.keys.shape[2]
@@ -115,7 +117,7 @@ class DecodePlan(KernelArguments):
         self.floats.append(1 / math.sqrt(summed) if call.scale is None else float(call.scale))
         softcap = None if call.softcap is None else self.real(float(call.softcap))
         sinks = call.sinks and self._heads(call.sinks, (0, call.sinks.strides[0], 0))
-        by_batch, by_head, by_query, by_key = _broadcast(call.mask) if call.mask else (0, 0, 0, 0)
+        by_batch, by_head, by_query, by_key = broadcast_strides(call.mask) if call.mask else (0, 0, 0, 0)
         self.mask_strides = by_batch, by_head, by_key
         mask = call.mask and self._heads(call.mask, self.mask_strides)
         index = call.index and (self.pointer(call.index), call.index.dtype)
@@ -151,7 +153,7 @@ class DecodePlan(KernelArguments):
         return Heads(self.pointer(view), view.dtype, first, strides[2])
 
 
-def _broadcast(mask: Memory) -> tuple[int, ...]:
+def broadcast_strides(mask: Memory) -> tuple[int, ...]:
     """Its strides along the batch, the heads, the query's tokens and the keys."""
     strides = [0, 0, *(step if size != 1 else 0 for size, step in zip(mask.shape, mask.strides, strict=True))]
     return tuple(strides[-4:])
@@ -169,13 +171,13 @@ class DecodeKernels(UpdatingKernels):
         if last.rowwise or not all(member.rowwise and not self.provider.has_barrier(member) for member in before):
             raise Decline("takes only rowwise stages that hold no barrier, and only before attention")
         return (
-            functools.partial(_attention_form, op, self.most_tokens)
+            functools.partial(attention_form, op, self.most_tokens)
             if isinstance(op.role, Attention)
             else super().form_of(op)
         )
 
     def check(self, flow: Flow) -> None:
-        call: _Call = flow.outputs[0].inputs[0]
+        call: AttentionCall = flow.outputs[0].inputs[0]
         made, read = (call.query, *call.fresh), [view for view in (call.keys, call.values, call.value_query) if view]
         if call.query.dtype not in self.dtypes:
             raise Decline(f"does not take {call.query.dtype}")
@@ -215,6 +217,7 @@ class DecodeKernels(UpdatingKernels):
 class BareDecodeKernels(DecodeKernels):
     """For a provider that runs no stages before attention."""
 
+    title = "decoding kernel"
     dtypes = FLOATS
     most_tokens = 1
     latent_sizes = MAX_HEAD_SIZE, MAX_HEAD_SIZE

@@ -12,7 +12,9 @@ from opir.errors import RegistrationError
 from opir.ir import Attention, Op, Reject, Rowwise, registry
 from opir.ir.roles import Composite, IndexedProduct
 from opir.providers.skeletons.attention import BareDecodeKernels
+from opir.providers.skeletons.attention_blocks import BlocksKernels
 from opir.providers.skeletons.composite import CompositeKernels
+from opir.providers.skeletons.in_turn import InTurn
 from opir.providers.skeletons.indexed import GroupedKernels
 from opir.providers.skeletons.provider import RowProvider, gpu_availability
 
@@ -46,7 +48,11 @@ class _Triton(RowProvider):
         return (device.type == "cpu" and _interpreter_requested()) or super().runs_on(device)
 
 
-PROVIDER = _Triton({Attention: BareDecodeKernels, IndexedProduct: GroupedKernels, Composite: CompositeKernels})
+def _attention(provider: RowProvider, op: Op) -> InTurn:
+    return InTurn((BareDecodeKernels(provider, op), BlocksKernels(provider, op)))
+
+
+PROVIDER = _Triton({Attention: _attention, IndexedProduct: GroupedKernels, Composite: CompositeKernels})
 
 
 def register_stage(op: Op) -> Callable[[F], F]:
