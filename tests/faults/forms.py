@@ -59,12 +59,14 @@ PRODUCT_FORMS = [
     *(f"fp8:{name}" for name in launches.FP8_DIRECT + launches.FP8_STAGED),
 ]
 ATTENTION_FORMS = [f"attention:{name}" for name in launches.ATTENTIONS]
+BLOCK_FORMS = ["attention_blocks:plain", "attention_blocks:capped"]
 GROUPED_FORMS = [f"mixture:{name}" for name in ("experts", "transposed", "up", "down")]
 MIXTURE_FORMS = [*GROUPED_FORMS, "mixture:heads", "mixture:route", "mixture:widened"]
 _PACKED = {"packed:bias": "int4 in 32 with zeros", "packed:slots": "mxfp4", "packed:down": "fp8_block"}
 PACKED_FORMS = list(_PACKED)
 RECURRENT_FORMS = [f"recurrent:{name}" for name in RECURRENCES]
 FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS + PACKED_FORMS + RECURRENT_FORMS + ["sample"]
+FORMS += BLOCK_FORMS
 
 
 @attrs.frozen
@@ -133,8 +135,9 @@ def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 
         op, args = recurrent_call(name, tokens, *heads, other, width, dtype, device)
         op.check(args)
         return Call(op, args)
-    elif family == "attention":
-        op, args, options = launches.attention_call(name, tokens, *heads, width, other, dtype, device)
+    elif family in ("attention", "attention_blocks"):
+        queries = 9 if form in BLOCK_FORMS else 1
+        op, args, options = launches.attention_call(name, tokens, *heads, width, other, dtype, device, queries=queries)
     else:
         op, options = _ROWS[form]
         case = Case(dtype, tuple(options.items()), tokens=tokens, width=width)

@@ -16,6 +16,7 @@ from tests.conftest import PROVIDERS
 from tests.faults.bounds import FP8, assert_within
 from tests.faults.calls import BUILT_IN
 from tests.faults.forms import (
+    BLOCK_FORMS,
     FORMS,
     GROUPED_FORMS,
     PACKED_FORMS,
@@ -66,8 +67,8 @@ def can_run_in_place(call):
 def test_the_forms_cover_every_op_that_has_a_kernel():
     assert {ops.rms_norm, ops.attention} < set(BUILT_IN) <= {make(form).op for form in FORMS}
     for provider, forms in (
-        ("cuda", FORMS),
-        ("triton", [*ROW_FORMS, "attention:plain", "attention:capped", *GROUPED_FORMS]),
+        ("cuda", [form for form in FORMS if form not in BLOCK_FORMS]),
+        ("triton", [*ROW_FORMS, "attention:plain", "attention:capped", *GROUPED_FORMS, *BLOCK_FORMS]),
     ):
         assert [form for form in FORMS if provider in providers_of(form)] == forms * (provider in PROVIDERS)
 

@@ -6,7 +6,7 @@ from filelock import FileLock
 
 from opir import ir
 from opir.ir import ops
-from tests.faults.forms import FORMS, GROUPED_FORMS, RECURRENT_FORMS, ROW_FORMS, make
+from tests.faults.forms import BLOCK_FORMS, FORMS, GROUPED_FORMS, RECURRENT_FORMS, ROW_FORMS, make
 from tests.helpers import assert_identical, outputs
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +48,8 @@ def test_each_dimension_of_each_form_reaching_past_2_to_the_31(kernel):
             far = call.replace(**{name: spread(t, n, which) for n, (name, t) in enumerate(own.items())})
             assert_identical(far.inplace() if call.op.updates else far(), call())
         tried += 1
-    assert tried == (len(FORMS) if kernel == "cuda" else len([*ROW_FORMS, *GROUPED_FORMS, "plain", "capped"]))
+    in_triton = [*ROW_FORMS, *GROUPED_FORMS, *BLOCK_FORMS, "plain", "capped"]
+    assert tried == (len(FORMS) - len(BLOCK_FORMS) if kernel == "cuda" else len(in_triton))
 
 
 def test_each_dimension_of_a_recurrent_state_reaching_past_2_to_the_31():

@@ -10,7 +10,16 @@ from hypothesis import strategies as st
 from opir import ir
 from opir.tools.check.cases import memory_of
 from tests.faults.bounds import assert_within
-from tests.faults.forms import ATTENTION_FORMS, PRODUCT_FORMS, RECURRENT_FORMS, ROW_FORMS, make, placed, possible_width
+from tests.faults.forms import (
+    ATTENTION_FORMS,
+    BLOCK_FORMS,
+    PRODUCT_FORMS,
+    RECURRENT_FORMS,
+    ROW_FORMS,
+    make,
+    placed,
+    possible_width,
+)
 from tests.helpers import DEVICE, DTYPES, assert_identical
 
 
@@ -31,7 +40,7 @@ def shapes(draw, form):
             "width": draw(sizes(4800 // run, run)),
             "other": other + other % 2 * ("halves" in form),
         }
-    if form in ATTENTION_FORMS:
+    if form in ATTENTION_FORMS + BLOCK_FORMS:
         key_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 9))
         sized = {"tokens": draw(st.integers(1, 3)), "width": draw(sizes(32, 8))}
         return sized | {
@@ -83,7 +92,7 @@ def try_forms(for_all, forms, provider, device, examples):
         torch.manual_seed(0)
         # A sharp softmax keeps the result of thousands of keys from averaging out.
         base = make(form, **options, device=device)
-        base = base.replace(scale=4 / options["width"] ** 0.5) if form in ATTENTION_FORMS else base
+        base = base.replace(scale=4 / options["width"] ** 0.5) if form in ATTENTION_FORMS + BLOCK_FORMS else base
         for levels in ({}, *rounds):
             note(f"levels: {levels}")
             call = base.replace(**{n: placed(scaled(t, levels.get(n)), **layout[n]) for n, t in base.tensors.items()})
@@ -114,6 +123,10 @@ def test_the_kernels_of_a_decode_step(forms, for_all):
 
 def test_attention_in_triton(for_all):
     try_forms(for_all, ["attention:plain", "attention:capped"], "triton", DEVICE, examples=3)
+
+
+def test_attention_in_blocks(for_all):
+    try_forms(for_all, BLOCK_FORMS, "triton", DEVICE, examples=2)
 
 
 def test_native_on_the_cpu(for_all, without_onednn):

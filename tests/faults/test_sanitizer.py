@@ -13,6 +13,7 @@ from torch import Tensor
 from opir import ir, providers
 from opir.providers.cuda import launch
 from tests.faults.forms import (
+    BLOCK_FORMS,
     FORMS,
     MIXTURE_FORMS,
     PRODUCT_FORMS,
@@ -29,7 +30,8 @@ from tests.providers.recurrent_calls import recurrent_call
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
 SHARES = 4
 PACKED_FORMS = packed_calls.DIRECT + packed_calls.STAGED + packed_calls.INDEXED
-ALL_FORMS = [form for form in FORMS if not form.startswith("packed:")] + PACKED_FORMS + test_low_rank.FORMS
+ALL_FORMS = [form for form in FORMS if not form.startswith("packed:") and form not in BLOCK_FORMS]
+ALL_FORMS += PACKED_FORMS + test_low_rank.FORMS
 
 
 def variants(form):
@@ -85,6 +87,13 @@ def launch_share(number):
             held(), held()
 
 
+def launch_blocks():
+    """Ragged sizes, the last with split-KV."""
+    with ir.set_priority(["triton"], strict=True):
+        for form, (size, keys) in zip(BLOCK_FORMS, ((24, 37), (96, 2503)), strict=True):
+            make(form, 2, size, other=keys, heads=(6, 2)).dense()()
+
+
 def launch_faulty():
     @ir.register_op(rowwise=ir.Rowwise("x"))
     def racing(x: Tensor) -> Tensor:
@@ -123,6 +132,12 @@ def test_every_cuda_kernel_is_clean(tool, share):
     assert int(re.search(r"(\d+) kernels ran", printed)[1]) >= 3 * len(ALL_FORMS[share::SHARES])
 
 
+def test_attention_in_blocks_stays_within_its_tensors():
+    faults, printed = sanitize("memcheck", "blocks")
+    assert faults == 0, printed[:3000]
+    assert "kernels ran" in printed, printed[-3000:]
+
+
 @pytest.mark.parametrize(("tool", "finding"), [("memcheck", "Invalid __global__ read"), ("racecheck", "Race reported")])
 def test_a_planted_fault_is_found(tool, finding):
     assert finding in sanitize(tool, "faulty")[1]
@@ -130,6 +145,7 @@ def test_a_planted_fault_is_found(tool, finding):
 
 if __name__ == "__main__":
     with ir.set_priority(["cuda"], strict=True):
-        launch_faulty() if sys.argv[1] == "faulty" else launch_share(int(sys.argv[1]))
+        named = {"faulty": launch_faulty, "blocks": launch_blocks}
+        named[sys.argv[1]]() if sys.argv[1] in named else launch_share(int(sys.argv[1]))
     torch.cuda.synchronize()
     print(launch.load.cache_info().currsize, "kernels ran")

@@ -67,6 +67,7 @@ def test_one_index_outside_the_cache_writes_nothing_and_gives_nan():
     assert_identical(caches, before)
 
 
-def test_nine_tokens_are_left_to_pytorch(cuda_or_stand_in):
+def test_nine_tokens_are_left_to_the_next_provider(cuda_or_stand_in):
     calls = (attention_call("plain", 1, 4, 2, 64, 70, torch.bfloat16, DEVICE, 9, queries) for queries in (8, 9))
-    assert [ops.attention.dispatch(*args, **options).provider for _, args, options in calls] == ["cuda", "native"]
+    with ir.set_priority(["cuda"]):
+        assert [ops.attention.dispatch(*args, **options).provider for _, args, options in calls] == ["cuda", "native"]

@@ -199,8 +199,9 @@ def opir_attention_blocks(
     for number in tl.range(_bound(first), _bound(last - (clear_last - clear_first)), num_stages=2):
         edge = tl.where(number < clear_first, number, number + clear_last - clear_first) * chunk
         inside = edge + lane < tokens
-        scores = _scores(q, more_q, keys + edge * key_step, inside, squeeze, key_size) * factor
+        # Loaded after the product, an unaligned mask would draw the softmax out of the tensor cores' layout.
         entries = tl.load(mask[:, None] + (edge + lane).to(tl.int64)[None, :] * mask_strides[3], inside[None, :], 0.0)
+        scores = _scores(q, more_q, keys + edge * key_step, inside, squeeze, key_size) * factor
         if entries.dtype.is_int():
             scores = tl.where(entries != 0, scores, -float("inf"))
         else:
