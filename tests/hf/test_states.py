@@ -227,7 +227,7 @@ def test_prompts_with_and_without_a_picture_share_a_step(no_inductor):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mistral", "lfm2"])
+@pytest.mark.parametrize("name", ["mistral", "lfm2", pytest.param("phi4_mini", marks=pytest.mark.gpu)])
 def test_a_compiled_step_gives_the_stock_reply(name):
     model = accelerated(name, None, **{"num_hidden_layers": 1} if name == "mistral" else {})
     for batch in (4, 3):
