@@ -7,6 +7,7 @@ The model is that of generate.py, and a token is timed in the same way. All figu
 
 import argparse
 import functools
+import itertools
 import json
 import types
 import warnings
@@ -53,8 +54,28 @@ def tokens(model):
         "streamed token": per_token(
             lambda n: reply(model, ids, n, streamer=transformers.TextIteratorStreamer(tokenizer))
         ),
-        f"two tokens after {PROMPT}": lambda: median_ms(lambda: reply(model, ids, 2), 1, 7),
     }
+
+
+def two_tokens(model, lengths):
+    """Beside transformers' own loop on its usual cache, where both the prompt and the step are eager."""
+    stock = types.SimpleNamespace(generate=functools.partial(type(model).generate, model))
+    measures = {}
+    for length, (who, replier) in itertools.product(lengths, {"": model, ", stock": stock}.items()):
+        once = functools.partial(reply, replier, prompt(model, length), 2)
+        median_ms(once, 2, 1)
+        measures[f"two tokens after {length}{who}"] = functools.partial(median_ms, once, 1, 7)
+    return measures
+
+
+def first(model):
+    return two_tokens(model, [PROMPT])
+
+
+def prompts(model):
+    """The longest comes first, so that one step serves them all."""
+    model.config.max_position_embeddings = 16384
+    return two_tokens(model, [16000, 8000, 2048, 16])
 
 
 def turn(model):
@@ -122,7 +143,7 @@ def drafts(model):
     return {f"token {name}": per_token(functools.partial(reply, model, ids, **more)) for name, more in ways.items()}
 
 
-CASES = {case.__name__: case for case in (tokens, turn, step, adapter, drafts)}
+CASES = {case.__name__: case for case in (first, prompts, tokens, turn, step, adapter, drafts)}
 
 
 def main():
@@ -134,7 +155,7 @@ def main():
     options = parser.parse_args()
     if not options.dry_run and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU. Pass --dry-run to try the script on the CPU.")
-    warnings.filterwarnings("error", "opir leaves this call")
+    warnings.filterwarnings("error", "opir leaves this call|opir runs this prompt|Running without CUDA graphs")
     results = {"device": "CPU, dry run" if options.dry_run else torch.cuda.get_device_name()}
     options.results.write_text(json.dumps(results))  # a bad path fails before the compiles
     config = opir.CompilationConfig(opir.CompilationMode.NONE if options.dry_run else opir.CompilationMode.COMPILE)

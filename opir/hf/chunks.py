@@ -80,12 +80,24 @@ def load(buffers: Buffers, cache: Any, length: int) -> None:
             held[:, :, length - count : length] = given[:, :, :count]
 
 
-def store(buffers: Buffers, cache: Any, start: int, stop: int) -> None:
-    """Add these tokens to a stock cache, as the model's own forward would. It empties `buffers`, to free them early."""
+def store(buffers: Buffers, cache: Any, start: int, stop: int, lends: bool) -> None:
+    """Add these tokens to a stock cache, as the model's own forward would. It empties `buffers`, to free them early.
+
+    With `lends`, a layer that is empty may get views of the buffers, which the next prompt overwrites.
+    """
+    takers = cache.layers if lends and not start else []
+    plain = transformers().DynamicLayer
     for index, layer in enumerate(buffers):
         buffers[index] = ()
-        if layer:
-            cache.update(*(caches.part(held, 2, start, stop - start) for held in layer), index)
+        if not layer:
+            continue
+        keys, values = (caches.part(held, 2, start, stop - start) for held in layer)
+        if index < len(takers) and type(takers[index]) is plain:
+            vars(takers[index]).update(
+                keys=keys, values=values, dtype=keys.dtype, device=keys.device, is_initialized=True
+            )
+        else:
+            cache.update(keys, values, index)
 
 
 @attrs.frozen

@@ -215,6 +215,7 @@ class Decoders:
         self.backend = Backend(config, tag=type(model).__name__)
         self.failures = Failures(model)
         self.prompts = Prompts(model, config, self.failures, compile_prompt)
+        self.known_feeds: dict[Any, Feed] = {}
         self._model = model
         self._setting: Any = None
         self._by_rows: dict[int, Decoder] = {}

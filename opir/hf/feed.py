@@ -10,10 +10,11 @@ from torch import Tensor
 
 from opir import _torch
 from opir.hf import support
-from opir.hf.library import CACHE_KEYWORDS, cache_keyword, first_line, transformers
+from opir.hf.library import CACHE_KEYWORDS, cache_keyword, first_line, signature, transformers
 from opir.hf.refusal import Unsupported
 
 _THE_LOOPS_OWN = ("input_ids", "attention_mask", "use_cache", "logits_to_keep")
+_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _PLAIN = (bool, int, float, str, type(None))
 _LONGEST_PROBE = 1 << 20
 _PROBE_TOKEN = 3
@@ -77,9 +78,35 @@ class _NoOutputs:
     __getitem__ = __getattr__
 
 
-def foreseen(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, steps: int) -> Feed:
-    """The feed of the first step after a prompt of `length` tokens, if all `steps` steps follow from it."""
+def foreseen(
+    model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, steps: int, known: dict[Any, Feed]
+) -> Feed:
+    """The feed of the first step after a prompt of `length` tokens, if all `steps` steps follow from it.
 
+    `known` keeps what transformers' own methods make of plain text, since asking them takes a millisecond.
+    """
+    if (text := _plain_text(model, inputs)) is None:
+        return _probed(model, ids, inputs, length, steps)
+    if (key := (len(ids), text)) in known:
+        return attrs.evolve(known[key], per_token={"position_ids": inputs["position_ids"][..., -1:] + 1})
+    feed = _probed(model, ids, inputs, length, steps)
+    if tuple(feed.per_token) == feed.advancing == ("position_ids",):
+        known[key] = feed
+    return feed
+
+
+def _plain_text(model: Any, inputs: Mapping[str, Any]) -> Any:
+    """All that decides the kind of feed. None if the model has its own say, or the inputs are more than text."""
+    if any(support.overrides(model, method) for method in _METHODS) or inputs.get("position_ids") is None:
+        return None
+    positions, others = inputs["position_ids"], {**inputs, "position_ids": None, cache_keyword(model): None}
+    others["attention_mask"] = others.get("attention_mask") is None
+    if not all(isinstance(value, _PLAIN) for value in others.values()):
+        return None
+    return positions.shape[:-1], positions.dtype, tuple(others.items()), tuple(signature(model.forward).parameters)
+
+
+def _probed(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, steps: int) -> Feed:
     def at(step: int, cached: int) -> Feed:
         longer = torch.nn.functional.pad(ids, (0, step), value=_PROBE_TOKEN)
         found, tokens = _asked(model, longer, extended(model, inputs, step), length + step, cached)

@@ -22,15 +22,15 @@ from opir.runtime.context import CONTEXT, set_forward_context
 
 log = logging.getLogger(__name__)
 
-_CHUNK_TOKENS = 4096
-"""Over all sequences. Products of this many rows are as quick, for each row, as larger ones."""
+_MOST_GRAPH_TOKENS = 2048
+"""In a chunk that is a CUDA graph, over all sequences. Its activations stay in the graphs' memory pool."""
+_MOST_CHUNK_TOKENS = 8192
+"""In any other chunk. The GPU must take longer over it than the host takes to launch it."""
 _NARROWEST, _WIDTH_STEP = 16, 128
 _TRACED_WIDTH = 512
 """On a GPU. Inductor tunes its kernels for the sizes that it traces."""
-_MOST_GRAPH_TOKENS = 1024
-"""Past this many, the GPU takes longer than the launches."""
 _MOST_KEPT_BYTES = 256 << 20
-_MOST_GRAPHS = 48
+_MOST_GRAPHS = 60
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -53,8 +53,8 @@ class Prompts:
         self.was_compiled = False
         """Did any of the last prompt run compiled?"""
 
-    def prefill(self, ids: Tensor, config: Any, inputs: dict[str, Any]) -> Any:
-        """Do what the model's `_prefill` does."""
+    def prefill(self, ids: Tensor, config: Any, inputs: dict[str, Any], lends: bool) -> Any:
+        """Do what the model's `_prefill` does. With `lends`, the cache may be right only until the next prompt."""
         self._eager, self.was_compiled = None, False
         if not self._compiles:
             return self._model._prefill(ids, config, inputs)
@@ -62,7 +62,7 @@ class Prompts:
 
         def forward(**given: Any) -> Any:
             try:
-                return self._compiled(given, mask, asked)
+                return self._compiled(given, mask, asked, lends and not asked)
             except Unsupported as refusal:
                 self._eager = refusal.reason
             return self._model(**given)
@@ -77,14 +77,14 @@ class Prompts:
             self._said.add(self._eager.why)
             self.reports.append(Report(tag=self._backend.tag, fallbacks=[Note("prompt", said, "")]))
 
-    def _compiled(self, given: dict[str, Any], whole_mask: Tensor | None, asked: int | None) -> Any:
+    def _compiled(self, given: dict[str, Any], whole_mask: Tensor | None, asked: int | None, lends: bool) -> Any:
         model, cache = self._model, given.get(cache_keyword(self._model))
         text = _text(model, given, whole_mask)
         self._failures.repeat(kind := ("prompt", len(text.ids) > 1))
         with as_compiled(model):
             done = self._layout is not None and self._run(text, cache, asked)
             # First for a usual size. The compiler may have assumed something of it that this prompt breaks.
-            for width, capacity in () if done else (_usual_size(text), self._size(text, asked)):
+            for width, capacity in () if done else (_usual_size(text), self._size(text, asked, _MOST_CHUNK_TOKENS)):
                 with self._refusing_on_failure(kind), _without_cuda_graphs():
                     trial = Trial(model, text, width, capacity)
                     trial.compile(self._versions)
@@ -97,16 +97,15 @@ class Prompts:
             raise Unsupported(reason.why)
         (logits, buffers), self.was_compiled = done, True
         del done
-        chunks.store(buffers, cache, text.cached, text.cached + text.ids.shape[1])
+        chunks.store(buffers, cache, text.cached, text.cached + text.ids.shape[1], lends)
         return output_with_cache(transformers().modeling_outputs.CausalLMOutputWithPast, cache, logits=logits)
 
-    def _size(self, text: chunks.Text, asked: int | None) -> tuple[int, int]:
+    def _size(self, text: chunks.Text, asked: int | None, most_tokens: int) -> tuple[int, int]:
         """The width of the widest chunk, and the capacity of the buffers."""
         batch, tokens = text.ids.shape
-        most = max(_CHUNK_TOKENS // batch // _WIDTH_STEP, 1) * _WIDTH_STEP if self._splits and not asked else tokens
+        most = max(most_tokens // batch // _WIDTH_STEP, 1) * _WIDTH_STEP if self._splits and not asked else tokens
         width = _padded(min(tokens, most))
-        rows = text.cached + tokens // width * width + (_padded(tokens % width) if tokens % width else 0)
-        return width, -(-rows // _NARROWEST) * _NARROWEST
+        return width, text.cached + tokens // width * width + (_padded(tokens % width) if tokens % width else 0)
 
     def _run(self, text: chunks.Text, cache: Any, asked: int | None) -> tuple[Tensor, chunks.Buffers] | None:
         """The logits and the filled buffers. None if a chunk has no version."""
@@ -116,36 +115,38 @@ class Prompts:
             if layout == Trial(self._model, text, *_usual_size(text)).layout:
                 raise Unsupported("the call's cache holds other tensors than the model makes", of_the_call=True)
             return None
-        width, capacity = self._size(text, asked)
-        if kept := self._kept_memory(layout, batch, width, capacity, device):
-            capacity = caches.power_of_two(capacity)
+        width, capacity = self._size(text, asked, _MOST_GRAPH_TOKENS)
+        capacity = caches.power_of_two(capacity)
+        kept = self._kept_memory(layout, batch * capacity, device) if batch * width <= _MOST_GRAPH_TOKENS else None
+        if kept is None:
+            width, capacity = self._size(text, asked, _MOST_CHUNK_TOKENS)
+            capacity += -capacity % _NARROWEST
         buffers = list((kept or chunks.Memory(layout, batch * capacity, device)).buffers(batch, capacity))
         chunks.load(buffers, cache, text.cached)
-        with contextlib.nullcontext() if kept else _without_cuda_graphs():
-            for start in range(0, tokens, width):
-                stop = min(start + width, tokens)
-                arguments = text.arguments(self._model, buffers, capacity, start, stop, _padded(stop - start))
-                run: Compiled | None = self._versions.find(arguments)
-                if run is None:
-                    return None
+        for start in range(0, tokens, width):
+            stop = min(start + width, tokens)
+            arguments = text.arguments(self._model, buffers, capacity, start, stop, padded := _padded(stop - start))
+            run: Compiled | None = self._versions.find(arguments)
+            if run is None:
+                return None
+            in_graph = kept is not None and self._has_graph((batch, padded, capacity, kept.tokens))
+            with contextlib.nullcontext() if in_graph else _without_cuda_graphs():
                 logits = run(*arguments)
         return logits, buffers
 
-    def _kept_memory(
-        self, layout: chunks.Layout, batch: int, width: int, capacity: int, device: torch.device
-    ) -> chunks.Memory | None:
-        """For a prompt that is worth a CUDA graph."""
-        tokens, kept = caches.power_of_two(batch * caches.power_of_two(capacity)), self._kept
-        if batch * width > _MOST_GRAPH_TOKENS or tokens * chunks.token_bytes(layout) > _MOST_KEPT_BYTES:
+    def _has_graph(self, size: tuple[int, ...]) -> bool:
+        if len(self._graphs) < _MOST_GRAPHS:
+            self._graphs.add(size)
+        return size in self._graphs
+
+    def _kept_memory(self, layout: chunks.Layout, tokens: int, device: torch.device) -> chunks.Memory | None:
+        """None if that is too much to keep."""
+        tokens, kept = caches.power_of_two(tokens), self._kept
+        if tokens * chunks.token_bytes(layout) > _MOST_KEPT_BYTES:
             return None
         if kept is not None and (kept.layout, kept.device) != (layout, device):
             kept = self._kept = None
             self._graphs.clear()
-        tokens = max(tokens, kept.tokens if kept else 0)
-        if (size := (batch, width, caches.power_of_two(capacity), tokens)) not in self._graphs:
-            if len(self._graphs) >= _MOST_GRAPHS:
-                return None
-            self._graphs.add(size)
         if kept is None or kept.tokens < tokens:
             self._kept = chunks.Memory(layout, tokens, device)
         return self._kept
@@ -217,11 +218,9 @@ def _usual_size(text: chunks.Text) -> tuple[int, int]:
 
 def _padded(tokens: int) -> int:
     """Few widths need few CUDA graphs."""
-    return (
-        max(caches.power_of_two(tokens), _NARROWEST)
-        if tokens <= _WIDTH_STEP
-        else -(-tokens // _WIDTH_STEP) * _WIDTH_STEP
-    )
+    if tokens <= _WIDTH_STEP:
+        return max(caches.power_of_two(tokens), _NARROWEST)
+    return tokens + -tokens % _WIDTH_STEP
 
 
 def _without_cuda_graphs() -> contextlib.AbstractContextManager[None]:

@@ -77,7 +77,7 @@ class Reply:
             if self._length > self._most:
                 raise Unsupported(_SHORTER_THAN_A_WINDOW, of_the_call=True)
         # Before the prompt is queued, so that the host does not wait for it.
-        self._feed = feed.foreseen(model, ids, inputs, self._length, steps)
+        self._feed = feed.foreseen(model, ids, inputs, self._length, steps, self._decoders.known_feeds)
         self._feed = attrs.evolve(self._feed, width=self._width, rewinds=self._rewinds)
         positions = self._feed.per_token.get("position_ids")
         self._position = self._length if positions is None else int(positions.max())
@@ -96,7 +96,7 @@ class Reply:
             config = copy.copy(config)
             config.disable_compile = True  # transformers would compile each size of chunk for a static cache
         inputs = inputs | {self._keyword: self._cache}
-        outputs = prompts.prefill(ids, config, inputs)
+        outputs = prompts.prefill(ids, config, inputs, lends=not self._callers_cache)
         self._inputs = model._update_model_kwargs_for_generation(outputs, inputs)
         # A model may drop the cache that it is given, and return another.
         logits, self._cache = outputs.logits[:, -1].to(torch.float32, copy=True), self._inputs[self._keyword]

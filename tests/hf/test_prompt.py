@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import opir
-from opir.hf import chunks, generate, loop, prompt
+from opir.hf import chunks, feed, generate, loop, prompt
 from opir.hf.library import cache_keyword
 from opir.runtime.backend import Backend
 from tests.helpers import DEVICE
@@ -54,6 +54,11 @@ def assert_compiled(model, times):
     assert model.generate.decoders.prompts.was_compiled
 
 
+def limit_chunks(monkeypatch, tokens):
+    monkeypatch.setattr(prompt, "_MOST_GRAPH_TOKENS", tokens)
+    monkeypatch.setattr(prompt, "_MOST_CHUNK_TOKENS", 2 * tokens)
+
+
 def widths_of_chunks(monkeypatch):
     widths, real = [], chunks.Text.arguments
     monkeypatch.setattr(chunks.Text, "arguments", lambda *given: widths.append(given[-1]) or real(*given))
@@ -64,7 +69,7 @@ def test_one_graph_serves_all_lengths_and_long_prompts_run_in_chunks(quick, monk
     model = accelerated(tiny(num_hidden_layers=1))
     for length in (5, 2, 16, 17, 200, 5):
         assert_same_reply(model, **prompts(length), max_new_tokens=2)
-    monkeypatch.setattr(prompt, "_CHUNK_TOKENS", 128)
+    limit_chunks(monkeypatch, 128)
     widths = widths_of_chunks(monkeypatch)
     for length in (128, 129, 300):
         assert_same_reply(model, **prompts(length), max_new_tokens=2)
@@ -72,6 +77,10 @@ def test_one_graph_serves_all_lengths_and_long_prompts_run_in_chunks(quick, monk
     widths.clear()
     assert_same_reply(model, **prompts(50), max_new_tokens=2, prefill_chunk_size=20)
     assert widths == [32, 32, 16]
+    widths.clear()
+    monkeypatch.setattr(prompt, "_MOST_KEPT_BYTES", 0)
+    assert_same_reply(model, **prompts(300), max_new_tokens=2)
+    assert widths == [256, 64]
     assert_compiled(model, 1)
     assert opir.hf.reports(model) == []
 
@@ -100,9 +109,9 @@ def test_padded_batches_and_later_turns_of_a_sliding_model_share_a_graph(quick):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", families.DECODERS)
 def test_a_family_gives_the_stock_reply_and_cache(name, quick, monkeypatch):
-    monkeypatch.setattr(prompt, "_CHUNK_TOKENS", 256)
+    limit_chunks(monkeypatch, 256)
     model = accelerated(families.build(name))
-    for lengths in ((12, 9), (150, 140, 20)):
+    for lengths in ((12, 9, 4), (150, 140, 20)):
         assert_same_reply(model, **prompts(*lengths), max_new_tokens=2)
     if name in MORE_THAN_KEYS:
         assert "holds more than keys and values" in causes(model)[0]
@@ -117,6 +126,17 @@ def test_only_the_last_position_reaches_the_head(no_inductor, monkeypatch):
     values = [node.meta.get("example_value") for node in graphs[0].graph.nodes]
     shapes = [held.shape for held in values if isinstance(held, torch.Tensor) and held.dim() == 3]
     assert {tuple(shape) for shape in shapes if str(shape[-1]) == "100"} == {(1, 1, 100)}
+
+
+def test_a_second_prompt_gets_its_own_positions_without_a_probe(monkeypatch):
+    model = opir.hf.accelerate(tiny("gpt2", n_positions=12), EAGER)
+    probes = count_calls(monkeypatch, feed, "_probed")
+    for lengths in ((3, 5), (9, 2)):
+        assert_same_reply(model, **prompts(*lengths), max_new_tokens=4)
+    assert len(probes) == 1
+    if DEVICE == "cpu":
+        with pytest.raises(IndexError, match="index out of range in self"):
+            fast(model, **prompts(9, 2), max_new_tokens=6)
 
 
 def test_a_nan_of_one_prompt_does_not_reach_the_next(quick):
@@ -225,7 +245,7 @@ def test_a_token_beyond_the_vocabulary_raises_the_stock_error(no_inductor):
 @pytest.mark.slow
 def test_positions_that_change_earlier_tokens_keep_a_prompt_whole(no_inductor, monkeypatch):
     """LongRoPE picks its frequencies by the prompt's last position."""
-    monkeypatch.setattr(prompt, "_CHUNK_TOKENS", 128)
+    limit_chunks(monkeypatch, 128)
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     rope |= {"original_max_position_embeddings": 140, "factor": 8.0}
     model = accelerated(tiny(num_hidden_layers=1, rope_parameters=rope, max_position_embeddings=1120))

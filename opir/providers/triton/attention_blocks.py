@@ -244,8 +244,8 @@ def choose_tiling(program: BlocksProgram, arch: int) -> Tiling:
         return Tiling(32, 32, 4, 2) if widest <= 64 else Tiling(32, 16, 8, 2)
     if arch != 90:  # some have only 99 KB of shared memory
         return Tiling(64, 64, 4, 2) if widest <= 128 else Tiling(64, 32, 8, 2)
-    if widest <= 64:
-        return Tiling(64, 64, 4, 3)
+    if widest <= 128:
+        return Tiling(64, 128 if widest <= 64 else 64, 4, 3)
     return Tiling(128, 64, 8, 3) if program.value_size <= 128 and widest <= 192 else Tiling(128, 32, 8, 3)
 
 
