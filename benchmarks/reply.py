@@ -47,7 +47,7 @@ def per_token(replies):
 
 def tokens(model):
     ids = prompt(model, PROMPT)
-    tokenizer = types.SimpleNamespace(decode=lambda ids, **_: f"{len(ids)}\n")
+    tokenizer = types.SimpleNamespace(decode=lambda ids, **_: "a line\n")
     return {
         "greedy token": per_token(lambda n: reply(model, ids, n)),
         "sampled token": per_token(lambda n: reply(model, ids, n, **SAMPLING)),

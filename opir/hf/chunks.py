@@ -93,9 +93,8 @@ def store(buffers: Buffers, cache: Any, start: int, stop: int, lends: bool) -> N
             continue
         keys, values = (caches.part(held, 2, start, stop - start) for held in layer)
         if index < len(takers) and type(takers[index]) is plain:
-            vars(takers[index]).update(
-                keys=keys, values=values, dtype=keys.dtype, device=keys.device, is_initialized=True
-            )
+            takers[index].lazy_initialization(keys, values)
+            takers[index].keys, takers[index].values = keys, values
         else:
             cache.update(keys, values, index)
 
