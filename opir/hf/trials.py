@@ -161,10 +161,19 @@ def is_rounding(error: Tensor, model: Any, expected: Tensor, other_way: Callable
     """`other_way` gives `expected` by another of the model's own routes, which shows what a deep model makes of it."""
     if error <= max(4 * torch.finfo(model.dtype).eps, 1e-4):
         return True
+    # Two routes may well have the same bits, unless one starts from another rounding.
+    with _torch.intercepting(_with_last_bits_changed):
+        other = other_way()
     # The cap is for a route that shares the fault.
-    return bool(
-        error <= 3 * distances(other_way(), expected).max().clamp(max=0.1 if model.dtype.itemsize < 4 else 1e-3)
-    )
+    return bool(error <= 3 * distances(other, expected).max().clamp(max=0.1 if model.dtype.itemsize < 4 else 1e-3))
+
+
+def _with_last_bits_changed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Those of every fourth number that an embedding table gives."""
+    result = op(*args, **kwargs)
+    if op is torch.ops.aten.embedding.default and result.is_floating_point():
+        result[..., ::4] *= 1 + torch.finfo(result.dtype).eps
+    return result
 
 
 def check_rows(model: Any, state: State, width: int, prepare: Callable[[int], None], run: Callable[[], Tensor]) -> None:

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import opir
-from opir.hf import chunks, feed, generate, loop, prompt
+from opir.hf import chunks, feed, generate, loop, prompt, trials
 from opir.hf.library import cache_keyword
 from opir.runtime.backend import Backend
 from tests.helpers import DEVICE
@@ -280,3 +280,18 @@ def test_an_interrupted_prompt_leaves_the_callers_cache_as_it_came(quick, monkey
         fast(model, **second, max_new_tokens=2, **{cache_keyword(model): cache})
     assert [layer.get_seq_length() for layer in cache.layers] == [7, 7]
     assert_same_turn(model, cache, **second, max_new_tokens=2)
+
+
+@torch.no_grad()
+def test_a_trial_allows_for_rounding_where_the_models_own_routes_have_the_same_bits():
+    model, ids = tiny(num_hidden_layers=12).bfloat16(), prompts(7, 7)["input_ids"]
+
+    def logits(of=model, ids=ids):
+        return of(ids).logits[:, -1]
+
+    rounded, wrong = (
+        trials.distances(other, logits()).max()
+        for other in (logits(copy.deepcopy(model).float()), logits(ids=ids[:, 1:]))
+    )
+    assert rounded > 4 * torch.finfo(torch.bfloat16).eps
+    assert [trials.is_rounding(error, model, logits(), logits) for error in (rounded, wrong)] == [True, False]
