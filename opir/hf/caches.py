@@ -32,18 +32,19 @@ class Place(NamedTuple):
 
 def contents(cache: Any) -> dict[Place, Any]:
     """The tensors and whole numbers in the cache's layers."""
-
-    def walk(held: Any, layer: int, path: tuple[Any, ...]) -> None:
-        for key, value in held.items() if isinstance(held, dict) else enumerate(held):
-            if type(value) is int or isinstance(value, Tensor):
-                found[Place(layer, (*path, key))] = value
-            elif isinstance(value, _CONTAINERS):
-                walk(value, layer, (*path, key))
-
     found: dict[Place, Any] = {}
     for index, layer in enumerate(cache.layers):
-        walk(vars(layer), index, ())
+        _collect(found, vars(layer), index, ())
     return found
+
+
+def _collect(found: dict[Place, Any], held: Any, layer: int, path: tuple[Any, ...]) -> None:
+    """As a closure, this would be a cycle that keeps the tensors until the collector runs."""
+    for key, value in held.items() if isinstance(held, dict) else enumerate(held):
+        if type(value) is int or isinstance(value, Tensor):
+            found[Place(layer, (*path, key))] = value
+        elif isinstance(value, _CONTAINERS):
+            _collect(found, value, layer, (*path, key))
 
 
 def tensors(cache: Any) -> dict[Place, Tensor]:

@@ -1,8 +1,10 @@
 """The prompt is compiled once for all lengths, and is eager wherever padding or splitting could change its result."""
 
 import copy
+import gc
 import logging
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -153,6 +155,22 @@ def test_a_returned_cache_outlasts_later_prompts(quick):
     before = copy.deepcopy(cache)
     fast(model, input_ids=prompts(16)["input_ids"].flip(1), max_new_tokens=2)
     assert torch.equal(cache.layers[0].keys, before.layers[0].keys)
+
+
+@pytest.mark.slow
+def test_the_buffers_of_a_long_prompt_are_freed_without_the_collector(quick, monkeypatch):
+    monkeypatch.setattr(prompt, "_MOST_KEPT_BYTES", 0)
+    model, memory, real = accelerated(tiny(num_hidden_layers=1)), [], chunks.load
+    fast(model, **prompts(9), max_new_tokens=2)
+    monkeypatch.setattr(
+        chunks, "load", lambda *given: memory.append(weakref.ref(given[0][0][0].untyped_storage())) or real(*given)
+    )
+    gc.disable()
+    try:
+        fast(model, **prompts(20), max_new_tokens=2)
+        assert [held() for held in memory] == [None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow
