@@ -214,7 +214,7 @@ class Decoders:
         config = attrs.evolve(config, cudagraph_capture_sizes=(), cudagraph_borrow_outputs=False)
         self.backend = Backend(config, tag=type(model).__name__)
         self.failures = Failures(model)
-        self.prompts = Prompts(model, config, self.failures, compile_prompt)
+        self.prompts = Prompts(model, config, compile_prompt)
         self.known_feeds: dict[Any, Feed] = {}
         self._model = model
         self._setting: Any = None

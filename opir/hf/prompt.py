@@ -37,8 +37,9 @@ _PLAIN = (bool, int, float, str, type(None))
 class Prompts:
     """Runs the prompts of one model."""
 
-    def __init__(self, model: Any, config: CompilationConfig, failures: Failures, compiles: bool) -> None:
-        self._model, self._failures = model, failures
+    def __init__(self, model: Any, config: CompilationConfig, compiles: bool) -> None:
+        self._model, self._failures = model, Failures(model)
+        """No change to the model ends a wait. One that changes between calls would pay for a trace in each."""
         self._compiles = compiles and config.mode is CompilationMode.COMPILE
         self._backend = ChunkBackend(config, tag=f"{type(model).__name__}-prompt")
         self.reports = self._backend.reports
@@ -80,9 +81,11 @@ class Prompts:
     def _compiled(self, given: dict[str, Any], whole_mask: Tensor | None, asked: int | None, lends: bool) -> Any:
         model, cache = self._model, given.get(cache_keyword(self._model))
         text = _text(model, given, whole_mask)
-        self._failures.repeat(kind := ("prompt", len(text.ids) > 1))
+        kind = len(text.ids) > 1, tuple(text.settings)
         with as_compiled(model):
             done = self._layout is not None and self._run(text, cache, asked)
+            if not done:
+                self._failures.repeat(kind)
             # First for a usual size. The compiler may have assumed something of it that this prompt breaks.
             for width, capacity in () if done else (_usual_size(text), self._size(text, asked, _MOST_CHUNK_TOKENS)):
                 with self._refusing_on_failure(kind), _without_cuda_graphs():
@@ -205,7 +208,12 @@ def _text(model: Any, given: dict[str, Any], whole_mask: Tensor | None) -> chunk
     # A model may take a lone token for a step, and only in eager does it raise its own error for a number out of range.
     if ids.shape[1] == 1:
         raise refuse("it has one token")
-    least, most, first, last = torch.stack([*ids.long().aminmax(), *positions.long().aminmax()]).tolist()
+    ends = ids.new_ones(1) if whole_mask is None else whole_mask[:, -1].to(ids.device)
+    found = [*ids.long().aminmax(), *positions.long().aminmax(), ends.bool().all().long()]
+    least, most, first, last, ends_in_tokens = torch.stack(found).tolist()
+    # A token from which a finite mask hides all keys attends to every row of the buffers.
+    if not ends_in_tokens:
+        raise refuse("it is padded on the right")
     if least < 0 or most >= support.vocabulary(model) or first < 0 or last >= support.position_limit(model):
         raise refuse("it has a token or a position beyond those of the model's config")
     return chunks.Text(ids, positions, mask, cached, settings)

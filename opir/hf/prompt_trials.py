@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from opir import _torch
-from opir.hf import caches, chunks, support, trials
+from opir.hf import caches, chunks, longrope, support, trials
 from opir.hf.library import cache_keyword
 from opir.hf.refusal import Unsupported
 from opir.hf.snapshot import Snapshot, held_by
@@ -23,6 +23,10 @@ _WRITES = "the model's forward changes its own state"
 
 
 _ARITHMETIC = frozenset(("add", "sub", "mul", "div", "truediv", "pow", "iadd", "isub", "imul", "itruediv"))
+_COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
+_FILLS = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1, "masked_fill": 2}
+"""Where each takes its value."""
+_SCANS = frozenset(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"))
 
 
 class ChunkBackend(Backend):
@@ -33,17 +37,46 @@ class ChunkBackend(Backend):
             raise Unsupported(f"the model branches on the size of its input, at {branch}")
         if node := next(filter(_computes_with_a_size, graph.graph.nodes), None):
             raise Unsupported(f"the model uses the size of its input as a number, at {source_line(node)}")
+        if node := next(filter(_scans_tokens, graph.graph.nodes), None):
+            raise Unsupported(f"the model keeps a running total over its tokens, at {source_line(node)}")
         return super().__call__(graph, example_inputs, **options)
 
 
 def _computes_with_a_size(node: fx.Node) -> bool:
-    """Whole numbers may: masks and positions are made of those."""
+    """Arithmetic on whole numbers may: masks and positions are made by that."""
     if not any(_torch.symbols(value(source)) for source in node.all_input_nodes):
         return False
     if (result := tensor(node)) is None:
         return isinstance(value(node), torch.SymFloat)
-    name = getattr(node.target, "__name__", str(node.target)).rstrip("_")
-    return name in ("tensor", "as_tensor", "scalar_tensor") or (result.is_floating_point() and name in _ARITHMETIC)
+    if (name := _name(node)) in _FILLS:
+        filler = _argument(node, _FILLS[name], "fill_value", "value")
+        return isinstance(filler, fx.Node) and bool(_torch.symbols(value(filler)))
+    if name in ("tensor", "as_tensor", "scalar_tensor", *_COMPARISONS):
+        return True
+    return result.is_floating_point() and name in _ARITHMETIC
+
+
+def _scans_tokens(node: fx.Node) -> bool:
+    """As experts with a capacity do. It would count the padding, and start again in each chunk."""
+    if _name(node) not in _SCANS:
+        return False
+    source, axis = _argument(node, 0, "input"), _argument(node, 1, "dim", "axis")
+    return bool(_torch.symbols(value(source).shape[axis])) and not _comes_from_the_mask(source)
+
+
+def _comes_from_the_mask(node: fx.Node) -> bool:
+    """A chunk has all of the mask, which is its one input of booleans."""
+    if sources := [source for source in node.all_input_nodes if tensor(source) is not None]:
+        return len(sources) == 1 and _comes_from_the_mask(sources[0])
+    return node.op == "placeholder" and value(node).dtype == torch.bool
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).rstrip("_")
+
+
+def _argument(node: fx.Node, index: int, *names: str) -> Any:
+    return node.args[index] if index < len(node.args) else next(map(node.kwargs.get, node.kwargs.keys() & names), None)
 
 
 class Trial:
@@ -52,7 +85,8 @@ class Trial:
     def __init__(self, model: Any, like: chunks.Text, width: int, capacity: int) -> None:
         self._model, self._like, self._width, self._capacity = model, like, width, capacity
         self._snapshot, self._rows = Snapshot(model), min(len(like.ids), 2)
-        self.splits = True
+        # Other frequencies may change the first few tokens by less than rounding does.
+        self.splits = not longrope.changes(model)
         """Are a token's results the same, however far the positions of later ones go?"""
         cache = caches.dynamic(model)
         self._stock(self._text(0), cache, 0, _LENGTH)
@@ -120,7 +154,7 @@ class Trial:
         usual = first()
         if trials.distances(other_tokens, usual).max() > max(eps, 1e-5):
             return False
-        self.splits = bool(trials.distances(far, usual).max() <= max(eps, 1e-5))
+        self.splits &= bool(trials.distances(far, usual).max() <= max(eps, 1e-5))
         actual = run(*text.arguments(model, self._buffers, self._capacity, _FIRST, _LENGTH, self._width))[:, 0]
         expected = self._stock(text, caches.dynamic(model), 0, _LENGTH)
 

@@ -198,6 +198,9 @@ class Changed(torch.nn.Module):
         (lambda _, x: x * 2 if x.shape[1] > 12 else x, r"branches on the size of its input, at .*test_prompt\.py"),
         pytest.param(lambda _, x: x + 1e-6 * x.shape[1], "uses the size of its input", marks=pytest.mark.slow),
         pytest.param(lambda _, x: x + x.mean(1, keepdim=True), "other logits", marks=pytest.mark.slow),
+        pytest.param(lambda _, x: x * ((x > 0).cumsum(1) <= 10), "running total", marks=pytest.mark.slow),
+        pytest.param(lambda _, x: x * (x.abs() < x.shape[1]), "uses the size", marks=pytest.mark.slow),
+        pytest.param(lambda _, x: x * (x.new_full((), x.shape[1]) != 20), "uses the size", marks=pytest.mark.slow),
     ],
 )
 def test_a_model_that_padding_would_change_says_so_once(change, why, no_inductor):
@@ -212,6 +215,34 @@ def test_a_model_that_padding_would_change_says_so_once(change, why, no_inductor
         fast.__code__.co_filename
     ]
     assert len(causes(model)) == 1
+
+
+@pytest.mark.slow
+def test_a_model_that_changes_between_calls_is_not_traced_in_each(no_inductor, monkeypatch):
+    model, trials = accelerated(tiny(num_hidden_layers=1)), count_calls(monkeypatch, prompt, "Trial")
+    model.model.layers[0].mlp = Changed(model.model.layers[0].mlp, lambda _, x: x * 2 if x.shape[1] > 12 else x).eval()
+    with pytest.warns(UserWarning, match=EAGER_PROMPT):
+        for count in range(2, 6):
+            model.generation_config.max_new_tokens = count
+            assert_same_tokens(model, **prompts(9))
+    assert len(trials) == 1
+
+
+@pytest.mark.slow
+def test_one_calls_failure_leaves_other_prompts_compiled(no_inductor):
+    model, call = accelerated(tiny()), prompts(9, 3) | {"max_new_tokens": 2}
+    with pytest.warns(UserWarning, match="opir leaves this call"):
+        assert_same_tokens(model, **call, is_causal=False)
+    assert_same_reply(model, **call)
+    assert model.generate.decoders.prompts.was_compiled
+
+
+def test_a_last_token_that_sees_no_key_gets_the_stock_logits(no_inductor):
+    model = families.build("mistral", num_hidden_layers=1)
+    model.set_attn_implementation("eager")
+    on_the_right = {name: held.flip(1) for name, held in prompts(20, 4).items()}
+    assert_same_reply(accelerated(model), **on_the_right, max_new_tokens=2)
+    assert "padded on the right" in causes(model)[0]
 
 
 def test_a_forward_that_writes_to_the_model_is_eager_and_runs_once(no_inductor):
@@ -251,6 +282,17 @@ def test_positions_that_change_earlier_tokens_keep_a_prompt_whole(no_inductor, m
     model = accelerated(tiny(num_hidden_layers=1, rope_parameters=rope, max_position_embeddings=1120))
     for length in (130, 200):
         assert_same_reply(model, **prompts(length), max_new_tokens=2)
+
+
+@pytest.mark.slow
+def test_frequencies_that_rounding_hides_in_a_short_trial_keep_a_prompt_whole(no_inductor):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [1.0] * 7 + [8.0]}
+    rope |= {"original_max_position_embeddings": 2100, "factor": 8.0}
+    model = tiny(num_hidden_layers=1, rope_parameters=rope, max_position_embeddings=16800, initializer_range=0.2)
+    call = prompts(2200) | {"max_new_tokens": 2, "return_dict_in_generate": True}
+    caches = [run(accelerated(model.bfloat16()), **call)[cache_keyword(model)] for run in (fast, stock)]
+    actual, expected = (cache.layers[0].keys[:, :, :2200].float() for cache in caches)
+    assert (actual - expected).norm() < 0.01 * expected.norm()
 
 
 def test_compile_prompt_false_compiles_none_and_is_kept_by_a_copy(no_inductor, monkeypatch):
