@@ -84,6 +84,7 @@ def hits(results):
     return [result["hit"] for result in results]
 
 
+@pytest.mark.slow
 def test_stale_cache(jobs, cache):
     changes = [{"eps": 2.0}, {"factor": 3}, {"dtype": "float16"}, {"model": "Other"}, {"helper_adds": 4}]
     changes += [{"passes": {"enable_lifting": False}}, {"passes": {"enable_noop": False}}]
@@ -92,12 +93,14 @@ def test_stale_cache(jobs, cache):
     assert hits(results) == [False] * len(changes) + [True]
 
 
+@pytest.mark.slow
 def test_stale_cache_of_a_backward(jobs, tmp_path):
     trained = {"model": "Trained"}
     jobs.compile(tmp_path, trained, kind="default")
     assert hits(jobs.compile(tmp_path, trained, trained | {"inner_factor": 3}, kind="default")[0]) == [True, False]
 
 
+@pytest.mark.slow
 def test_stale_cache_of_a_pattern_or_a_pass(jobs, tmp_path):
     def outcome(**change):
         jobs.start("extend_and_compile", {}, cache=tmp_path, **change)
@@ -109,6 +112,7 @@ def test_stale_cache_of_a_pattern_or_a_pass(jobs, tmp_path):
     assert outcome(pattern="tan") == [110, True]
 
 
+@pytest.mark.slow
 def test_shared_cache(filled):
     (first, first_log), (second, second_log) = filled[1]
     assert [result["records"] for result in first] == [result["records"] for result in second]
@@ -116,6 +120,7 @@ def test_shared_cache(filled):
     assert "damaged" not in first_log + second_log
 
 
+@pytest.mark.slow
 def test_cache_never_hits(filled, cache, tmp_path):
     shutil.copytree(ROOT / "opir", tmp_path / "install/opir")
     moved = cache.rename(tmp_path / 'a "moved" cache\'s\npath')

@@ -53,6 +53,7 @@ def test_size_1_frozen(check_guards, sizes):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_size_1_frozen_in_any_op(provider, no_inductor):
     model = make(Lambda, caller(table()))
     for tokens in (1, 4):
@@ -107,6 +108,7 @@ def test_assumption_frozen_about_autocast(check_guards):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_assumption_frozen_in_any_op(no_inductor, cuda_or_stand_in):
     def without_options(op, args):
         pairs = zip(op.signature.parameters, args, strict=True)
@@ -168,6 +170,7 @@ def test_live_tensor_overwritten(destructive, way):
 
 @pytest.mark.parametrize("way", WAYS)
 @torch.no_grad()
+@pytest.mark.slow
 def test_live_tensor_overwritten_by_any_op(destructive, way):
     calls = table(tokens=1)
     before = mapped(torch.clone, calls)
@@ -313,6 +316,7 @@ def gradients(function, calls):
 
 
 @pytest.mark.parametrize("way", ["eager", "opir"])
+@pytest.mark.slow
 def test_gradient_lost_in_any_op(provider, way, monkeypatch):
     monkeypatch.setattr(_torch, "inductor_compile", lambda graph, inputs, _: aot_eager(graph, inputs))
     calls = table(dtype=torch.float32)

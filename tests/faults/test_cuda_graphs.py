@@ -123,6 +123,7 @@ def test_address_changed_by_a_splitting_op(way):
     torch.testing.assert_close([run(x) for x in inputs], [around_fresh(x) for x in inputs])
 
 
+@pytest.mark.slow
 def test_address_changed_for_any_ops_weights(provider):
     calls, x = dense_table(), rows(1)
     function = caller(calls)

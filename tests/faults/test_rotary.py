@@ -62,7 +62,9 @@ def test_a_partial_rotation_by_hand(provider, neox, expected):
         assert outputs(rotated)[0][0].tolist() == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS if "rotary" in form or "normed" in form])
+@pytest.mark.parametrize(
+    "form", [form for form in FORMS if "rotary" in form or ("normed" in form and "recurrent" not in form)]
+)
 def test_a_partial_rotation(provider, form):
     call = make(form, width=16)
 

@@ -156,6 +156,7 @@ def test_the_passes_change_nothing_that_a_caller_can_see(for_all, rewrites, with
     assert rewrites.keys() >= {"lift_layer_norm", "lift_matmul", "lift_gelu"}
 
 
+@pytest.mark.slow
 def test_nor_do_they_move_work_across_an_op_with_hidden_state(for_all, rewrites, without_onednn):
     check = like_eager(Explainer, "eager", exactly=DEVICE == "cpu")
     for block in BLOCKS:

@@ -38,7 +38,7 @@ def test_cuda_kernels_build_and_wait_before_they_touch_memory(arch):
             assert "griddepcontrol" not in ptx
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_triton_kernels_build_and_wait_before_they_touch_memory(arch):
     code = f"""
         from tests.providers.build_kernels import plans, triton_ptx
