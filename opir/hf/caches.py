@@ -1,18 +1,16 @@
 """What transformers' own caches hold, found by looking at their layers."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 from torch import Tensor
 
 from opir.hf.library import transformers
 
 KEYS_AND_VALUES = ("keys", "values")
+_CONTAINERS = (dict, list, tuple)
 
 
-@attrs.frozen
-class Place:
+class Place(NamedTuple):
     """Where a cache keeps a value: an attribute of a layer, and then keys into dictionaries and lists."""
 
     layer: int
@@ -34,20 +32,29 @@ class Place:
 
 def contents(cache: Any) -> dict[Place, Any]:
     """The tensors and whole numbers in the cache's layers."""
+    found: dict[Place, Any] = {}
+    for index, layer in enumerate(cache.layers):
+        _collect(found, vars(layer), index, ())
+    return found
 
-    def walk(held: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-        for key, value in held.items() if isinstance(held, dict) else enumerate(held):
-            if isinstance(value, dict | list | tuple):
-                yield from walk(value, (*path, key))
-            elif isinstance(value, Tensor) or type(value) is int:
-                yield (*path, key), value
 
-    return {Place(i, path): value for i, layer in enumerate(cache.layers) for path, value in walk(vars(layer), ())}
+def _collect(found: dict[Place, Any], held: Any, layer: int, path: tuple[Any, ...]) -> None:
+    """As a closure, this would be a cycle that keeps the tensors until the collector runs."""
+    for key, value in held.items() if isinstance(held, dict) else enumerate(held):
+        if type(value) is int or isinstance(value, Tensor):
+            found[Place(layer, (*path, key))] = value
+        elif isinstance(value, _CONTAINERS):
+            _collect(found, value, layer, (*path, key))
 
 
 def tensors(cache: Any) -> dict[Place, Tensor]:
     """Those that hold something of each sequence, which a single number does not."""
     return {place: held for place, held in contents(cache).items() if isinstance(held, Tensor) and held.dim()}
+
+
+def part(held: Tensor, axis: int, start: int, count: int) -> Tensor:
+    """`held.narrow`, without the host time of a view where that is all of it."""
+    return held if count == held.shape[axis] and not start else held.narrow(axis, start, count)
 
 
 def dynamic(model: Any) -> Any:
@@ -59,6 +66,12 @@ def is_usual(cache: Any) -> bool:
     return type(cache) in (transformers().DynamicCache, transformers().StaticCache)
 
 
+def has_only_keys_and_values(cache: Any) -> bool:
+    module = transformers().cache_utils
+    names = "DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "DummyLayer"
+    return {type(layer) for layer in cache.layers} <= {getattr(module, name, None) for name in names}
+
+
 def is_static(cache: Any) -> bool:
     return isinstance(cache, transformers().StaticCache)
 
@@ -66,6 +79,34 @@ def is_static(cache: Any) -> bool:
 def windows(cache: Any) -> list[int | None]:
     """How many tokens each layer of a dynamic cache shows to a step, the new one included. None for all."""
     return [getattr(layer, "sliding_window", None) for layer in cache.layers]
+
+
+def length(cache: Any) -> int:
+    """How many tokens the cache has had."""
+    try:
+        return int(cache.get_seq_length())
+    except ValueError:  # in transformers 5.17, recurrent states alone keep no count
+        return 0
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def room(cache: Any, windows: list[int | None]) -> int | None:
+    """How many tokens a static cache takes before it is full, or drops one that a layer's window still shows."""
+    sizes = [getattr(layer, "max_cache_len", None) for layer in cache.layers]
+    pairs = zip(sizes, windows, strict=False)
+    return min((size for size, window in pairs if size is not None and size != window), default=None)
+
+
+def check_room(cache: Any, length: int) -> None:
+    """Raise what a full static layer raises on the CPU. On a GPU its failed assertion would end all use of CUDA."""
+    for layer in cache.layers if is_static(cache) else ():
+        if (size := getattr(layer, "max_cache_len", length)) < length and not layer.is_sliding:
+            error = IndexError(f"index_copy_(): index {size} is out of bounds for dimension 2 with size {size}")
+            error.add_note(f"The StaticCache has room for {size} tokens. Give it a larger max_cache_len.")
+            raise error
 
 
 def tokens_kept(cache: Any, place: Place, room: int, length: int) -> int:
@@ -83,7 +124,10 @@ def set_length(cache: Any, length: int) -> None:
             if isinstance(counter, Tensor):
                 # A static sliding layer's own counter says which row comes next, and stops at the last.
                 most = getattr(cache.layers[place.layer], "max_cache_len", length)
-                counter.fill_(min(length, most) if place.path[0] == "cumulative_length" else length)
+                if place.path[0] != "cumulative_length":
+                    counter.fill_(length)
+                elif getattr(cache.layers[place.layer], "cumulative_length_int", 0) <= most:
+                    counter.fill_(min(length, most))
             else:
                 place.put(cache, length)
 

@@ -1,6 +1,6 @@
 """What a step knows of the sequences so far, in tensors that keep their addresses."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from opir.hf import caches, rings
 from opir.hf.caches import Place
 from opir.hf.library import cache_keyword, transformers
 from opir.hf.refusal import Unsupported
+
+_MOST_SAVED_BYTES = 128 << 20
+"""A GPU copies this much in about a tenth of a millisecond."""
 
 
 class State:
@@ -79,10 +82,13 @@ class State:
     def clear(self, length: int) -> None:
         """Hold `length` tokens of zeros."""
         # A mask does not hide a NaN that an earlier sequence left.
-        for held in self._tensors.values():
-            held.zero_()
+        _torch.zero_all(list(self._tensors.values()))
         # The causal mask hides what is yet to come, so this one never changes during a call.
         self.mask.fill_(True)
+        self.seek(length)
+
+    def seek(self, length: int) -> None:
+        """The next token comes after `length` others. The causal mask hides any later ones that have been written."""
         if self._counters:
             first, *others = self._counters
             _torch.copy_all(others, [first.fill_(length)] * len(others))
@@ -94,18 +100,57 @@ class State:
         self.clear(length)
         if mask is not None:
             self.mask[: len(mask), :length] = mask
+        pairs: list[tuple[Tensor, Tensor]] = []
         for place, given in caches.tensors(cache).items():
-            for ours, theirs in self._parts(place, given, cache, length):
-                ours.copy_(theirs)
+            ring = self._outlasted_ring(place, cache)
+            pairs += self._parts(place, given, cache, length, max(length - ring.size, 0) if ring else 0)
+        _torch.copy_all([ours for ours, _ in pairs], [theirs for _, theirs in pairs])
 
-    def store(self, cache: Any, length: int) -> None:
+    def state_saver(self, cache: Any) -> Callable[[], None] | None:
+        """A function that copies the states of a fixed size to the stock cache, so that one step can be taken back.
+
+        None if that would not be enough, or would take longer than a wait for the host.
+        """
+        fixed = {place: held for place, held in caches.tensors(cache).items() if place not in self._token_axes}
+        others_rewind = all(place.path[0] in caches.KEYS_AND_VALUES for place in self._token_axes)
+        if not others_rewind or sum(held.nbytes for held in fixed.values()) > _MOST_SAVED_BYTES:
+            return None
+        # Tensors of one dtype are copied in one launch.
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for place, held in fixed.items():
+            theirs, ours = by_dtype.setdefault(held.dtype, ([], []))
+            theirs.append(held)
+            ours.append(self._tensors[place][: len(held)])
+
+        def save() -> None:
+            for theirs, ours in by_dtype.values():
+                _torch.copy_all(theirs, ours)
+
+        return save
+
+    def store(self, cache: Any, length: int, states_are_saved: bool = False) -> None:
         """Make the stock cache that was loaded hold the first `length` tokens, as its own steps would have."""
-        for place, target in caches.tensors(cache).items():
+        for place, old in caches.tensors(cache).items():
+            if states_are_saved and place not in self._token_axes:
+                continue
+            target, skipped = old, 0
             if (axis := self._token_axes.get(place)) and not caches.is_static(cache):
-                place.put(cache, target := _resized(target, axis, caches.tokens_kept(cache, place, 0, length)))
-            for ours, theirs in self._parts(place, target, cache, length):
+                place.put(cache, target := _resized(old, axis, caches.tokens_kept(cache, place, 0, length)))
+                if self._outlasted_ring(place, cache):
+                    skipped = min(old.shape[axis], length)
+                    target.narrow(axis, 0, skipped).copy_(old.narrow(axis, 0, skipped))
+            for ours, theirs in self._parts(place, target, cache, length, skipped):
                 theirs.copy_(ours)
         caches.set_length(cache, length)
+
+    def outlasts_rings(self, cache: Any) -> bool:
+        """Does the stock cache keep tokens that a ring drops? Then `store` must run once in each window."""
+        return any(self._outlasted_ring(place, cache) for place in self._token_axes)
+
+    def _outlasted_ring(self, place: Place, cache: Any) -> rings.Ring | None:
+        """The ring at a place where the stock cache keeps every token, as one that was made without a config does."""
+        ring = self._ring_at(place)
+        return ring if ring and not cache.layers[place.layer].is_sliding else None
 
     def release(self, cache: Any) -> None:
         """Free the tokens of a dynamic cache that was loaded, until `store` gives them back."""
@@ -113,17 +158,20 @@ class State:
             if axis := self._token_axes.get(place):
                 place.put(cache, _resized(held, axis, 0))
 
-    def _parts(self, place: Place, theirs: Tensor, cache: Any, length: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Views of this state's tensor and of a stock cache's, in pairs that stand for the same tokens."""
-        ours = self._tensors[place][: len(theirs)]
+    def _parts(
+        self, place: Place, theirs: Tensor, cache: Any, length: int, skipped: int = 0
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of this state's tensor and of a stock cache's, in pairs for the same tokens, after `skipped`."""
+        ours = caches.part(self._tensors[place], 0, 0, theirs.shape[0])
         if not (axis := self._token_axes.get(place)):
             yield ours, theirs
             return
-        count = caches.tokens_kept(cache, place, theirs.shape[axis], length)
+        count = caches.tokens_kept(cache, place, theirs.shape[axis], length) - skipped
+        theirs = caches.part(theirs, axis, skipped, count)
         ring = self._ring_at(place)
         start = ring.row_of(length - count) if ring else length - count
         first = min(count, ours.shape[axis] - start)
-        yield ours.narrow(axis, start, first), theirs.narrow(axis, 0, first)
+        yield ours.narrow(axis, start, first), caches.part(theirs, axis, 0, first)
         if first < count:
             yield ours.narrow(axis, 0, count - first), theirs.narrow(axis, first, count - first)
 
@@ -146,9 +194,10 @@ class State:
         """A step's `attention_mask`. The model makes its own masks from the padding, unless a ring needs them cut."""
         if self.ring is None:
             return self.mask
+        width = inputs["input_ids"].shape[1]
         masks = self._make_masks(
             config=config,
-            inputs_embeds=self.mask.new_empty((self.rows, 1, 0), dtype=self._dtype),
+            inputs_embeds=self.mask.new_empty((self.rows, width, 0), dtype=self._dtype),
             attention_mask=self.mask,
             position_ids=inputs.get("position_ids"),
             token_type_ids=inputs.get("token_type_ids"),
@@ -156,7 +205,7 @@ class State:
             is_first_iteration=False,
             **{self.keyword: self.cache},
         )
-        return self.ring.reorder(masks, self.capacity)
+        return self.ring.reorder(masks, self.capacity, width)
 
 
 def _resized(like: Tensor, axis: int, size: int) -> Tensor:

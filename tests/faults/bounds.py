@@ -140,6 +140,10 @@ def layer_norm(x, weight, bias, epsilon, in_fp32):
     return (normed if bias is None else (normed + bias).roughly()).to(x.dtype)
 
 
+def scaled_add(x, other, scale):
+    return (x + (other * scale).to(other.dtype)).to(x.dtype)
+
+
 def residual_add(x, residual):
     return (x + residual).to(x.dtype)
 
@@ -387,6 +391,19 @@ def route(logits, k, *_):
     return weights.give_or_take(4 * FUNCTION * weights.size).to(F32), Bounds(*ends, torch.int64)
 
 
+def sample(logits, noise, seen, penalty, *_):
+    """With only the penalty set. Of tokens whose odds differ by no more than rounding, any may be drawn."""
+    scores = logits.low
+    if seen is not None:
+        scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+    odds, numbers = scores - noise.low.log(), torch.arange(scores.shape[-1], device=scores.device).double()
+    slack = 4 * FUNCTION * (1 + scores.amax(-1, keepdim=True).abs())
+    near = odds >= odds.amax(-1, keepdim=True) - slack
+    ends = torch.where(near, numbers, math.inf).amin(-1), torch.where(near, numbers, -1).amax(-1)
+    valid, drawn = scores.amax(-1).float().isfinite(), ((noise.low > 1e-30) & (noise.low < 1e30)).all(-1)
+    return Bounds(*(torch.where(valid, torch.where(drawn, end, math.nan), -1) for end in ends), torch.int64)
+
+
 def attention(query, key, value, mask, is_causal, scale, softcap, sinks, value_query, library):
     group = query.shape[1] // key.shape[1]
     if value_query is not None:
@@ -419,14 +436,15 @@ def attention(query, key, value, mask, is_causal, scale, softcap, sinks, value_q
 
 
 def cached_attention(
-    query, key, value, key_cache, value_cache, index, mask, scale, softcap, sinks, value_query, library
+    query, key, value, key_cache, value_cache, index, mask, scale, softcap, sinks, value_query, tokens_first, library
 ):
     def written(cache, rows):
         ends = (getattr(cache, end).index_copy(2, index.long(), getattr(rows, end)) for end in ("low", "high"))
         return Bounds(*ends, cache.dtype)
 
     keys, values = written(key_cache, key), written(value_cache, value)
-    return attention(query, keys, values, mask, False, scale, softcap, sinks, value_query, library), keys, values
+    attended = attention(query, keys, values, mask, False, scale, softcap, sinks, value_query, library)
+    return attended.each(lambda end: end.transpose(1, 2)) if tokens_first else attended, keys, values
 
 
 def causal_conv1d_update(x, state, weight, bias, with_silu, library):

@@ -16,6 +16,7 @@ from tests.conftest import PROVIDERS
 from tests.faults.bounds import FP8, assert_within
 from tests.faults.calls import BUILT_IN
 from tests.faults.forms import (
+    BLOCK_FORMS,
     FORMS,
     GROUPED_FORMS,
     PACKED_FORMS,
@@ -66,8 +67,8 @@ def can_run_in_place(call):
 def test_the_forms_cover_every_op_that_has_a_kernel():
     assert {ops.rms_norm, ops.attention} < set(BUILT_IN) <= {make(form).op for form in FORMS}
     for provider, forms in (
-        ("cuda", FORMS),
-        ("triton", [*ROW_FORMS, "attention:plain", "attention:capped", *GROUPED_FORMS]),
+        ("cuda", [form for form in FORMS if form not in BLOCK_FORMS]),
+        ("triton", [*ROW_FORMS, "attention:plain", "attention:capped", *GROUPED_FORMS, *BLOCK_FORMS]),
     ):
         assert [form for form in FORMS if provider in providers_of(form)] == forms * (provider in PROVIDERS)
 
@@ -184,7 +185,7 @@ def test_impossible_shapes_get_one_error_from_every_provider(form):
 def test_no_tokens_and_then_some(served, monkeypatch):
     empty = make(served, tokens=0)
     calls = [empty]
-    if "attention" not in served and served not in (*GROUPED_FORMS, *PACKED_FORMS[1:], *RECURRENT_FORMS):
+    if "attention" not in served and served not in (*GROUPED_FORMS, *PACKED_FORMS[1:], *RECURRENT_FORMS, "sample"):
         calls.append(empty.map(lambda rows: rows if rows.numel() else rows.unflatten(rows.shape.index(0), (2, 0))))
     with monkeypatch.context() as patch:
         patch.setattr(RowProvider, "launcher", lambda *_: pytest.fail("an empty call prepared a launch"))

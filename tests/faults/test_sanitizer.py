@@ -13,6 +13,7 @@ from torch import Tensor
 from opir import ir, providers
 from opir.providers.cuda import launch
 from tests.faults.forms import (
+    BLOCK_FORMS,
     FORMS,
     MIXTURE_FORMS,
     PRODUCT_FORMS,
@@ -23,13 +24,14 @@ from tests.faults.forms import (
     possible_width,
 )
 from tests.helpers import DEVICE, ROOT
-from tests.providers import packed_calls
+from tests.providers import packed_calls, test_attention_tokens, test_low_rank
 from tests.providers.recurrent_calls import recurrent_call
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
 SHARES = 4
 PACKED_FORMS = packed_calls.DIRECT + packed_calls.STAGED + packed_calls.INDEXED
-ALL_FORMS = [form for form in FORMS if not form.startswith("packed:")] + PACKED_FORMS
+ALL_FORMS = [form for form in FORMS if not form.startswith("packed:") and form not in BLOCK_FORMS]
+ALL_FORMS += PACKED_FORMS + test_low_rank.FORMS
 
 
 def variants(form):
@@ -49,8 +51,16 @@ def variants(form):
         sizes = {4: (2, 6, 2, 37, 24), 2: (3, 4, 2, 250, 8), 7: (1, 2, 2, 130, 248)}
         name = form.partition(":")[2]
         return [Call(*recurrent_call(name, *size, torch.bfloat16, DEVICE, taps)) for taps, size in sizes.items()]
-    # One block, a cluster, and a second launch.
-    return [make(form, 2, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 2503))]
+    if form == "sample":
+        return [make(form, 2, width).replace(top_k=9, top_p=0.8) for width in (5, 9001)]
+    if form in test_low_rank.FORMS:
+        return [Call(*test_low_rank.call(form, *sizes, DEVICE)) for sizes in ((3, 584, 40, 8), (1, 1152, 2056, 20))]
+    # One block, a cluster, and a second launch. Then several tokens.
+    calls = [make(form, 2, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 2503))]
+    if "latent" not in form:
+        op, args, options = test_attention_tokens.call(form.partition(":")[2], (2, 6, 2, 96, 1001), 509, 5, DEVICE)
+        calls.append(Call(op, op.signature.bind(*args, **options)))
+    return calls
 
 
 def packed_variants(form):
@@ -75,6 +85,13 @@ def launch_share(number):
             held = call.map(lambda tensor: torch.nn.Parameter(tensor, requires_grad=False))
             assert call.provider == "cuda"
             held(), held()
+
+
+def launch_blocks():
+    """Ragged sizes, the last with split-KV."""
+    with ir.set_priority(["triton"], strict=True):
+        for form, (size, keys) in zip(BLOCK_FORMS, ((24, 37), (96, 2503)), strict=True):
+            make(form, 2, size, other=keys, heads=(6, 2)).dense()()
 
 
 def launch_faulty():
@@ -115,6 +132,12 @@ def test_every_cuda_kernel_is_clean(tool, share):
     assert int(re.search(r"(\d+) kernels ran", printed)[1]) >= 3 * len(ALL_FORMS[share::SHARES])
 
 
+def test_attention_in_blocks_stays_within_its_tensors():
+    faults, printed = sanitize("memcheck", "blocks")
+    assert faults == 0, printed[:3000]
+    assert "kernels ran" in printed, printed[-3000:]
+
+
 @pytest.mark.parametrize(("tool", "finding"), [("memcheck", "Invalid __global__ read"), ("racecheck", "Race reported")])
 def test_a_planted_fault_is_found(tool, finding):
     assert finding in sanitize(tool, "faulty")[1]
@@ -122,6 +145,7 @@ def test_a_planted_fault_is_found(tool, finding):
 
 if __name__ == "__main__":
     with ir.set_priority(["cuda"], strict=True):
-        launch_faulty() if sys.argv[1] == "faulty" else launch_share(int(sys.argv[1]))
+        named = {"faulty": launch_faulty, "blocks": launch_blocks}
+        named[sys.argv[1]]() if sys.argv[1] in named else launch_share(int(sys.argv[1]))
     torch.cuda.synchronize()
     print(launch.load.cache_info().currsize, "kernels ran")
