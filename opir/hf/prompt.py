@@ -29,7 +29,8 @@ _MOST_CHUNK_TOKENS = 8192
 _NARROWEST, _WIDTH_STEP = 16, 128
 _TRACED_WIDTH = 512
 """On a GPU. Inductor tunes its kernels for the sizes that it traces."""
-_MOST_KEPT_BYTES = 256 << 20
+_MOST_KEPT_BYTES, _GPU_BYTES = 256 << 20, 16 << 30
+"""So much for each so much of the GPU. A larger GPU is quicker too, so the host holds up longer prompts."""
 _MOST_GRAPHS = 60
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -45,7 +46,7 @@ class Prompts:
         self.reports = self._backend.reports
         self._versions = Versions(chunks.chunk, self._backend)
         self._layout: chunks.Layout | None = None
-        self._splits = True
+        self._splits, self._slides = True, False
         self._kept: chunks.Memory | None = None
         """The buffers of short prompts, whose CUDA graphs need fixed addresses."""
         self._graphs: set[tuple[int, ...]] = set()
@@ -92,6 +93,7 @@ class Prompts:
                     trial = Trial(model, text, width, capacity)
                     trial.compile(self._versions)
                 self._layout, self._splits = trial.layout, self._splits and trial.splits
+                self._slides = any(caches.windows(caches.dynamic(model)))
                 del trial
                 if done := self._run(text, cache, asked):
                     break
@@ -145,7 +147,10 @@ class Prompts:
     def _kept_memory(self, layout: chunks.Layout, tokens: int, device: torch.device) -> chunks.Memory | None:
         """None if that is too much to keep."""
         tokens, kept = caches.power_of_two(tokens), self._kept
-        if tokens * chunks.token_bytes(layout) > _MOST_KEPT_BYTES:
+        # Sliding layers are there to save memory, and the buffers have a row for each token.
+        scales = device.type == "cuda" and not self._slides
+        shares = max(torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES, 1) if scales else 1
+        if tokens * chunks.token_bytes(layout) > shares * _MOST_KEPT_BYTES:
             return None
         if kept is not None and (kept.layout, kept.device) != (layout, device):
             kept = self._kept = None
