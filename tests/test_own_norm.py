@@ -22,6 +22,7 @@ def example():
     return importlib.import_module("examples.own_norm")
 
 
+@pytest.mark.slow
 def test_it_is_short_and_runs():
     assert len(PATH.read_text().splitlines()) < 60
     printed = run_python(PATH, TRITON_INTERPRET=None)

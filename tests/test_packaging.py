@@ -54,6 +54,7 @@ def test_every_public_name_loads():
     assert not hasattr(opir, "complie")
 
 
+@pytest.mark.slow
 def test_native_serves_where_triton_and_cuda_bindings_are_absent():
     code = f"""
         import sys

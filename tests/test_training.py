@@ -119,6 +119,7 @@ def test_a_constant_causal_mask_becomes_is_causal(mask, dropped, training):
             assert relative_error(got, wanted) < 2**-6
 
 
+@pytest.mark.slow
 def test_a_deep_backward_compiles(kernel):
     """The first layer's op comes last in it, and work exponential in the depth would never end."""
 

@@ -196,6 +196,7 @@ def test_one_storage_twice(provider, way):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_one_storage_twice_in_any_op(provider, no_inductor):
     calls = {op: repeated(args) for op, args in table().items()}
     calls = {op: args for op, args in calls.items() if len(set(tensors_in(args))) < len(list(tensors_in(args)))}
@@ -223,6 +224,7 @@ def strides(results):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_fake_strides_differ(provider, no_inductor):
     calls = mapped(column_major, table())
     eager = caller(calls)(*calls.values())

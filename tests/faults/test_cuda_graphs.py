@@ -72,6 +72,7 @@ def test_output_overwritten_only_when_borrowed(way):
     assert first.unique() == -2
 
 
+@pytest.mark.slow
 def test_output_overwritten_or_address_changed_in_any_op(provider):
     first, second, third = dense_table(), dense_table(), dense_table()
     function = caller(first)
@@ -201,6 +202,7 @@ def test_padding_leaks(way):
         torch.testing.assert_close((result, scale.shape, calls), (rows(3, fill=0.01), (1,), []))
 
 
+@pytest.mark.slow
 def test_padding_leaks_through_any_op(provider):
     """Three tokens are padded to five, which is the size of no other dimension."""
 

@@ -69,6 +69,7 @@ print([call.result() for call in calls])
 
 
 @pytest.mark.parametrize("uses", ["by_name, on_triton", "compiled, explained, decorated, trained"])
+@pytest.mark.slow
 def test_each_thread_gets_its_own_provider(uses):
     printed = run_python(PROGRAM.replace("USES", uses), OPIR_PRIORITY="native", TRITON_INTERPRET="1")
     assert printed.strip() == str(list(range(8)))

@@ -116,6 +116,7 @@ def test_a_misaligned_pointer_after_an_aligned_one(served):
         assert_as_dense(call.replace(**{name: placed(tensor, offset=1)}))
 
 
+@pytest.mark.slow
 def test_a_misaligned_pointer_after_compiling_with_an_aligned_one(provider):
     forms = ["add_norm", "silu_token", "norms_rotary", "linear:norm_gated", "fp8:per_token", "attention:plain"]
     calls = [make(form, dtype=torch.float16).dense() for form in forms]

@@ -154,6 +154,7 @@ def test_explain_leaves_alone_what_another_thread_compiles_meanwhile():
         compiled(x)
 
 
+@pytest.mark.slow
 def test_threads_explain_one_function_with_a_graph_break():
     def broken(x):
         x = OP(x)

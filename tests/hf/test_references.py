@@ -107,6 +107,7 @@ def test_a_trace_of_the_reference_is_guarded_on_a_block_and_runs_without_one(wit
     assert (found(holder, x), step(holder, x)) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_prompt_runs_a_packages_kernel_and_the_step_lifts_the_reference(with_kernel, monkeypatch, no_inductor):
     model, calls = families.build("qwen3_5"), []
     source = sys.modules[type(model).__module__]

@@ -178,6 +178,7 @@ def test_an_eager_call_does_not_import_sympy():
     assert run_python(code, OPIR_PRIORITY="native").strip() == "False"
 
 
+@pytest.mark.slow
 def test_a_users_op_takes_the_name_of_a_later_built_in_one():
     code = """
         import torch, opir

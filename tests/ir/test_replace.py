@@ -69,6 +69,7 @@ def test_a_faulty_definition_changes_nothing(name, x):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor", "opir", "passes"])
+@pytest.mark.slow
 def test_compiled_code_and_its_backward_follow(name, x, backend):
     op = declare(name, 2)
     backend = PassesOnly(LoweringPass()) if backend == "passes" else backend

@@ -261,6 +261,7 @@ def test_accelerate_takes_a_converted_model(monkeypatch):
     assert "scaled_linear" in str(opir.hf.reports(model)[0])
 
 
+@pytest.mark.slow
 def test_bench_times_the_converted_model_too_in_plain_pytorch(capsys, monkeypatch):
     real, graphs = torch.compile, []
 

@@ -202,6 +202,7 @@ def test_idle_views_go_and_others_stay():
     assert_identical(result, model(x))
 
 
+@pytest.mark.slow
 def test_the_example_of_a_users_own_activation():
     printed = run_python(ROOT / "examples/own_activation.py")
     provider = "cuda" if DEVICE == "cuda" else "triton"

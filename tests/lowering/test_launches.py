@@ -440,6 +440,7 @@ def test_quantisations_are_not_shared_across_a_write_or_with_the_caller():
     assert backend.op_count(ops.dynamic_quant) == 3
 
 
+@pytest.mark.slow
 def test_a_compiled_decoder_keeps_its_cache_right_from_step_to_step():
     # Deep enough that work exponential in the depth would never end.
     model = tiny_model("llama", num_hidden_layers=8)

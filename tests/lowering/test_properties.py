@@ -177,6 +177,7 @@ def test_nor_does_the_split(for_all, without_onednn):
     assert opir.compilation_counter.num_piecewise_graphs_seen >= before + 24
 
 
+@pytest.mark.slow
 def test_nor_do_the_passes_after_functionalisation(for_all, rewrites):
     # Inductor runs all of its graph passes and then calls ATen's kernels, which spares the wait for a compiler.
     check = like_eager(opir.Backend, "inductor", options={"fallback_by_default": True})

@@ -38,7 +38,8 @@ def test_cuda_kernels_build_and_wait_before_they_touch_memory(arch):
             assert "griddepcontrol" not in ptx
 
 
-@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.slow), 90])
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.slow
 def test_triton_kernels_build_and_wait_before_they_touch_memory(arch):
     code = f"""
         from tests.providers.build_kernels import plans, triton_ptx
@@ -141,6 +142,7 @@ def test_a_compile_error_shows_the_compilers_message():
         compiler.compile_source("__global__ void broken() { nonsense(); }", 90)
 
 
+@pytest.mark.slow
 def test_without_a_gpu_each_provider_says_why_and_native_serves():
     code = """
         import torch, opir

@@ -83,6 +83,7 @@ def test_a_bad_priority_is_a_message_though_the_compiler_meets_it(environment, c
     assert "Did you mean 'triton'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_demo(capsys):
     assert main(["demo"]) == 0
     assert "Logit error against fp32" in capsys.readouterr().out
