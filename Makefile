@@ -10,6 +10,7 @@ MARKS ?= not ($(SLOW))
 COMPILE_TESTS = tests/ir/test_tracing.py tests/ir/test_gradients.py tests/distributed tests/lowering/test_launches.py \
 	$(addprefix tests/lowering/test_,lift.py lift_linear.py lower.py splits.py writes.py) \
 	tests/faults/test_caches.py::test_damaged_probe_of_the_cpus_instructions \
+	tests/hf/test_prompt.py::test_a_model_that_padding_would_change_says_so_once \
 	$(addprefix tests/runtime/test_,backend.py decorators.py piecewise.py)
 
 .PHONY: demo test test-slow test-oldest test-newest lint

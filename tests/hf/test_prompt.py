@@ -11,14 +11,14 @@ import torch
 import transformers
 
 import opir
-from opir.hf import chunks, feed, generate, loop, prompt, trials
+from opir.hf import caches, chunks, feed, generate, loop, prompt, trials
 from opir.hf.library import cache_keyword
 from opir.runtime.backend import Backend
 from tests.helpers import DEVICE
 from tests.hf import families
 from tests.hf.models import EAGER, assert_same_tokens, fast, prompts, stock, tiny, usual_providers
 from tests.hf.test_callers_cache import KINDS, assert_same_turn, next_turn
-from tests.hf.test_states import assert_same_reply, count_calls
+from tests.hf.test_states import WHOLE, assert_same_reply, count_calls, held
 
 pytestmark = usual_providers
 EAGER_PROMPT = "opir runs this prompt eagerly"
@@ -108,13 +108,24 @@ def test_padded_batches_and_later_turns_of_a_sliding_model_share_a_graph(quick):
         assert_compiled(model, 1)
 
 
+def without_padding(reply, mask):
+    """Under a finite mask, a padding token attends to every key, so its own keys and values mean nothing."""
+    cache, shown = reply.get("cache", reply.get("past_key_values")), torch.nn.functional.pad(mask, (0, 1), value=1)
+    for place, rows in caches.tensors(cache).items():
+        if place.path[0] in caches.KEYS_AND_VALUES and rows.dim() == 4:
+            place.put(cache, rows * shown[:, None, -rows.shape[2] :, None])
+    return reply.sequences, reply.logits, held(cache)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", families.DECODERS)
 def test_a_family_gives_the_stock_reply_and_cache(name, quick, monkeypatch):
     limit_chunks(monkeypatch, 256)
     model = accelerated(families.build(name))
     for lengths in ((12, 9, 4), (150, 140, 20)):
-        assert_same_reply(model, **prompts(*lengths), max_new_tokens=2)
+        call = prompts(*lengths) | WHOLE | {"max_new_tokens": 2}
+        actual, expected = (without_padding(run(model, **call), call["attention_mask"]) for run in (fast, stock))
+        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
     if name in MORE_THAN_KEYS:
         assert "holds more than keys and values" in causes(model)[0]
     elif name != "phi4_mini":  # whose rotary module writes a buffer in newer releases of transformers
