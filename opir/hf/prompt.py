@@ -82,28 +82,27 @@ class Prompts:
     def _compiled(self, given: dict[str, Any], whole_mask: Tensor | None, asked: int | None, lends: bool) -> Any:
         model, cache = self._model, given.get(cache_keyword(self._model))
         text = _text(model, given, whole_mask)
-        kind = len(text.ids) > 1, tuple(text.settings)
         with as_compiled(model):
-            done = self._layout is not None and self._run(text, cache, asked)
-            if not done:
-                self._failures.repeat(kind)
-            # First for a usual size. The compiler may have assumed something of it that this prompt breaks.
-            for width, capacity in () if done else (_usual_size(text), self._size(text, asked, _MOST_CHUNK_TOKENS)):
-                with self._refusing_on_failure(kind), _without_cuda_graphs():
-                    trial = Trial(model, text, width, capacity)
-                    trial.compile(self._versions)
-                self._layout, self._splits = trial.layout, self._splits and trial.splits
-                self._slides = any(caches.windows(caches.dynamic(model)))
-                del trial
-                if done := self._run(text, cache, asked):
-                    break
-        if not done:
-            self._failures.note(kind, reason := Reason("no graph holds for it"), of_the_model=True)
-            raise Unsupported(reason.why)
-        (logits, buffers), self.was_compiled = done, True
-        del done
+            logits, buffers = self._run(text, cache, asked) or self._compile_and_run(text, cache, asked)
+        self.was_compiled = True
         chunks.store(buffers, cache, text.cached, text.cached + text.ids.shape[1], lends)
         return output_with_cache(transformers().modeling_outputs.CausalLMOutputWithPast, cache, logits=logits)
+
+    def _compile_and_run(self, text: chunks.Text, cache: Any, asked: int | None) -> tuple[Tensor, chunks.Buffers]:
+        kind = len(text.ids) > 1, tuple(text.settings)
+        self._failures.repeat(kind)
+        # First for a usual size. The compiler may have assumed something of it that this prompt breaks.
+        for width, capacity in (_usual_size(text), self._size(text, asked, _MOST_CHUNK_TOKENS)):
+            with self._refusing_on_failure(kind), _without_cuda_graphs():
+                trial = Trial(self._model, text, width, capacity)
+                trial.compile(self._versions)
+            self._layout, self._slides = trial.layout, trial.slides
+            self._splits &= trial.splits
+            del trial
+            if done := self._run(text, cache, asked):
+                return done
+        self._failures.note(kind, reason := Reason("no graph holds for it"), of_the_model=True)
+        raise Unsupported(reason.why)
 
     def _size(self, text: chunks.Text, asked: int | None, most_tokens: int) -> tuple[int, int]:
         """The width of the widest chunk, and the capacity of the buffers."""
@@ -114,7 +113,8 @@ class Prompts:
 
     def _run(self, text: chunks.Text, cache: Any, asked: int | None) -> tuple[Tensor, chunks.Buffers] | None:
         """The logits and the filled buffers. None if a chunk has no version."""
-        layout: Any = self._layout
+        if (layout := self._layout) is None:
+            return None
         (batch, tokens), device = text.ids.shape, text.ids.device
         if text.cached and not chunks.fits(cache, layout, batch, device):
             if layout == Trial(self._model, text, *_usual_size(text)).layout:

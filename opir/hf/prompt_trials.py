@@ -89,6 +89,7 @@ class Trial:
         self.splits = not longrope.changes(model)
         """Are a token's results the same, however far the positions of later ones go?"""
         cache = caches.dynamic(model)
+        self.slides = any(caches.windows(cache))
         self._stock(self._text(0), cache, 0, _LENGTH)
         self.layout = chunks.layout_of(cache)
         if len(caches.tensors(cache)) != sum(map(len, self.layout)):
