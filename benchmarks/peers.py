@@ -33,6 +33,19 @@ import torch, triton, triton.language as tl
 def resolve_moe_use_td(): return False
 def warn_if_moe_use_td_ineffective(*args, **kwargs): pass
 """
+_FLASH_ATTENTION = "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so"
+_VLLM_ATTENTION = ("triton_attention_helpers", "triton_unified_attention")
+_ATTENTION_PREAMBLE = """import enum, logging, math, types
+from typing import Any
+import torch, triton, triton.language as tl
+init_logger, envs = logging.getLogger, types.SimpleNamespace(VLLM_BATCH_INVARIANT=False)
+KVQuantMode = enum.IntEnum(
+    "KVQuantMode", "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD", start=0
+)
+current_platform = types.SimpleNamespace(
+    fp8_dtype=lambda: torch.float8_e4m3fn, is_rocm=bool, is_xpu=bool, is_device_capability_family=lambda _: False
+)
+"""
 
 
 def _fetch_vllm(wheel: zipfile.ZipFile, folder: Path) -> None:
@@ -46,6 +59,10 @@ def _fetch_vllm(wheel: zipfile.ZipFile, folder: Path) -> None:
     module.body = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name in wanted]
     (folder / "vllm_experts.py").write_text(_VLLM_PREAMBLE + ast.unparse(module) + "\n")
     (folder / "vllm_experts.json").write_bytes(wheel.read(f"{_VLLM_EXPERTS}/configs/{_VLLM_TILES}"))
+    (folder / "vllm_fa3.so.xz").write_bytes(lzma.compress(wheel.read(_FLASH_ATTENTION), preset=2))
+    bodies = (ast.parse(wheel.read(f"vllm/v1/attention/ops/{name}.py")).body for name in _VLLM_ATTENTION)
+    kept = [node for body in bodies for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
+    (folder / "vllm_attention.py").write_text(_ATTENTION_PREAMBLE + ast.unparse(ast.Module(kept, [])) + "\n")
 
 
 def fetch(folder: Path) -> None:
@@ -90,6 +107,14 @@ def load_experts(folder: Path) -> SimpleNamespace:
     table = json.loads((folder / "vllm_experts.json").read_text())
     tiles = {int(tokens): tile for tokens, tile in table.items() if tokens.isdigit()}
     return SimpleNamespace(rows=torch.ops._C, routing=torch.ops._moe_C, multiply=multiply, tiles=tiles)
+
+
+def load_attention(folder: Path) -> SimpleNamespace:
+    """FlashAttention 3 as vLLM builds it, and vLLM's Triton kernel."""
+    _load_library(folder, "vllm_fa3.so.xz")
+    sys.path.insert(0, str(folder))
+    unified = importlib.import_module("vllm_attention").unified_attention
+    return SimpleNamespace(flash=torch.ops._vllm_fa3_C, unified=unified)
 
 
 def load(folder: Path) -> SimpleNamespace:

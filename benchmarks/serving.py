@@ -1,109 +1,113 @@
-"""Compile time, step time, host time and memory of examples/decoder.py, beside torch.compile, on one GPU."""
+"""Compile time, step time, host time and memory of the model in examples/engine.py, beside torch.compile."""
 
 import argparse
+import functools
 import gc
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
-from timing import caches_in, host_us
+import transformers
+from timing import caches_in, host_us, kernel_profile, median_ms
 
 import opir
 from opir import CompilationConfig, CompilationMode, CUDAGraphMode
+from opir.ir import ops
+from opir.tools.models import SHAPES
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import decoder
+import engine
 
 SIZES = [1, 2, 4, *range(8, 104, 8), 128]
-SHAPE = decoder.Shape(sequences=SIZES[-1])
+Figures = Iterator[tuple[str, Any]]
+POSITION, PAGES = 512, 1024
+PIECEWISE = {"cudagraph_mode": CUDAGraphMode.PIECEWISE, "splitting_ops": [ops.paged_attention.torch_op]}
 
 
-def make(mode: CUDAGraphMode = CUDAGraphMode.FULL, sizes: list[int] = SIZES, **settings: Any) -> Any:
-    config = CompilationConfig(
-        splitting_ops=["decoder::attention"], cudagraph_mode=mode, cudagraph_capture_sizes=sizes, **settings
-    )
-    return decoder.make(SHAPE, config, "cuda")
+def make(config: CompilationConfig | None = None, **changes: Any) -> Any:
+    """With the example's own config, unless another is given."""
+    torch.manual_seed(0)
+    config = attrs.evolve(config or engine.compilation_config("cuda"), **changes)
+    with opir.set_current_config(config), torch.device("cuda"):
+        model = engine.Model(transformers.AutoConfig.for_model(**SHAPES["llama-1b"]), PAGES, torch.bfloat16)
+    for layer in model.layers:
+        layer.key_cache.normal_(), layer.value_cache.normal_()
+    return model
 
 
-def stepper(model: Any, tokens: int = 1) -> Callable[[], Any]:
-    inputs = torch.randint(SHAPE.vocabulary, (tokens,), device="cuda"), torch.full((tokens,), 512, device="cuda")
-    return lambda: model(*inputs)
+def inputs(model: Any, requests: int = 1) -> list[torch.Tensor]:
+    """What the engine passes to decode one token of each request. Beyond the cache's size, requests share pages."""
+    count = POSITION // engine.PAGE_SIZE + 1
+    pages = [[(count * number + page) % PAGES for page in range(count)] for number in range(requests)]
+    batch = [(engine.Request([], 1, pages=own, cached=POSITION), [7]) for own in pages]
+    return engine.Engine(model, max_requests=SIZES[-1], step_sizes=SIZES).inputs(batch)
+
+
+def stepper(model: Any, requests: int = 1) -> Callable[[], Any]:
+    return functools.partial(model, *inputs(model, requests))
 
 
 def first_call(step: Callable[[], Any]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return median_ms(step, 1, 1) / 1e3
 
 
-def step_ms(step: Callable[[], Any], count: int = 30) -> float:
-    return (
-        statistics.median(first_call(lambda: [step() for _ in range(count)] and None) for _ in range(6)) * 1e3 / count
-    )
+def timings(step: Callable[[], Any]) -> dict[str, float]:
+    median_ms(step, 3, 1)
+    return {"step, ms": median_ms(step, 30, 7), "host, us": host_us(step, 4, 100)}
 
 
-def baseline() -> dict[str, Any]:
-    model = decoder.make(SHAPE, CompilationConfig(CompilationMode.NONE), "cuda")
-    step = stepper(torch.compile(model, mode="reduce-overhead", fullgraph=True))
-    first = first_call(step)
-    return {"first call, s": first, "step, ms": step_ms(step), "host, us": host_us(step, 4)}
+def baseline() -> Figures:
+    model = make(CompilationConfig(CompilationMode.NONE))
+    step = functools.partial(torch.compile(model, mode="reduce-overhead", fullgraph=True), *inputs(model))
+    yield "first call, s", first_call(step)
+    yield "reduce-overhead", timings(step)
 
 
-def cold() -> dict[str, Any]:
+def cold() -> Figures:
     model = make()
-    return {"first call, s": first_call(stepper(model)), "phases, s": opir.reports(model)[0].seconds}
+    yield "first call, s", first_call(stepper(model))
+    yield "phases, s", opir.reports(model)[0].seconds
 
 
-def warm() -> dict[str, Any]:
-    found = cold()
-    for guards in (True, False):
-        model = step = None
-        torch.compiler.reset()
-        reserved()  # so that each model gets the memory that the one before had
-        model, name = make(check_guards=guards), "guards" if guards else "no guards"
-        step = stepper(model)
-        found |= {f"FULL step, {name}, ms": step_ms(step), f"FULL host, {name}, us": host_us(step, 4, 50)}
-        with opir.set_forward_context(cudagraph_runtime_mode=CUDAGraphMode.PIECEWISE):
-            found[f"PIECEWISE step, {name}, ms"] = step_ms(step)
-            found[f"PIECEWISE host a piece, {name}, us"] = host_us_outside_attention(step) / (SHAPE.layers + 1)
+def bare_replay(model: Any) -> Callable[[], Any]:
+    """The model's kernels in a CUDA graph of PyTorch's, with the copies that opir makes and nothing else."""
+    given, graph = inputs(model), torch.cuda.CUDAGraph()
+    buffers = [tensor.clone() for tensor in given]
+    with torch.cuda.graph(graph):
+        logits = model(*buffers)
+
+    def replay() -> torch.Tensor:
+        torch._foreach_copy_(buffers, given)
+        graph.replay()
+        return logits.clone()
+
+    return replay
+
+
+def warm() -> Figures:
+    model = make()
+    step = stepper(model)
+    yield "first call, s", first_call(step)
+    yield "FULL", timings(step)
+    yield "bare replay", timings(bare_replay(model))
     before = reserved()
-    for _ in range(10_000):
+    for _ in range(1000):
         step()
-    found["growth over 10,000 replays, MiB"] = reserved() - before
-    del model, step
-    for name, sizes in {"largest alone": SIZES[-1:], "16 falling": SIZES[::-1], "16 rising": SIZES}.items():
-        found[f"graph memory, {name}, MiB"] = graph_memory(sizes)
-    return found
-
-
-def host_us_outside_attention(step: Callable[[], Any]) -> float:
-    """The whole call, less the calls of the splitting op, which are the engine's own cost."""
-    op, inside = torch.ops.decoder.attention.default, [0.0]
-    call = op._op
-
-    def timed(*args: Any) -> None:
-        start = time.perf_counter()
-        call(*args)
-        inside[0] += time.perf_counter() - start
-
-    op._op, times = timed, []
-    for _ in range(50):
-        torch.cuda.synchronize()
-        inside[0], start = 0.0, time.perf_counter()
-        step()
-        times.append((time.perf_counter() - start - inside[0]) * 1e6)
-    op._op = call
-    return statistics.median(times)
+    yield "growth over 1000 replays, MiB", reserved() - before
+    for requests in SIZES:
+        stepper(model, requests)()
+    yield f"memory of {len(SIZES) - 1} more graphs, MiB", reserved() - before
+    yield "FULL, 16 requests", timings(stepper(model, 16))
+    yield "FULL with guards", timings(stepper(make(check_guards=True)))
+    yield "PIECEWISE", timings(stepper(make(**PIECEWISE)))
+    yield "launches, us", kernel_profile(step)  # last, since the profiler slows the launches that follow it
 
 
 def reserved() -> float:
@@ -112,25 +116,14 @@ def reserved() -> float:
     return torch.cuda.memory_reserved() / 2**20
 
 
-def graph_memory(sizes: list[int]) -> float:
-    torch.compiler.reset()
-    reserved()  # frees the pool of the model before
-    model = make(CUDAGraphMode.PIECEWISE, sizes)
-    with opir.set_forward_context(cudagraph_runtime_mode=CUDAGraphMode.NONE):
-        stepper(model, 2)()
-    before = reserved()
-    for tokens in sizes:
-        stepper(model, tokens)()
-    return reserved() - before
-
-
 def main() -> None:
     runs = {"baseline": baseline, "cold": cold, "warm": warm}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run", choices=runs, help="make one measurement in this process")
     if run := parser.parse_args().run:
         with torch.inference_mode():
-            print(json.dumps(runs[run](), indent=1))
+            for name, found in runs[run]():
+                print(f"{name}: {json.dumps(found)}", flush=True)
         return
     print(torch.cuda.get_device_name(), torch.__version__, flush=True)
     with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:

@@ -22,7 +22,7 @@ from opir.dispatch import priority, table
 from opir.hf import generate
 from opir.ir import ops, registry
 from opir.providers import cuda
-from opir.providers.skeletons.many import DecodingKernels
+from opir.providers.skeletons.many import ManyRowsKernels
 from opir.providers.skeletons.provider import RowKernels
 from opir.providers.skeletons.updating import UpdatingKernels
 from tests.helpers import add_marked, scale_op
@@ -159,7 +159,7 @@ def cuda_or_stand_in():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuda, "gpu_availability", lambda: True)
         patch.setattr(cuda.PROVIDER, "runs_on", lambda device: True)
-        for kernels in (RowKernels, UpdatingKernels, DecodingKernels):
+        for kernels in (RowKernels, UpdatingKernels, ManyRowsKernels):
             patch.setattr(kernels, "prepare", prepare)
         forget()
         yield

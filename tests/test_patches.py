@@ -1,5 +1,7 @@
 """What opir leaves changed in PyTorch."""
 
+import pytest
+
 from tests.helpers import run_python
 
 PROGRAM = """
@@ -58,6 +60,7 @@ print(*sorted(name for name, held in before.items() if after.get(name) != held))
 """
 
 
+@pytest.mark.slow
 def test_only_the_safe_cpp_builds_outlive_opirs_calls():
     assert run_python(PROGRAM).split() == [
         "torch._inductor.codecache._worker_compile_cpp",

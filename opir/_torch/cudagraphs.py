@@ -1,7 +1,7 @@
 """What CUDA graphs need of tensors and of the allocator."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,26 @@ def version(tensor: Tensor) -> int:
 
 def addresses_are(values: list[Any], addresses: list[int | None], places: list[int]) -> bool:
     return torch._C._tensors_data_ptrs_at_indices_equal(values, addresses, places)
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Are the tensors that it is given of the same types, dtypes, devices, shapes and strides as these?
+
+    It says no to one tensor given twice.
+    """
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+def places_in_memory(values: Sequence[Any]) -> tuple[Any, ...] | None:
+    """For each value, the first that shares its storage; and then their offsets. None unless all are plain tensors."""
+    if {*map(type, values)} != {Tensor} or any(map(vars, values)):
+        return None
+    try:
+        storages = [*map(torch._C._storage_address, values)]  # type: ignore[attr-defined]
+    except (RuntimeError, NotImplementedError):  # a sparse tensor, or one under a transform, has no storage
+        return None
+    return *map(storages.index, storages), *map(Tensor.storage_offset, values)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

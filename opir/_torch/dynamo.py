@@ -15,7 +15,10 @@ from opir._torch.eager import F
 
 @functools.cache
 def import_compiler() -> None:
-    """As `torch.compile` does. Dynamo and Inductor import each other, so threads must not start at different ends."""
+    """Import Dynamo and Inductor as `torch.compile` does.
+
+    They import each other, so threads must not start at different ends.
+    """
     torch.compile(lambda: None, backend=lambda graph, _: graph)
 
 

@@ -35,7 +35,7 @@ def hint(size: Any) -> int:
 
 
 def grown(size: Any, factor: int) -> Any:
-    """Its value if each symbol that is more than 2 in this trace were so many times larger. Adds no guard."""
+    """A size's value if each symbol above 2 in this trace were `factor` times larger. Adds no guard."""
     if not isinstance(size, torch.SymInt):
         return size
     term, traced = size.node.expr, size.node.shape_env.backed_var_to_val
@@ -44,7 +44,7 @@ def grown(size: Any, factor: int) -> Any:
 
 
 def float_hint(number: torch.SymFloat) -> float:
-    """The same for a float that `has_value`."""
+    """The value that a symbolic float has in this trace. It must be one that `has_value`."""
     return float(number.node.hint)
 
 
@@ -82,8 +82,18 @@ def faking(values: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def separate_fake_mode() -> Iterator[None]:
+    """Within the block, new tensors are fakes of fixed sizes that have nothing to do with the compile in progress."""
+    from torch._guards import tracing
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with tracing(None), FakeTensorMode(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
 def quiet_fakes() -> Iterator[None]:
-    """For calls that may well fail. The fake mode would log each failure in this thread with its traceback."""
+    """Keep the fake mode from logging the failures of this thread's calls, each with its traceback."""
     logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
@@ -107,7 +117,7 @@ def certainly(condition: Any) -> bool:
 
 
 def is_contiguous(fake: Tensor) -> bool:
-    """For every value of its symbolic sizes. Adds no guard."""
+    """Is the fake contiguous for every value of its symbolic sizes? Adds no guard."""
     from torch._prims_common import is_contiguous_or_false
 
     return is_contiguous_or_false(fake)
@@ -118,6 +128,12 @@ def specialise(value: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return guard_scalar(value)
+
+
+def specialise_symbols(size: Any) -> None:
+    """Guard on the current value of each symbol in `size`, which makes it a constant."""
+    for symbol in symbols(size):
+        size.node.shape_env.evaluate_expr(symbol)
 
 
 def has_value(number: Any) -> bool:
@@ -140,6 +156,13 @@ def guards_allow(size: Any, number: int) -> bool:
     return all(guard.subs(symbol, number) == True for guard in guards if symbol in guard.free_symbols)  # noqa: E712
 
 
+def sizes_are_oblivious() -> bool:
+    """Is the compile in progress taking its dynamic sizes not to be 0 or 1, without a guard?"""
+    from torch.fx.experimental import _config
+
+    return _config.backed_size_oblivious
+
+
 def backend_inputs(values: Sequence[Any]) -> list[Any]:
     """Stand-ins for a Dynamo graph's example values, in the fake mode that Inductor compiles under."""
     from torch._guards import TracingContext
@@ -151,7 +174,14 @@ def backend_inputs(values: Sequence[Any]) -> list[Any]:
                 return new.copy_(torch.empty_like(new, requires_grad=True))
             return new.requires_grad_(tensor.requires_grad)
 
-    return [stand_in(value) if isinstance(value, Tensor) else value for value in values]
+    def current(size: Any) -> Any:
+        """Inductor binds an input to the symbol that it first had, even if a guard has since replaced that symbol."""
+        node = size.node if isinstance(size, torch.SymInt) else None
+        if node is None or not node.expr.is_Symbol or node.expr == node._expr:
+            return size
+        return node.shape_env.create_symintnode(node.expr, hint=node.hint)
+
+    return [stand_in(value) if isinstance(value, Tensor) else current(value) for value in values]
 
 
 def rebuild_size(size: torch.SymInt, known: Sequence[tuple[torch.SymInt, Any]], call: Callable[..., Any]) -> Any:
@@ -169,7 +199,7 @@ def rebuild_size(size: torch.SymInt, known: Sequence[tuple[torch.SymInt, Any]], 
 
 
 def storage_id(tensor: Tensor) -> int:
-    """Equal for tensors that are views of one another; works on fake tensors."""
+    """A number that is equal for tensors that are views of one another. It works on fake tensors too."""
     if type(tensor) is not torch._subclasses.FakeTensor:
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             tensor = torch._C._functorch.get_unwrapped(tensor)

@@ -1,7 +1,6 @@
 """Guards on what Dynamo takes for granted."""
 
 import bisect
-import contextlib
 import dis
 import functools
 import inspect
@@ -270,28 +269,3 @@ def where_size_is(size: torch.SymInt, number: int) -> Callable[[Any], Any] | Non
         return held.node.pytype(held.node.expr.subs(chosen).xreplace(traced)) if symbolic else held
 
     return value_of if value_of(size) == number else None
-
-
-@contextlib.contextmanager
-def separate_fake_mode() -> Iterator[None]:
-    """Within the block, new tensors are fakes of fixed sizes that have nothing to do with the compile in progress."""
-    from torch._guards import tracing
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    with tracing(None), FakeTensorMode(), torch.no_grad():
-        yield
-
-
-def sizes_are_oblivious() -> bool:
-    """Is the compile in progress taking its dynamic sizes not to be 0 or 1, without a guard?"""
-    from torch.fx.experimental import _config
-
-    return _config.backed_size_oblivious
-
-
-def implementations(op: Any) -> list[Callable[..., Any]]:
-    """The Python functions behind an op that `torch.library.custom_op` made. Those of other ops cannot be found."""
-    from torch._library.custom_ops import OPDEFS
-
-    definition = OPDEFS.get(op)
-    return [definition._init_fn, *definition._backend_fns.values()] if definition else []

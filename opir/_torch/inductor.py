@@ -37,11 +37,15 @@ def is_bad_generated_file(error: BaseException) -> bool:
     return isinstance(error, CppCompileError) or (isinstance(error, AttributeError) and "compile_tasks." in str(error))
 
 
-def triton_cache_folder() -> Path:
-    """Where Inductor has Triton cache, in a folder for each device unless the user chose it."""
+def inductor_cache_folder() -> Path:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-    return Path(os.environ.get("TRITON_CACHE_DIR") or Path(cache_dir(), "triton"))
+    return Path(cache_dir())
+
+
+def triton_cache_folder() -> Path:
+    """Where Inductor has Triton cache, in a folder for each device unless the user chose it."""
+    return Path(os.environ.get("TRITON_CACHE_DIR") or inductor_cache_folder() / "triton")
 
 
 def forget_cache_paths() -> None:

@@ -11,7 +11,7 @@ from opir._torch.ops import intercepting, named_arguments, written_tensors
 
 
 class ModuleWithFixedDtypes(torch.nn.Module):
-    """`.to(dtype)`, `.half()` and the like leave the parameters in `fixed_dtypes` as they are. A move moves them."""
+    """A module whose parameters in `fixed_dtypes` follow a move to a device, but no cast such as `.half()`."""
 
     fixed_dtypes: tuple[str, ...] = ()
 
@@ -27,6 +27,8 @@ class ModuleWithFixedDtypes(torch.nn.Module):
 
 
 class ModuleThatSeesConversions(torch.nn.Module):
+    """A module that is told when it has been cast or moved."""
+
     def after_conversion(self, before: Mapping[str, Any]) -> None:
         """Called after `.to(...)`, `.half()`, `.to_empty(...)` and the like, with the buffers that they replaced."""
 
@@ -69,7 +71,7 @@ def hooks(root: torch.nn.Module) -> Iterator[Callable[..., Any]]:
 
 
 def devices(root: torch.nn.Module) -> set[torch.device]:
-    """Those of its parameters."""
+    """The devices that the parameters of `root` and its submodules lie on."""
     return {held.device for module in _modules(root) for held in module._parameters.values() if held is not None}
 
 

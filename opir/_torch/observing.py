@@ -155,7 +155,7 @@ def _may_change(held: Any) -> bool:
 
 
 def registered_names(held: Any) -> list[str]:
-    """Those of a module's children, parameters and buffers."""
+    """The names of a module's children, parameters and buffers."""
     return [*held._modules, *held._parameters, *held._buffers] if isinstance(held, torch.nn.Module) else []
 
 

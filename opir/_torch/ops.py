@@ -50,7 +50,7 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
 
 @functools.lru_cache(1024)
 def written_arguments(op: OpOverload | OpOverloadPacket) -> list[tuple[int, torch.Argument]]:
-    """Those that the op's schema declares as written, or any of the packet's schemas, each with its position."""
+    """The arguments that the op's schema, or any of the packet's, declares as written, each with its position."""
     schemas = [op._schema] if isinstance(op, OpOverload) else op._schemas.values()
     return [
         (n, a) for schema in schemas for n, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write
@@ -85,6 +85,14 @@ def op_name(op: Any) -> str | None:
     if isinstance(op, OpOverload):
         op = op.overloadpacket
     return op._qualified_op_name if isinstance(op, OpOverloadPacket) else None
+
+
+def implementations(op: Any) -> list[Callable[..., Any]]:
+    """The Python functions behind an op that `torch.library.custom_op` made. Those of other ops cannot be found."""
+    from torch._library.custom_ops import OPDEFS
+
+    definition = OPDEFS.get(op)
+    return [definition._init_fn, *definition._backend_fns.values()] if definition else []
 
 
 def runs_a_subgraph(target: Any) -> bool:

@@ -1,7 +1,8 @@
 """Whatever changes how PyTorch itself behaves, apart from its handling of sizes, which is in `size_patches.py`.
 
-Each change ends with the call of opir's that needs it, except `protect_cpp_builds`. One that replaces a function of
-PyTorch's is made only in the releases that it is known to fit, and the others go without what it gives.
+Each change ends with the call of opir's that needs it, except `pin_triton_cache` and `protect_cpp_builds`. One that
+replaces a function of PyTorch's is made only in the releases that it is known to fit, and the others go without what it
+gives.
 """
 
 import collections
@@ -126,14 +127,20 @@ def following_graph_breaks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def marked_as_compiling() -> Iterator[None]:
-    """As torch 2.13 does itself. Unmarked, a backend's FX tracing makes other threads' compiled functions raise."""
+    """Set the flag behind `torch.compiler.is_compiling` within the block, as torch 2.13 does itself.
+
+    Without it, a backend's FX tracing makes other threads' compiled functions raise.
+    """
     with _replaced(torch.compiler, "_is_compiling_flag", True) if _RELEASE < (2, 13) else contextlib.nullcontext():
         yield
 
 
 @contextlib.contextmanager
 def short_inductor_log() -> Iterator[None]:
-    """For a log line, torch 2.11 prints all that an opaque op's arguments came from, in time exponential in depth."""
+    """Shorten a log line in which torch 2.11 prints all that an opaque op's arguments came from.
+
+    Writing it takes time exponential in the graph's depth.
+    """
     from torch._inductor import exc
 
     short = staticmethod(lambda target, *_: f"  target: {target}")
@@ -172,7 +179,7 @@ def forgetting_compiles() -> Iterator[None]:
 
 @contextlib.contextmanager
 def partitioned(op_names: Sequence[str], wrap: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:
-    """Options under which Inductor cuts its code at these ops, and passes each partition through `wrap`."""
+    """Options under which Inductor splits its code at these ops, and passes each partition through `wrap`."""
     from torch._inductor.utils import _unstable_customized_partition_wrapper as hook
 
     before, hook.wrapper = hook.wrapper, lambda function, _: wrap(function)
@@ -215,7 +222,7 @@ def between_compiles() -> Iterator[None]:
 
 @contextlib.contextmanager
 def sound_cache_keys(digests: Mapping[str, str]) -> Iterator[None]:
-    """For a compile under `bundling`, so that PyTorch's caches serve it no other graph's code.
+    """Keep PyTorch's caches from serving another graph's code to a compile under `bundling`.
 
     They know a torch op by its name alone, so its digest joins the key. A graph that they cannot hash gets a random
     key, which would repeat: Dynamo restores Python's generator after each compile, and programs seed it.
@@ -236,7 +243,7 @@ def no_guard_shortcuts() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def thorough_guards() -> Iterator[None]:
-    """For a trace that may be saved. It guards what Dynamo takes for granted.
+    """Make a trace within the block guard what Dynamo takes for granted, so that it may be saved.
 
     That is: that a global and an argument's attribute are the same object; that a key is absent, where the code has
     caught the `KeyError`, as `os.environ.get` does; and the environment that `os.getenv` reads.
@@ -294,6 +301,17 @@ def settings_survive_interrupt() -> Iterator[None]:
                 if held != settings[name]:
                     setattr(config, name, settings[name])
         raise
+
+
+def pin_triton_cache() -> None:
+    """Set `TRITON_CACHE_DIR`, unless the user has, as Inductor does when it loads its first Triton kernel.
+
+    Kernels that are launched before then now use that folder too. The change stays, since Triton reads the variable at
+    each kernel's first launch, which may come at any later time and on any thread.
+    """
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(0))
 
 
 @functools.cache

@@ -23,7 +23,7 @@ _WITHOUT_EFFECT = re.compile(r"cache|worker|compile_threads|_dir(_root)?$|^trace
 
 
 class CannotSave(Exception):
-    """Its message says why."""
+    """A start cannot be saved. The message says why."""
 
 
 @attrs.frozen
@@ -54,7 +54,7 @@ def graph_name(graph: fx.GraphModule) -> str:
 
 @attrs.frozen
 class _Call:
-    """It unpickles as the result of a call."""
+    """A stand-in that unpickles as the result of a call."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -65,7 +65,7 @@ class _Call:
 
 @attrs.frozen
 class SavedCode:
-    """It unpickles as the code. Dynamo's constants include some that `marshal` does not take."""
+    """A stand-in that unpickles as a code object. Dynamo's constants include some that `marshal` does not take."""
 
     code: types.CodeType
 
@@ -125,7 +125,7 @@ def compiles_and_caches() -> bool:
 
 
 def compiler_settings() -> Iterator[tuple[str, Any]]:
-    """Those that may change what is compiled. Folders, workers and caches do not."""
+    """PyTorch's settings that may change what is compiled, by name. Folders, workers and caches do not."""
     import torch._dynamo.config
     import torch._functorch.config
     import torch._inductor.config
@@ -151,7 +151,7 @@ def unguarded_result(function: Any) -> str:
 
 
 def saved_inductor_code(compiled: Any) -> bytes:
-    """`compiled` must have been made under `bundling`."""
+    """What Inductor has compiled under `bundling`, as bytes for `load_inductor_code`."""
     with torch._functorch.config.patch(bundled_autograd_cache=True):
         if (entry := compiled.serialize() if hasattr(compiled, "serialize") else None) is None:
             raise CannotSave("PyTorch cannot save the code that Inductor has made for it")

@@ -26,7 +26,7 @@ def size_helpers() -> dict[str, Any]:
 
 
 def module_paths(node: fx.Node) -> list[str]:
-    """Of the modules that were running when the node was traced, outermost first."""
+    """The paths of the modules that were running when the node was traced, outermost first."""
     return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 

@@ -15,6 +15,8 @@ _RESERVED_PROVIDERS = (NATIVE, "runtime")
 
 
 class Dispatcher(abc.ABC):
+    """The base class of an op. It holds the op's providers, and their order under each priority."""
+
     _is_newcomer = False
 
     def __init__(self, name: str, native: Impl) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opir.dispatch import table
-from opir.dispatch.impl import Impl
+from opir.dispatch.impl import NATIVE, Impl
 from opir.errors import UnknownNameError, choices
 
 if TYPE_CHECKING:
@@ -171,7 +171,7 @@ def _package(name: str) -> str:
 
 
 def _is_from(impl: Impl, package: str) -> bool:
-    return impl.provider != "native" and _package(getattr(impl.function, "__module__", None) or "") == package
+    return impl.provider != NATIVE and _package(getattr(impl.function, "__module__", None) or "") == package
 
 
 def _remove(unwanted: Callable[[Impl], bool]) -> None:

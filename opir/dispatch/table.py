@@ -10,6 +10,8 @@ from opir.errors import RegistrationError
 
 
 class Entry(Protocol):
+    """What this package needs of an op."""
+
     name: str
     impls: dict[str, Impl]
     _is_newcomer: bool

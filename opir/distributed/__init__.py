@@ -1,1 +1,1 @@
-"""Running ops on DTensors. An op says how a call can be cut, and this package moves the shards."""
+"""Running ops on DTensors. An op says how a call can be sharded, and this package moves the shards."""

@@ -70,7 +70,7 @@ def call_torch_op(op_name: str, torch_op: Any, given: Args) -> Any:
 
 @_torch.constant_while_tracing
 def teach_dtensor(op_name: str) -> None:
-    """Under `torch.inference_mode` a call skips autograd and reaches DTensor itself, which must know the op."""
+    """Register the op with DTensor, which a call reaches where `torch.inference_mode` makes it skip autograd."""
     if (kind := _torch.dtensor_type()) is None or (op := _op(op_name)).torch_op in _TAUGHT:
         return
 
@@ -104,7 +104,7 @@ def from_shards(op_name: str, result: Any, *args: Any) -> Any:
 
 @attrs.frozen
 class _Plan:
-    """It follows from global shapes and placements alone, so every rank makes the same one."""
+    """How one call is sharded. It follows from global shapes and placements alone, so all ranks make the same."""
 
     mesh: Any
     partitions: list[Partition | None]

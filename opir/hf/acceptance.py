@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opir.hf import support
-from opir.hf.sampling import Chooser
+from opir.hf.sampling import Chooser, processed
 
 _BY_SCORES = (
     "EpsilonLogitsWarper",
@@ -82,12 +82,6 @@ class Judge:
             return self._choose(ids, scores)
         scores = processed(self._for_all, ids, scores)
         return _speculative_sample(scores.softmax(-1), draft.probabilities, draft.tokens), scores
-
-
-def processed(processors: Sequence[Any], ids: Tensor, scores: Tensor) -> Tensor:
-    for processor in processors:
-        scores = processor(ids, scores)
-    return scores
 
 
 def _speculative_sample(p: Tensor, q: Tensor, drafted: Tensor) -> Tensor:

@@ -48,8 +48,14 @@ def _collect(found: dict[Place, Any], held: Any, layer: int, path: tuple[Any, ..
 
 
 def tensors(cache: Any) -> dict[Place, Tensor]:
-    """Those that hold something of each sequence, which a single number does not."""
+    """The cache's tensors that hold something of each sequence, which a single number does not."""
     return {place: held for place, held in contents(cache).items() if isinstance(held, Tensor) and held.dim()}
+
+
+def keys_and_values(layer: Any) -> tuple[Tensor, ...]:
+    """A layer's keys and values, each `[batch, heads, tokens, size]`. Empty if it holds none."""
+    keys = getattr(layer, "keys", None)
+    return (keys, layer.values) if isinstance(keys, Tensor) and keys.dim() == 4 else ()
 
 
 def part(held: Tensor, axis: int, start: int, count: int) -> Tensor:
@@ -139,7 +145,7 @@ def foreign_layer(cache: Any) -> str | None:
 
 
 def classes(cache: Any) -> list[type]:
-    """Those of a dynamic cache and of its static twin, with their bases."""
+    """The classes of a dynamic cache, of its layers and of their static twins, with their bases."""
     module = transformers().cache_utils
     kinds = {module.DynamicLayer, *map(type, cache.layers)}
     names = [name for name, kind in module.DYNAMIC_LAYER_TYPE_MAPPING.items() if kind in kinds]

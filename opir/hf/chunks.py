@@ -23,13 +23,9 @@ Layout = tuple[tuple[tuple[int, int, torch.dtype], ...], ...]
 
 
 def layout_of(cache: Any) -> Layout:
-    """That of a stock cache which has had a prompt."""
-    return tuple(tuple((held.shape[1], held.shape[3], held.dtype) for held in _held(layer)) for layer in cache.layers)
-
-
-def _held(layer: Any) -> tuple[Tensor, ...]:
-    keys = getattr(layer, "keys", None)
-    return (keys, layer.values) if isinstance(keys, Tensor) and keys.dim() == 4 else ()
+    """The layout of a stock cache which has had a prompt."""
+    layers = map(caches.keys_and_values, cache.layers)
+    return tuple(tuple((held.shape[1], held.shape[3], held.dtype) for held in layer) for layer in layers)
 
 
 def token_bytes(layout: Layout) -> int:
@@ -48,7 +44,7 @@ class Memory:
         self._shaped: dict[tuple[int, int], Buffers] = {}
 
     def buffers(self, batch: int, capacity: int) -> Buffers:
-        """They hold whatever the last prompt left."""
+        """The buffers for `batch` sequences of `capacity` tokens. They hold whatever the last prompt left."""
         if (batch, capacity) not in self._shaped:
 
             def shaped(flat: Tensor, heads: int, size: int) -> Tensor:
@@ -66,7 +62,7 @@ class Memory:
 def fits(cache: Any, layout: Layout, batch: int, device: torch.device) -> bool:
     """Can buffers of this layout take the tokens of a stock cache?"""
     found = (*layout_of(cache), *((),) * (len(layout) - len(cache.layers)))
-    tensors = (held for layer in cache.layers for held in _held(layer))
+    tensors = (held for layer in cache.layers for held in caches.keys_and_values(layer))
     return found == layout and all((len(held), held.device) == (batch, device) for held in tensors)
 
 
@@ -112,7 +108,7 @@ class Text:
     settings: Mapping[str, Any]
 
     def arguments(self, model: Any, buffers: Buffers, capacity: int, start: int, stop: int, width: int) -> Any:
-        """Those of `chunk` for the tokens from `start` to `stop`. The last of them pads it to `width`."""
+        """The arguments of `chunk` for the tokens from `start` to `stop`. The last token pads it to `width`."""
         ids, batch = self.ids, len(self.ids)
         taken = torch.arange(start, start + width, device=ids.device).clamp_(max=stop - 1)
         positions = self.positions.expand(*self.positions.shape[:-2], batch, -1)

@@ -29,8 +29,8 @@ _TOKENS_IN_SHORTEST_CACHE = 32768
 
 
 @attrs.frozen
-class Progress:
-    """All that a step needs to know of the sequences so far."""
+class Sequences:
+    """The sequences so far, as a decoder takes them over from a stock cache."""
 
     cache: Any
     """One of transformers' own."""
@@ -45,11 +45,11 @@ class Decoder:
     """Serves up to `rows` sequences of up to `capacity` tokens. All inputs of its graph keep their addresses."""
 
     def __init__(
-        self, model: Any, versions: Mapping[int, Versions] | None, progress: Progress, rows: int, capacity: int
+        self, model: Any, versions: Mapping[int, Versions] | None, sequences: Sequences, rows: int, capacity: int
     ) -> None:
         """`versions` are by the width of the step. Without them, it is eager."""
         self.capacity, self.length = capacity, 0
-        self._model, self._windows, self._is_eager = model, progress.windows, versions is None
+        self._model, self._windows, self._is_eager = model, sequences.windows, versions is None
         self._versions, self._graphs = {} if versions is None else versions, Graphs()
         self._compiles = versions is not None
         self._buffers: dict[Any, Tensor] = {}
@@ -64,19 +64,19 @@ class Decoder:
         self.writes_model = False
         self._unguarded: dict[int, Callable[..., Tensor]] = {}
         self._kind: Any = None
-        if not self._find_tried_state(progress, rows):
-            self.state = trials.proven_state(model, progress.feed, rows, capacity)
+        if not self._find_tried_state(sequences, rows):
+            self.state = trials.proven_state(model, sequences.feed, rows, capacity)
         self._tokens = self._ids(1)
         self._used = self._tokens[:, 0]
 
-    def _find_tried_state(self, progress: Progress, rows: int) -> bool:
+    def _find_tried_state(self, sequences: Sequences, rows: int) -> bool:
         """Is there a step that has passed its trials for these rows? A longer cache, or a later process, needs none."""
-        feed, cache = progress.feed, progress.cache
+        feed, cache = sequences.feed, sequences.cache
         is_plain = caches.is_usual(cache) and caches.has_only_keys_and_values(cache)
         if self._is_eager or not is_plain or trials.optional_inputs(feed):
             return False
         self._read[feed.kind] = set(feed.advancing)
-        for ring in trials.ring_sizes(progress.windows, self.capacity):
+        for ring in trials.ring_sizes(sequences.windows, self.capacity):
             self.state = State(self._model, rows, self.capacity, ring)
             self.state.allocate_like(cache)
             if self._find_step(feed):
@@ -86,16 +86,16 @@ class Decoder:
         self._read.clear()
         return False
 
-    def start(self, progress: Progress) -> None:
+    def start(self, sequences: Sequences) -> None:
         """Take over these sequences, and compile if there is no step for the model as it is."""
-        feed = progress.feed
+        feed = sequences.feed
         self._check_rewind(feed)
         self._is_eager = not self._compiles
         if self._is_eager or feed.kind not in self._read or not self._find_step(feed):
             self._try_step(feed)
         self._check_rewind(feed)
-        self.length = progress.length
-        self.state.load(progress.cache, progress.length, progress.mask)
+        self.length = sequences.length
+        self.state.load(sequences.cache, sequences.length, sequences.mask)
         self._used = self._tokens.zero_()[: feed.batch, 0]
         for name, buffer in self._fed.items():
             (buffer.zero_()[..., : feed.batch, :] if buffer.dim() > 1 else buffer).copy_(feed.per_token[name])
@@ -269,28 +269,28 @@ class Decoders:
         rows, capacity = _size(feed, length)
         return rows in self._by_rows and self._by_rows[rows].capacity >= capacity
 
-    def started(self, progress: Progress, length: int) -> Decoder:
+    def started(self, sequences: Sequences, length: int) -> Decoder:
         """A decoder that has taken over these sequences, and has room for `length` tokens in each."""
-        rows, capacity = _size(progress.feed, length)
-        setting = cache_keyword(self._model), self._model.dtype, progress.windows
-        if setting != self._setting or self._misfit(rows, progress):
+        rows, capacity = _size(sequences.feed, length)
+        setting = cache_keyword(self._model), self._model.dtype, sequences.windows
+        if setting != self._setting or self._misfit(rows, sequences):
             self._setting, self._by_rows = setting, {}
-        with as_compiled(self._model), self._refusing_on_failure(size := (rows, capacity, progress.feed.kind)):
+        with as_compiled(self._model), self._refusing_on_failure(size := (rows, capacity, sequences.feed.kind)):
             if rows in self._by_rows and self._by_rows[rows].capacity < capacity:
                 del self._by_rows[rows]
             if rows not in self._by_rows:
                 versions = self._versions if self.backend.config.mode is CompilationMode.COMPILE else None
-                self._by_rows[rows] = Decoder(self._model, versions, progress, rows, capacity)
-                if why := self._misfit(rows, progress):
+                self._by_rows[rows] = Decoder(self._model, versions, sequences, rows, capacity)
+                if why := self._misfit(rows, sequences):
                     raise Unsupported(why)
-            self._by_rows[rows].start(progress)
+            self._by_rows[rows].start(sequences)
         self.failures.forget(size)
         return self._by_rows[rows]
 
-    def _misfit(self, rows: int, progress: Progress) -> str | None:
+    def _misfit(self, rows: int, sequences: Sequences) -> str | None:
         """By the decoder for these rows, or else by any, since those that a change has made useless hold memory."""
         decoder = self._by_rows.get(rows) or next(iter(self._by_rows.values()), None)
-        return decoder.state.misfit(progress.cache, progress.length) if decoder else None
+        return decoder.state.misfit(sequences.cache, sequences.length) if decoder else None
 
     @contextlib.contextmanager
     def _refusing_on_failure(self, size: tuple[int, int, Any]) -> Iterator[None]:

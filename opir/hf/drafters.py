@@ -13,6 +13,7 @@ from opir.hf.decoder import Decoders
 from opir.hf.library import CACHE_KEYWORDS, cache_keyword
 from opir.hf.refusal import Unsupported
 from opir.hf.reply import Reply
+from opir.hf.sampling import processed
 
 LONGEST_DRAFT = 7
 """Attention takes eight tokens in one launch, and a ring has as many spare rows."""
@@ -22,6 +23,8 @@ _ADAPTIVE_SCHEDULES = ("heuristic", "heuristic_transient")
 
 
 class Drafter(Protocol):
+    """Guesses the next tokens of one reply."""
+
     longest: int
     """No draft of this reply has more tokens."""
 
@@ -91,7 +94,7 @@ class Assistant:
             logits = self._reply.step(ids[:, : known + 1], ids[:, known])
         self._known, distributions = start, []
         while logits is not None:
-            scores = acceptance.processed(self._processors, ids, logits)
+            scores = processed(self._processors, ids, logits)
             if self._samples:
                 distributions.append(scores.softmax(-1))
             token = _drawn(distributions[-1]) if self._samples else scores.argmax(-1)

@@ -14,7 +14,7 @@ from opir.hf import caches, support
 from opir.hf.acceptance import Draft, Judge
 from opir.hf.decoder import Decoders
 from opir.hf.drafters import Assistant, Drafter, Lookup
-from opir.hf.library import CACHE_KEYWORDS, cache_keyword, output_with_cache, transformers
+from opir.hf.library import CACHE_KEYWORDS, cache_keyword, transformers
 from opir.hf.refusal import Unsupported
 from opir.hf.reply import Reply
 
@@ -35,7 +35,7 @@ def check_arguments(model: Any, assistant: Any, arguments: Mapping[str, Any]) ->
         return
     if not isinstance(assistant, transformers().PreTrainedModel):
         raise Unsupported(f"assistant_model is a {type(assistant).__name__}", of_the_call=True)
-    if len({each.config.get_text_config().vocab_size for each in (model, assistant)}) > 1:
+    if not support.same_vocabulary(model, assistant):
         raise Unsupported  # the stock loop's error asks for the tokenizers
     if why := support.against_model(assistant):
         raise Unsupported(f"in assistant_model, {why}", of_the_call=True)
@@ -59,8 +59,7 @@ def run(
     ending = _Ending(stopping_criteria, watches)
     if len(ids) > 1 or ending.limit <= ids.shape[1] + 1:
         raise Unsupported  # the stock loop raises for a batch, and one token takes no step
-    why = support.against_callers_cache(model, inputs.get(cache_keyword(model))) if callers_cache else None
-    why = why or support.against_inputs(model, ids, inputs, config)
+    why = support.against_inputs(model, ids, inputs, config, callers_cache)
     if why := why or _against_drafts(model, assistant, ids, config, inputs):
         raise Unsupported(why, of_the_call=True)
     drafter: Drafter
@@ -86,14 +85,7 @@ def run(
             if text.has_ended:
                 break
             guessed, logits, draft = _next_round(reply, drafter, text.ids, ending.limit)
-        # Before the stream ends, since its reader may then use the cache.
-        cache = reply.cache(text.ids) if callers_cache or config.return_dict_in_generate else None
-        if streamer is not None:
-            streamer.end()
-        if not config.return_dict_in_generate:
-            return text.ids
-        output = transformers().generation.GenerateDecoderOnlyOutput
-        return output_with_cache(output, cache, sequences=text.ids, scores=text.scores, logits=text.logits)
+        return reply.finish(text.ids, config, streamer, text.scores, text.logits)
     except BaseException:
         reply.abandon(seen)
         raise
@@ -148,7 +140,7 @@ class _Ending:
 
     @property
     def limit(self) -> int:
-        return min((criterion.max_length for criterion in self._limits), default=support.NO_LIMIT)
+        return support.length_limit(self._limits)
 
     def __call__(self, ids: Tensor, length: int, token: int, scores: Any) -> bool:
         """Does the reply end with the first `length` ids, of which `token` is the last?"""

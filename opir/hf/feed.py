@@ -15,7 +15,6 @@ from opir.hf.refusal import Unsupported
 
 _THE_LOOPS_OWN = ("input_ids", "attention_mask", "use_cache", "logits_to_keep")
 _METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-_PLAIN = (bool, int, float, str, type(None))
 _LONGEST_PROBE = 1 << 20
 _PROBE_TOKEN = 3
 
@@ -46,7 +45,7 @@ class Feed:
         return layouts, tuple(self.leftovers), tuple(self.settings), self.masked, self.advancing, drafts
 
     def shape(self, name: str, rows: int) -> tuple[int, ...]:
-        """That of a per-token input for `rows` sequences."""
+        """The shape of a per-token input for `rows` sequences."""
         held = self.per_token[name]
         return (*held.shape[:-2], rows, 1) if held.dim() > 1 else (1,)
 
@@ -101,7 +100,7 @@ def _plain_text(model: Any, inputs: Mapping[str, Any]) -> Any:
         return None
     positions, others = inputs["position_ids"], {**inputs, "position_ids": None, cache_keyword(model): None}
     others["attention_mask"] = others.get("attention_mask") is None
-    if not all(isinstance(value, _PLAIN) for value in others.values()):
+    if not all(isinstance(value, support.PLAIN) for value in others.values()):
         return None
     return positions.shape[:-1], positions.dtype, tuple(others.items()), tuple(signature(model.forward).parameters)
 
@@ -165,7 +164,7 @@ def _asked(model: Any, ids: Tensor, inputs: Mapping[str, Any], length: int, cach
             continue
         if isinstance(value, Tensor) and value.shape[-2:] in ((batch, 1), (1, 1), (1,)):
             per_token[name] = value
-        elif all(isinstance(leaf, _PLAIN) for leaf in leaves):
+        elif all(isinstance(leaf, support.PLAIN) for leaf in leaves):
             settings[name] = value
         elif all(isinstance(leaf, Tensor) for leaf in leaves):
             leftovers[name] = value

@@ -15,7 +15,7 @@ from opir.errors import ArgumentError
 from opir.hf import drafts, experts, loop, support
 from opir.hf.decoder import Decoders
 from opir.hf.library import CACHE_KEYWORDS, signature, transformers
-from opir.hf.refusal import Reason, Unsupported, frames, warn
+from opir.hf.refusal import TO_THE_STOCK_LOOP, Reason, Unsupported, frames, warn
 from opir.lowering import Report
 from opir.runtime.config import CompilationConfig, checked_config, checked_type
 from opir.runtime.starts import store
@@ -201,8 +201,7 @@ class _Generate:
     def _say(self, reason: Reason) -> None:
         """Warn once for each cause, at the line that called `generate`."""
         if reason.why and reason.why not in self._said:
-            said = f"opir leaves this call of generate to transformers' own loop: {reason.why}."
-            warn(f"{said} {reason.advice(self.model)}.")
+            warn(f"{TO_THE_STOCK_LOOP}{reason.why}. {reason.advice(self.model)}.")
             self._said.add(reason.why)  # not before: where the warning is an error, it must be one at every call
 
     def _is_nested(self) -> bool:

@@ -33,6 +33,11 @@ def cache_keyword(model: Any) -> str:
     return next((name for name in CACHE_KEYWORDS if name in parameters), "past_key_values")
 
 
+def text_config(model: Any) -> Any:
+    """The config of the model's language decoder, which in a model with pictures is only a part of its own."""
+    return model.config.get_text_config(decoder=True)
+
+
 def output_with_cache(kind: Any, cache: Any, **fields: Any) -> Any:
     """One of transformers' output classes, whose field for the cache has changed its name."""
     return kind(**fields, **{"cache" if "cache" in kind.__dataclass_fields__ else "past_key_values": cache})

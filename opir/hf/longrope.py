@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from opir import _torch
-from opir.hf.library import transformers
+from opir.hf.library import text_config, transformers
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def without_branch(model: Any) -> Iterator[None]:
 
 def changes(model: Any) -> list[range]:
     """The positions whose frequencies differ from those before. All tokens of a step get those of its last."""
-    config = model.config.get_text_config(decoder=True)
+    config = text_config(model)
     parameters, found = getattr(config, "rope_parameters", None) or {}, []
     # There may be a set for each type of layer.
     for each in (parameters, *(held for held in parameters.values() if isinstance(held, dict))):
@@ -48,7 +48,7 @@ def changes(model: Any) -> list[range]:
 
 
 def _has_longrope(model: Any) -> bool:
-    parameters = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    parameters = getattr(text_config(model), "rope_parameters", None) or {}
     return bool(parameters.get("rope_type") == "longrope")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opir.hf import support
 from opir.hf.decoder import Decoders
-from opir.hf.library import cache_keyword, output_with_cache, transformers
+from opir.hf.library import transformers
 from opir.hf.refusal import Reason, Unsupported
 from opir.hf.reply import Reply
 from opir.hf.sampling import Chooser
@@ -38,10 +38,8 @@ def run(
     config, library = generation_config, transformers()
     limits = [criterion for criterion in stopping_criteria if type(criterion) is library.MaxLengthCriteria]
     criteria = [criterion for criterion in stopping_criteria if type(criterion) is not library.MaxLengthCriteria]
-    limit = _least(limits)
-    if callers_cache and (why := support.against_callers_cache(model, inputs.get(cache_keyword(model)))):
-        raise Unsupported(why, of_the_call=True)
-    if why := support.against_inputs(model, ids, inputs, config):
+    limit = support.length_limit(limits)
+    if why := support.against_inputs(model, ids, inputs, config, callers_cache):
         raise Unsupported(why, of_the_call=True)
     if limit <= ids.shape[1] + 1:
         raise Unsupported  # with no step after the prompt, there is nothing to gain and nothing to say
@@ -59,8 +57,7 @@ def run(
     readback = _Readback(finished, streamer)
     runs_ahead = _runs_ahead(ids) and not own_streamer
     # Only a criterion can end the reply after a step that has run ahead.
-    shows_cache = callers_cache or config.return_dict_in_generate
-    may_be_seen = bool(shows_cache and criteria)
+    may_be_seen = bool((callers_cache or config.return_dict_in_generate) and criteria)
     seen = ids.shape[1]
     try:
         logits = reply.prefill(ids, config, limit, say)
@@ -75,29 +72,18 @@ def run(
             for criterion in criteria:
                 finished = finished | criterion(ids, scores)
             readback.send(finished := finished.bool(), tokens)
-            limit = _least(limits) if watches else limit
+            limit = support.length_limit(limits) if watches else limit
             ahead = reply.step_ahead(tokens, may_be_seen) if runs_ahead and ids.shape[1] < limit else None
             if readback.all_finished() or ids.shape[1] >= limit:
                 break
             logits = reply.step(ids, tokens) if ahead is None else ahead
             seen = ids.shape[1]
-        # Before the stream ends, since its reader may then use the cache.
-        cache = reply.cache(ids) if shows_cache else None
-        if streamer is not None:
-            streamer.end()
-        if not config.return_dict_in_generate:
-            return ids
-        output = library.generation.GenerateDecoderOnlyOutput
-        return output_with_cache(output, cache, sequences=ids, scores=scores, logits=raw)
+        return reply.finish(ids, config, streamer, scores, raw)
     except BaseException:
         reply.abandon(seen)
         raise
     finally:
         readback.close()
-
-
-def _least(limits: Sequence[Any]) -> int:
-    return min((criterion.max_length for criterion in limits), default=support.NO_LIMIT)
 
 
 def _runs_ahead(ids: Tensor) -> bool:

@@ -32,7 +32,6 @@ _TRACED_WIDTH = 512
 _MOST_KEPT_BYTES, _GPU_BYTES = 256 << 20, 16 << 30
 """So much for each so much of the GPU. A larger GPU is quicker too, so the host holds up longer prompts."""
 _MOST_GRAPHS = 60
-_PLAIN = (bool, int, float, str, type(None))
 
 
 class Prompts:
@@ -72,7 +71,10 @@ class Prompts:
         return type(self._model)._prefill(_WithForward(self._model, forward), ids, config, inputs)
 
     def say_if_eager(self) -> None:
-        """Once for each cause. A failure is a warning. What the prompt is never compiled for goes to the log."""
+        """Say why the last prompt ran eagerly, once for each cause.
+
+        A failure is a warning. What the prompt is never compiled for goes to the log.
+        """
         if self._eager is not None and self._eager.why and self._eager.why not in self._said:
             said = f"opir runs this prompt eagerly: {self._eager.why}. The tokens after it are compiled."
             log.warning("%s", said) if self._eager.of_the_call else warn(said)
@@ -224,7 +226,7 @@ def _text(model: Any, given: dict[str, Any], whole_mask: Tensor | None) -> chunk
     names = "input_ids", "position_ids", "attention_mask", cache_keyword(model)
     ids, positions, mask, cache = (settings.pop(name, None) for name in names)
     for name, value in settings.items():
-        if not isinstance(value, _PLAIN) and (not isinstance(value, dict) or value):
+        if not isinstance(value, support.PLAIN) and (not isinstance(value, dict) or value):
             raise refuse(f"it has {name}")
     if not caches.is_usual(cache) or not caches.has_only_keys_and_values(cache):
         raise refuse("the model's cache holds more than keys and values")

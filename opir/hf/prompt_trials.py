@@ -12,7 +12,7 @@ from opir.hf import caches, chunks, longrope, support, trials
 from opir.hf.library import cache_keyword
 from opir.hf.refusal import Unsupported
 from opir.hf.snapshot import Snapshot, held_by
-from opir.hf.versions import Compiled, Dynamic, Graphs, ModelBackend, Versions
+from opir.hf.versions import Dynamic, Forward, Graphs, ModelBackend, Versions
 from opir.lowering.nodes import source_line, tensor, value
 
 _FIRST, _LENGTH = 4, 7
@@ -88,7 +88,10 @@ class Findings:
 
 
 class Trial:
-    """For prompts with the inputs of `like`, in chunks of one width and capacity. It leaves no trace in the model."""
+    """Compiles and checks a chunk of one width and capacity, for prompts with the inputs of `like`.
+
+    It leaves the model as it was.
+    """
 
     def __init__(self, model: Any, like: chunks.Text, width: int, capacity: int) -> None:
         self._model, self._like, self._width, self._capacity = model, like, width, capacity
@@ -116,7 +119,7 @@ class Trial:
         else:
             dynamic = Dynamic(batches if oblivious else (), oblivious, required=tokens)
 
-        def check(run: Compiled) -> Findings:
+        def check(run: Forward) -> Findings:
             if held_by(self._model) != before:
                 raise Unsupported(_WRITES, of_the_call=True)
             if not any(self._agrees(run, self._text(attempt)) for attempt in range(trials.ATTEMPTS)):
@@ -155,7 +158,7 @@ class Trial:
             raise Unsupported(_WRITES, of_the_call=True)
         return logits
 
-    def _agrees(self, run: Compiled, text: chunks.Text) -> bool:
+    def _agrees(self, run: Forward, text: chunks.Text) -> bool:
         model, eps = self._model, torch.finfo(self._model.dtype).eps
 
         def first(name: str = "", padding: int = 0) -> Tensor:

@@ -9,11 +9,15 @@ from typing import Any
 
 import attrs
 
+TO_THE_STOCK_LOOP = "opir leaves this call of generate to transformers' own loop: "
+"""How the warning of a refusal begins."""
 _ENTRY = os.path.join(os.path.dirname(__file__), "generate.py"), "__call__"
 
 
 @attrs.frozen
 class Reason:
+    """Why a call, or its prompt, is refused."""
+
     why: str
     of_the_call: bool = False
     """The model would take the fast loop with other arguments, or in another state."""
@@ -37,7 +41,7 @@ class Unsupported(Exception):
 
 
 def warn(message: str) -> None:
-    """At the line that called `generate`."""
+    """Warn at the line that called `generate`."""
     places = [(frame.f_code.co_filename, frame.f_code.co_name) for frame in frames(inspect.currentframe())]
     warnings.warn(message, stacklevel=places.index(_ENTRY) + 2)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from opir.hf import caches, feed, longrope, support, trials
-from opir.hf.decoder import Decoder, Decoders, Progress
-from opir.hf.library import cache_keyword
+from opir.hf.decoder import Decoder, Decoders, Sequences
+from opir.hf.library import cache_keyword, output_with_cache, transformers
 from opir.hf.refusal import Reason, Unsupported
 from opir.hf.rollback import Rollback
 from opir.hf.snapshot import held_by
@@ -142,8 +142,8 @@ class Reply:
         """Hand the cache to a decoder, whose first step is for the last of `ids`."""
         mask, length = self._inputs.get("attention_mask"), self._length
         fed = feed.current(self._model, ids, self._inputs, length, self._feed)
-        progress = Progress(self._cache, self._windows, length, None if mask is None else mask[:, :length], fed)
-        self._decoder = self._decoders.started(progress, room)
+        sequences = Sequences(self._cache, self._windows, length, None if mask is None else mask[:, :length], fed)
+        self._decoder = self._decoders.started(sequences, room)
         self._can_rewind = self._decoder.state.can_rewind
         self._save_states = None if self._can_rewind else self._decoder.state.state_saver(self._cache)
         if not self._callers_cache:
@@ -208,7 +208,10 @@ class Reply:
         return self._decoder_step(self._decoder, tokens, eagerly)
 
     def has_room_for_draft(self) -> bool:
-        """If not, single steps go on until the cache has grown, or past a last position or a change of frequencies."""
+        """Can a wide step come next?
+
+        If not, single steps go on until the cache has grown, or past a last position or a change of frequencies.
+        """
         if any(at.start < self._position + self._width and self._position + 1 < at.stop for at in self._rope_changes):
             return False
         if self._decoder is None or self._position + self._width > self._untried_position:
@@ -230,10 +233,17 @@ class Reply:
             self._position -= count
             self._decoder.rewind(count)
 
-    def cache(self, ids: Tensor) -> Any:
-        """The prompt's cache, holding all but the last of `ids`. The next call overwrites a decoder's."""
-        self._store(self._embedded + ids.shape[1] - 1)
-        return self._cache
+    def finish(self, ids: Tensor, config: Any, streamer: Any, scores: Any, logits: Any) -> Any:
+        """End the reply with `ids`, and return what `generate` does. The cache then holds all but the last of them."""
+        # Before the stream ends, since its reader may then use the cache.
+        if self._callers_cache or config.return_dict_in_generate:
+            self._store(self._embedded + ids.shape[1] - 1)
+        if streamer is not None:
+            streamer.end()
+        if not config.return_dict_in_generate:
+            return ids
+        output = transformers().generation.GenerateDecoderOnlyOutput
+        return output_with_cache(output, self._cache, sequences=ids, scores=scores, logits=logits)
 
     def _suits(self, decoder: Decoder) -> bool:
         """Is the decoder's step still the model's? With no code of the user's between the tokens, nothing can tell."""
@@ -254,7 +264,7 @@ class Reply:
         if not changed and decoder.length < min(decoder.capacity, self._most):
             return
         self._compiles, self._definitions = self._compiles + changed, definitions()
-        self.cache(ids)
+        self._store(self._embedded + ids.shape[1] - 1)
         self._inputs = feed.extended(self._model, self._inputs, decoder.length - self._length)
         # The old state is freed before a larger one is made.
         self._save_states = None

@@ -56,7 +56,7 @@ class Ring:
         return (last - age) % capacity
 
     def reorder(self, masks: Any, capacity: int, count: int) -> Any:
-        """Cut the masks of the sliding layers, which have a column for each token, to one for each row."""
+        """The masks with a column for each row in the sliding layers, in place of one for each token."""
         tokens = self.tokens(capacity, count)
         if not isinstance(masks, dict):
             return masks[..., tokens]

@@ -37,9 +37,7 @@ class Chooser:
 
     def __call__(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens, and the scores that they were chosen by if the call asked for those."""
-        scores = logits
-        for processor in self._processors:
-            scores = processor(ids, scores)
+        scores = processed(self._processors, ids, logits)
         if self._settings is None:
             return torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._samples else scores.argmax(-1), scores
         if self._seen is not None and ids.shape[1] > self._prompt:
@@ -66,6 +64,12 @@ class Chooser:
             ones = torch.ones_like(logits)
             self._seen = torch.nn.functional.pad(penalty(ids, ones) != ones, (0, 1))
         return remaining
+
+
+def processed(processors: Sequence[Any], ids: Tensor, scores: Tensor) -> Tensor:
+    for processor in processors:
+        scores = processor(ids, scores)
+    return scores
 
 
 def _is_usual(processor: Any, attribute: str, ids: Tensor) -> bool:

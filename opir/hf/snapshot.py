@@ -36,7 +36,10 @@ class Snapshot:
         self._copies += [(held, held.clone()) for held in self._unwritten.pop(_torch.storage_id(written), ())]
 
     def restore_tensors(self) -> bool:
-        """Had any changed? Other attributes stay, since a compiled step relies on what its first call has set up."""
+        """Put the tensors back, and return whether any had changed.
+
+        Other attributes stay, since a compiled step relies on what its first call has set up.
+        """
         changed = self.saw_writes
         for held, copy in self._copies:
             held.copy_(copy)
@@ -70,7 +73,7 @@ class Snapshot:
 
 @contextlib.contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """For the eager steps of a trial. cuDNN takes up to a second to plan for each new shape."""
+    """Turn cuDNN's attention off for the eager steps of a trial. It takes up to a second to plan each new shape."""
     backends = torch.backends.cuda
     is_spare = backends.cudnn_sdp_enabled() and backends.math_sdp_enabled()
     try:
@@ -83,6 +86,6 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def held_by(model: Any) -> Any:
-    """Equal for a model that holds the same values and the same tensors."""
+    """A value that stays equal while the model holds the same values and the same tensors."""
     values, arrays = fingerprint(model, counts=lambda name, _: not _torch.is_compilers_mark(name))
     return values, [Identity(array) for array in arrays]

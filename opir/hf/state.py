@@ -45,11 +45,10 @@ class State:
         self._capacities = tuple((n, name) for n, name, held in found if held == capacity)
 
     def allocate_like(self, cache: Any) -> None:
-        """In place of a first step and a `survey`. `cache` has had a prompt, and holds only keys and values."""
+        """Allocate the tensors with no step and no `survey`, after a stock cache that holds only keys and values."""
         for layer, theirs in zip(self.cache.layers, cache.layers, strict=False):
-            if isinstance(keys := getattr(theirs, "keys", None), Tensor) and keys.dim() == 4:
-                held = (t.new_empty(self.rows, t.shape[1], 0, t.shape[3]) for t in (keys, theirs.values))
-                layer.lazy_initialization(*held)
+            if held := caches.keys_and_values(theirs):
+                layer.lazy_initialization(*(t.new_empty(self.rows, t.shape[1], 0, t.shape[3]) for t in held))
                 self._counters.append(layer.cumulative_length)
         self._tensors = caches.tensors(self.cache)
         self._token_axes = dict.fromkeys(self._tensors, 2)
@@ -240,7 +239,7 @@ class State:
                 held.copy_(((tokens > length) | (tokens <= length - window))[:, None] * large)
 
     def masks(self, config: Any, inputs: Mapping[str, Any]) -> Any:
-        """A step's `attention_mask`. The model makes its own masks from the padding, unless a ring needs them cut."""
+        """A step's `attention_mask`. The model makes its own masks from the padding, unless a ring reorders them."""
         if self.ring is None:
             return self.mask
         (rows, capacity), width = self.mask.shape, inputs["input_ids"].shape[1]

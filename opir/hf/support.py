@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opir import _torch
 from opir.hf import caches
-from opir.hf.library import cache_keyword, folder, signature, transformers
+from opir.hf.library import cache_keyword, folder, signature, text_config, transformers
 
 _OLDEST_RELEASE = (5, 17)
 _LOOP_METHODS = ("generate", "_sample", "_prefill")
@@ -37,6 +37,8 @@ _NOT_PYTHON_CODE = (
 )
 _TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
 NO_LIMIT = 1 << 62
+PLAIN = (bool, int, float, str, type(None))
+"""The types of the inputs that a graph takes as constants."""
 
 
 def setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
@@ -73,8 +75,11 @@ def against_model(model: Any) -> str | None:
 
 
 def against_state(model: Any, cache: Any) -> str | None:
-    """For what the user's code may change between two tokens. `cache` is a dynamic one of the model's."""
-    if (attention := model.config.get_text_config(decoder=True)._attn_implementation) not in ("sdpa", "eager"):
+    """Why the loop cannot run the model as it is now, which the user's code may change between two tokens.
+
+    `cache` is a dynamic one of the model's.
+    """
+    if (attention := text_config(model)._attn_implementation) not in ("sdpa", "eager"):
         return f"the model's attention is {attention!r}; load it with attn_implementation='sdpa'"
     if model.training:
         return "the model is in training mode; call model.eval()"
@@ -88,7 +93,7 @@ def against_state(model: Any, cache: Any) -> str | None:
 
 
 def against_arguments(model: Any, arguments: Mapping[str, Any]) -> str | None:
-    """For what `generate` was called with."""
+    """Why the loop cannot take what `generate` was called with."""
     given = [name for name in _STOCK_ARGUMENTS if arguments.get(name) is not None and arguments[name] is not False]
     if given := given or [name for name in _STOCK_SETTINGS if setting(model, arguments, name)]:
         return f"{given[0]} is set"
@@ -102,12 +107,14 @@ def against_arguments(model: Any, arguments: Mapping[str, Any]) -> str | None:
     return None
 
 
-def against_inputs(model: Any, ids: Tensor, inputs: Mapping[str, Any], config: Any = None) -> str | None:
-    """For what `generate` has prepared for its loop."""
-    if ids.device != model.device:
-        return f"input_ids is on {ids.device} and the model on {model.device}"
+def against_inputs(model: Any, ids: Tensor, inputs: Mapping[str, Any], config: Any, callers_cache: bool) -> str | None:
+    """Why the loop cannot take what `generate` has prepared. With `callers_cache`, the cache was passed to that."""
     if not caches.is_usual(cache := inputs.get(cache_keyword(model))):
         return f"the call's cache is a {type(cache).__name__}"
+    if callers_cache and (why := _against_callers_cache(model, cache)):
+        return why
+    if ids.device != model.device:
+        return f"input_ids is on {ids.device} and the model on {model.device}"
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     cached = caches.length(cache)
     shape = (len(ids), prompt_length(ids, inputs, cached, config)) if ids.dim() == 2 else (0, 0)
@@ -121,10 +128,8 @@ def against_inputs(model: Any, ids: Tensor, inputs: Mapping[str, Any], config: A
     return None
 
 
-def against_callers_cache(model: Any, cache: Any) -> str | None:
-    """For a cache that was passed to `generate`. Its layers must be those that transformers makes for the model."""
-    if not caches.is_usual(cache):
-        return f"the call's cache is a {type(cache).__name__}"
+def _against_callers_cache(model: Any, cache: Any) -> str | None:
+    """The layers of a cache that was passed to `generate` must be those that transformers makes for the model."""
     if cache.offloading:
         return "the call's cache is offloaded"
     if any(getattr(layer, "record_past", False) for layer in cache.layers):
@@ -153,7 +158,10 @@ def against_callers_cache(model: Any, cache: Any) -> str | None:
 
 
 def prompt_length(ids: Tensor, inputs: Mapping[str, Any], cached: int = 0, config: Any = None) -> int:
-    """With the `cached` tokens. The ids include those if they are as long as the mask, and else come after them."""
+    """The number of tokens in the prompt, with the `cached` ones.
+
+    The ids include those if they are as long as the mask, and else come after them.
+    """
     if (embeddings := inputs.get("inputs_embeds")) is not None:
         return embeddings.shape[1]
     # transformers 5.27 drops a mask that hides nothing, and notes its length.
@@ -164,11 +172,21 @@ def prompt_length(ids: Tensor, inputs: Mapping[str, Any], cached: int = 0, confi
 
 def position_limit(model: Any) -> int:
     """The first position that the model may have no embedding for."""
-    return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or NO_LIMIT
+    return getattr(text_config(model), "max_position_embeddings", None) or NO_LIMIT
 
 
 def vocabulary(model: Any) -> int:
-    return getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or NO_LIMIT
+    return getattr(text_config(model), "vocab_size", None) or NO_LIMIT
+
+
+def same_vocabulary(model: Any, assistant: Any) -> bool:
+    """Can the assistant draft in the model's own ids? transformers tells that by their number."""
+    return model.config.get_text_config().vocab_size == assistant.config.get_text_config().vocab_size
+
+
+def length_limit(criteria: Iterable[Any]) -> int:
+    """The most ids that these `MaxLengthCriteria` allow."""
+    return min((criterion.max_length for criterion in criteria), default=NO_LIMIT)
 
 
 def runs_user_code(helper: Any) -> bool:

@@ -95,14 +95,14 @@ def _agrees(model: Any, feed: Feed, state: State, snapshot: Snapshot, attempt: i
 
 
 def made_up_ids(model: Any, rows: int, attempt: int) -> Tensor:
-    """`[rows, LENGTH]`. Zeros would not do: that is often the padding token, whose embedding is zero."""
+    """The `[rows, LENGTH]` tokens of a trial. Zeros would not do: the padding token's embedding is often zero."""
     words = min(support.vocabulary(model), _WORDS)
     count = torch.arange(rows * LENGTH, device=model.device).view(rows, LENGTH)
     return (11 * count + 29 * attempt + 5) % words
 
 
 def distances(actual: Tensor, expected: Tensor) -> Tensor:
-    """For each row, relative to the spread of its logits."""
+    """How far each row of logits is from the expected one, relative to that one's spread."""
     actual, expected = (logits.float().nan_to_num(0, 0, 0) for logits in (actual, expected))
     return (actual - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-30)
 
@@ -167,7 +167,10 @@ def check_several_tokens(model: Any, feed: Feed, state: State) -> None:
 
 
 def is_rounding(error: Tensor, model: Any, expected: Tensor, other_way: Callable[[], Tensor]) -> bool:
-    """`other_way` gives `expected` by another of the model's own routes, which shows what a deep model makes of it."""
+    """Could rounding alone explain this error in the logits?
+
+    `other_way` gives `expected` by another of the model's own routes, which shows what a deep model makes of rounding.
+    """
     if error <= max(4 * torch.finfo(model.dtype).eps, 1e-4):
         return True
     # Two routes may well have the same bits, unless one starts from another rounding.

@@ -24,7 +24,8 @@ from opir.runtime.starts.store import Store, remark
 
 log = logging.getLogger(__name__)
 _MOST_VERSIONS = 8
-Compiled = Callable[..., Tensor]
+Forward = Callable[..., Tensor]
+"""A step or a chunk, which takes the model and its inputs and returns logits."""
 Dims = Sequence[tuple[Tensor, int]]
 
 
@@ -33,12 +34,16 @@ class CompilerIsOff(Exception):
 
 
 class ModelBackend(SavingBackend):
+    """The backend of steps and chunks. It compiles each kind of layer once, and a trace runs no graph."""
+
     _by_layer = stops = True
 
 
 @attrs.frozen
 class Version:
-    run: Compiled
+    """A function that is compiled for one state of its model, and has passed its trial."""
+
+    run: Forward
     """It checks no guard."""
     found: Any
     """What its trial returned."""
@@ -61,9 +66,9 @@ class Graphs:
     """One user's CUDA graphs of each version, which go when the user does."""
 
     def __init__(self) -> None:
-        self._functions: weakref.WeakKeyDictionary[Variant, Compiled] = weakref.WeakKeyDictionary()
+        self._functions: weakref.WeakKeyDictionary[Variant, Forward] = weakref.WeakKeyDictionary()
 
-    def function(self, start: Start, variant: Variant) -> Compiled:
+    def function(self, start: Start, variant: Variant) -> Forward:
         """The variant must have been loaded."""
         if variant not in self._functions:
             graph: Any = variant.compiled
@@ -79,7 +84,7 @@ class Versions:
     `as_compiled` block.
     """
 
-    def __init__(self, function: Compiled, backend: ModelBackend, model: Any) -> None:
+    def __init__(self, function: Forward, backend: ModelBackend, model: Any) -> None:
         self._function, self._backend = function, backend
         self._store = Store(function, backend, model)
         self._starts: list[Start] = []
@@ -118,7 +123,7 @@ class Versions:
                 self._starts.remove(oldest)
 
     def compile(
-        self, arguments: Sequence[Any], case: Any, graphs: Graphs, dynamic: Dynamic, trial: Callable[[Compiled], Any]
+        self, arguments: Sequence[Any], case: Any, graphs: Graphs, dynamic: Dynamic, trial: Callable[[Forward], Any]
     ) -> Version | None:
         """Trace and compile as far as is needed, run it, and keep it unless `trial` raises.
 

@@ -77,8 +77,10 @@ class Definition(Dispatcher):
             raise RegistrationError(f"result_dtype is {role.result_dtype!r}. Name a torch.dtype parameter of {name}.")
         self._check_tensor_names(filter(None, inplace or ()), "inplace")
         self.inplace_names = tuple(inplace or self.signature.tensor_names[: len(self.signature.outputs)])
-        self.updates = None in self.inplace_names
-        """Whether some outputs are new tensors, and the others new states of its arguments."""
+        self._inplace_places = [None if own is None else self.signature.names.index(own) for own in self.inplace_names]
+        """The same, as places among the arguments."""
+        self.updates = None in self.inplace_names or any(op.role and op.role.updates for op in self._members)
+        """Whether the outputs that `inplace_names` names are new states of those arguments."""
         self.patterns: list[Pattern] = []
         self.form: Any = self.rowwise and functools.partial(default_form, self.signature, self.rowwise)
         self.derivative: Derivative | None = None

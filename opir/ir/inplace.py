@@ -15,14 +15,14 @@ from opir.ir.overlap import is_expanded, may_overlap, share_an_element
 
 def run(op: Definition, route: Route, args: Args) -> Any:
     """Write in one launch where a kernel can do so safely; else compute first and copy."""
-    places = [name and op.signature.names.index(name) for name in op.inplace_names]
-    targets = [None if place is None else args[place] for place in places]  # type: ignore[index]
+    places = op._inplace_places
+    targets = [None if place is None else args[place] for place in places]
     written = [(place, target) for place, target in zip(places, targets, strict=True) if target is not None]
     tensors = [(place, value) for place, value in enumerate(args) if isinstance(value, Tensor)]
     clashes = any(i != j and may_overlap(target, other) for i, target in written for j, other in tensors)
     if (kernels := route.impl.kernels) is not None and not clashes and route.run_inplace is None:
         _check_targets(op, targets, kernels.outputs(op.signature.numbers_as_tensors(args)))
-        route.run_inplace = route.impl.runner(args, places)  # type: ignore[arg-type]
+        route.run_inplace = route.impl.runner(args, places)
     if clashes or route.run_inplace is None:
         return _copied(op, args, route.run(args))
     try:

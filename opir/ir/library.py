@@ -25,6 +25,8 @@ from opir.ir.signature import Signature, is_keyword
 
 
 class Lowered(NamedTuple):
+    """What another process needs to define a lowered torch op again."""
+
     name: str
     op: Any
     providers: tuple[str, ...]
@@ -236,25 +238,33 @@ def lowered_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
 
 
 def updating_op(order: Order, choice: Choice, args: Args) -> _torch.OpOverload:
-    """`lowered_op` for `op.inplace`: it declares that it writes the op's state, and returns the one new tensor."""
+    """`lowered_op` for `op.inplace`: it declares that it writes the op's state, and returns the new tensors."""
     return _updating(lowered_op(order, choice, args))
 
 
 def _updating(lowered: _torch.OpOverload) -> _torch.OpOverload:
     name, rest, known = f"{lowered.overloadpacket.__name__}_inplace", _ORDERS[lowered], _LOWERED[lowered]
     op = known.op
-    fresh, schema = op.inplace_names.index(None), op.signature.schemas.parameters(known.variant)
+    schema = op.signature.schemas.parameters(known.variant)
+    fresh = [number for number, state in enumerate(op.inplace_names) if state is None]
     for number, state in enumerate(filter(None, op.inplace_names)):
         schema = re.sub(rf"Tensor(?=\?? {state}\b)", f"Tensor(a{number}!)", schema)
 
+    def new_tensors(outputs: Sequence[Any]) -> Any:
+        # PyTorch cannot functionalise an op that writes and has an optional result.
+        like = next(output for output in outputs if output is not None)
+        found = tuple(like.new_empty(0) if outputs[number] is None else outputs[number] for number in fresh)
+        return found[0] if len(found) == 1 else found or None
+
     def kernel(*given: Any) -> Any:
         args, key, _ = op.signature.describe_all(*given)
-        return inplace.run(op, rest.route(args, key), args)[fresh]
+        return new_tensors(inplace.run(op, rest.route(args, key), args))
 
     def fake(*given: Any) -> Any:
-        return op.fake(op.signature.complete(given))[fresh]
+        return new_tensors(op.fake(op.signature.complete(given)))
 
-    torch_op = _define_once(name, op.torch_op, lambda name: define(name, f"({schema}) -> Tensor", kernel, fake))
+    schema = f"({schema}) -> ({', '.join(['Tensor'] * len(fresh))})"
+    torch_op = _define_once(name, op.torch_op, lambda name: define(name, schema, kernel, fake))
     _ORDERS[torch_op], _LOWERED[torch_op] = rest, known._replace(in_place=True)
     return torch_op
 

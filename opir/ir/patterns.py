@@ -78,6 +78,8 @@ _NO_HINTS = Hints()
 
 @attrs.frozen(eq=False, slots=False)
 class Pattern:
+    """A PyTorch function that spells an op, and that lifting looks for in models."""
+
     signature: Signature
     function: Callable[..., Any]
     where: Where

@@ -48,12 +48,16 @@ def _kinds(given: Mapping[str, Kind | Lookup]) -> dict[str, Kind | Lookup]:
 
 @attrs.frozen
 class Role:
+    """What all roles declare."""
+
     kinds: Mapping[str, Kind | Lookup] = attrs.field(factory=dict, converter=_kinds, kw_only=True, hash=False)
     """The kinds of tensor arguments that are not rows. One that is left out is inferred from its shape."""
     result_dtype: str | None = attrs.field(default=None, kw_only=True)
     """The parameter that holds the dtype of the results. The stage does not take it."""
     traces_native: ClassVar[bool] = True
     """Whether Inductor compiles the op's function where `native` serves. If not, it runs as in eager."""
+    updates: ClassVar[bool] = False
+    """Whether all the op's outputs are new states of its arguments."""
 
     @property
     def rows(self) -> tuple[str, ...]:
@@ -213,6 +217,30 @@ class Attention(Role):
     @property
     def rows(self) -> tuple[str, ...]:
         return ("query", "key", "value")
+
+
+@attrs.frozen
+class PagedAttention(Attention):
+    """Attention over paged caches. No dimension of its arguments has independent parts, so it declares no rows."""
+
+    check_indices: Callable[..., Any] = attrs.field(kw_only=True)
+    """Takes the query, a cache, the three tensors of indices and the window. On the CPU, it raises for wrong ones."""
+    traces_native: ClassVar[bool] = False
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return ()
+
+
+@attrs.frozen
+class PagedWrite(Role):
+    """The op stores each token's `key` and `value` in one slot of its paged caches."""
+
+    updates: ClassVar[bool] = True
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return ("key", "value", "key_cache", "value_cache")
 
 
 @attrs.frozen

@@ -89,7 +89,7 @@ def _shape(stack: PackedStack) -> tuple[int, ...]:
 
 
 class PackedExperts(nn.Module):
-    """`pack_experts` puts this class ahead of the module's own, whose activation it keeps."""
+    """The `forward` of experts with packed stacks. `pack_experts` puts this class ahead of the module's own."""
 
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         up, down = stack_names(self)

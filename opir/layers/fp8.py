@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from opir.errors import ArgumentError
 from opir.ir import ops
-from opir.ir.ops.quant import FP8
+from opir.ir.ops.quant import E4M3
 from opir.layers.frozen import FrozenLayer, FrozenLinear, frozen, product_dtype
 
 _QUANTISED_AT_ONCE = 1 << 22
@@ -31,7 +31,7 @@ class Fp8Linear(FrozenLayer):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-        self.weight = frozen(torch.zeros(out_features, in_features, dtype=FP8, device=device))
+        self.weight = frozen(torch.zeros(out_features, in_features, dtype=E4M3, device=device))
         self.weight_scale = frozen(torch.ones(out_features, 1, dtype=torch.float32, device=device))
         self.register_parameter("bias", frozen(torch.zeros(out_features, dtype=dtype, device=device)) if bias else None)
         self.register_parameter("input_scale", None)
@@ -43,7 +43,10 @@ class Fp8Linear(FrozenLayer):
     @torch.inference_mode(False)  # inference tensors could not be loaded into, nor pass a gradient
     @torch.no_grad()
     def from_linear(cls, linear: nn.Linear, input_scale: Tensor | float | None = None) -> "Fp8Linear":
-        """`input_scale` is the largest magnitude expected of an input, over 448. Larger inputs saturate."""
+        """The nearest fp8 layer to `linear`.
+
+        `input_scale` is the largest magnitude expected of an input, over 448. Larger inputs saturate.
+        """
         weight = linear.weight
         layer = cls(weight.shape[1], weight.shape[0], False, weight.device).train(linear.training)
         if input_scale is not None:
@@ -74,7 +77,7 @@ class Fp8Linear(FrozenLayer):
 
 
 class _AdaptableFp8Linear(Fp8Linear, FrozenLinear):  # type: ignore[misc]
-    """Only under peft is the layer an `nn.Linear`. Other code tells the unconverted layers by that class."""
+    """An `Fp8Linear` that is an `nn.Linear` too, for peft alone. Other code tells unconverted layers by that class."""
 
     def _get_name(self) -> str:
         return Fp8Linear.__name__
@@ -116,7 +119,7 @@ def check_saved(
             continue
         stem, in_fp8 = f"{name}." if name else "", isinstance(layer, Fp8Linear) or layer in replaced
         saved = state.get(f"{stem}weight")
-        if saved is not None and (saved.dtype == FP8) != in_fp8:
+        if saved is not None and (saved.dtype == E4M3) != in_fp8:
             raise ArgumentError(
                 f"{stem}weight is saved in {saved.dtype}, and the layer is {type(layer).__name__}. Load unquantised "
                 "weights before quantize_fp8; load quantised ones after it, with the same skip."

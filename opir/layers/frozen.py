@@ -33,7 +33,7 @@ class FrozenLayer(_torch.ModuleWithFixedDtypes):
 
 
 class FrozenLinear(FrozenLayer, nn.Linear):
-    """It is an `nn.Linear` because peft puts adapters on no other class."""
+    """A frozen layer that is an `nn.Linear` too, because peft puts adapters on no other class."""
 
     def reset_parameters(self) -> None:
         """Frozen weights stay as they are."""

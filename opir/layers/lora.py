@@ -77,7 +77,7 @@ def _on_registration(quantised: type, parent: nn.Module, name: str, child: nn.Mo
 
 
 def guard_tuners(quantised: type, model: nn.Module) -> None:
-    """For those that held `model`'s layers before they were quantised. A tuner may also lie outside `model`."""
+    """Guard the tuners that held `model`'s layers before they were quantised. A tuner may also lie outside `model`."""
     if any(map(is_wrapper, model.modules())):
         _admit_adapters(quantised, model)
     for tuner in filter(_is_tuner, model.modules()):

@@ -51,7 +51,7 @@ def quantize_fp8(
 ) -> Conversion:
     """Replace each `nn.Linear` in `model` with an `Fp8Linear`. If a layer cannot be made, nothing has changed.
 
-    `skip` names layers, or modules that hold them, by any run of the parts of their dotted names. Activations get a
+    `skip` names layers, or modules that hold them, by consecutive parts of their dotted names. Activations get a
     scale for each token. With `calibration` they get a static one, from the largest input that each layer sees in it:
     it holds inputs of the model (a tensor, a tuple or a dictionary each), or is a function that runs the model.
     """
@@ -71,7 +71,7 @@ def quantize(
     `quantize_fp8` does, and stores experts as "fp8_block" with one scale for each row. Routers stay as they are.
 
     `group_size` inputs share a scale: a multiple of 32, or -1 for a whole row. It is 128 unless the format has a size
-    of its own. `skip` names layers, or modules that hold them, by any run of the parts of their dotted names.
+    of its own. `skip` names layers, or modules that hold them, by consecutive parts of their dotted names.
     """
     return _convert("quantize", model, skip, *check_arguments(format, group_size))
 

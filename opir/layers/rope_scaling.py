@@ -16,6 +16,8 @@ from opir.errors import ArgumentError
 
 @attrs.frozen
 class Rope:
+    """The settings of a rotary table before any scaling."""
+
     rotary_dim: int
     """A share of a head may be odd. The frequencies follow that number, and one more column turns."""
     max_position: int

@@ -16,6 +16,8 @@ _STEP = 32
 
 @attrs.frozen
 class Rounding:
+    """A packed format, and how many inputs and rows share a scale."""
+
     format: PackedFormat
     group_size: int
     """Or `WHOLE_ROW`."""

@@ -11,7 +11,7 @@ writer: Any = None
 
 
 def watch(model: nn.Module) -> None:
-    """For each transformers model in `model`.
+    """Make each transformers model within `model` save itself as a standard checkpoint.
 
     Each gets a subclass of its class. A method in the instance would hold the model, which `del` would then not free.
     """

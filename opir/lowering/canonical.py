@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from opir import _torch
-from opir.ir.dtypes import FLOATS, HALVES
+from opir.ir.dtypes import HALVES
 from opir.lowering.effects import function_name, is_unknown, signature_of
 from opir.lowering.nodes import Call, number, tensor, value
 
@@ -112,6 +112,12 @@ def written_as(node: Any) -> str | None:
     return _kind(function_name(node)) if isinstance(node, Node) else None
 
 
+def operands_of(node: Any, kind: str) -> list[Any] | None:
+    """The canonical operands of a node that is written as a call of this kind. None for any other node."""
+    found, *operands = canonical(node) if written_as(node) == kind else (None,)
+    return operands if found == kind else None
+
+
 def _operands(node: Node, kind: str) -> list[Any] | None:
     """A value for each of the kind's parameters. None if the call has others."""
     parameters, args, given = _parameters(kind), list(node.args), dict(node.kwargs)
@@ -177,9 +183,6 @@ class Match:
         return node
 
 
-LIFTED_DTYPES = FLOATS
-
-
 def dtype(node: Any) -> torch.dtype | None:
     found = tensor(node)
     return None if found is None else found.dtype
@@ -192,8 +195,8 @@ def holds(wide: torch.dtype | None, narrow: torch.dtype | None) -> bool:
 
 def widened(node: Any) -> Node | None:
     """What `node` is a cast of, if the cast loses nothing."""
-    kind, *operands = canonical(node) if written_as(node) == "cast" else (None,)
-    return operands[0] if kind == "cast" and holds(dtype(node), dtype(operands[0])) else None
+    operands = operands_of(node, "cast")
+    return operands[0] if operands and holds(dtype(node), dtype(operands[0])) else None
 
 
 def only_reader(node: Node) -> Node | None:

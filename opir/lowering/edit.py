@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -19,7 +19,7 @@ from opir.ir import Reject, registry
 from opir.lowering import shards
 from opir.lowering.effects import Effects, function_name, storages, written
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, same_shape, value, value_key
-from opir.lowering.views import Sizes
+from opir.lowering.views import Sizes, is_view
 
 _KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -29,10 +29,10 @@ Vet = Callable[[Call], None]
 
 @attrs.frozen
 class Replace:
-    """`build(*args)` computes the values of `results`, which makes `covers` needless.
+    """A change to a graph: `build(*args)` computes the values of `results`, which makes `covers` needless.
 
-    `build` is plain PyTorch and ops; each node in `args` reaches it as a stand-in for that node's value. It returns
-    one value, or a sequence with one for each of several results.
+    `build` is plain PyTorch and ops; each node in `args` reaches it as a stand-in for that node's value. It returns one
+    value, or a sequence with one for each of several results.
     """
 
     covers: Sequence[Node]
@@ -56,6 +56,8 @@ class Replace:
 
 @attrs.frozen
 class Applied:
+    """The nodes that a change has added to a graph, and those that it has removed."""
+
     created: list[Node]
     erased: list[Node]
 
@@ -96,8 +98,16 @@ class Editor:
         graph, covered, inputs = self.graph, change.covered, change.inputs
         readers = {reader for result in change.results for reader in result.users}.difference(covered)
         place = min([covered[-1].next, *readers])
+        views: list[Node] = []
         if any(node >= place for node in inputs):
-            return Reject("one result is read before all inputs are ready")
+            # A view reads nothing, so it can wait.
+            place = covered[-1].next
+            views = _followers(readers, place)
+            # `other.reshape_as(result)` may copy `other`, which could change meanwhile.
+            sources = {*change.results, *views}
+            can_wait = all(is_view(view) and view.args[0] in sources for view in views)
+            if any(node >= place for node in inputs) or not can_wait or {*inputs, *covered}.intersection(views):
+                return Reject("one result is read before all inputs are ready")
 
         emitter = _Emitter(self, source_of)
         distributed = sharding.involved([value(node) for node in inputs])
@@ -123,12 +133,16 @@ class Editor:
                 raise
             return Reject(str(error))
 
+        for view in views:
+            place.prepend(view)
         for new, old in zip(fresh, change.results, strict=True):
             old.replace_all_uses_with(new, lambda reader: reader not in emitter.created)
             if new in emitter.created and change.keep_strides:
                 new.meta[emitter.key] = value(old)  # later views of it share this storage
         erased = []
-        for node in sorted({*covered, *emitter.created}, reverse=True):
+        # An unused view would keep its source in the graph, where the rule would find that again.
+        remaining = _followers((user for node in covered for user in node.users), graph.output_node())
+        for node in sorted({*covered, *filter(is_view, remaining), *emitter.created}, reverse=True):
             if not node.users and not (node in emitter.created and written(node)):
                 graph.erase_node(node)
                 erased.append(node)
@@ -150,6 +164,17 @@ class Editor:
                 return outputs
             self._outputs[kind] = outputs
         return map_aggregate(self._outputs[kind], lambda out: _torch.fake_like(out) if isinstance(out, Tensor) else out)
+
+
+def _followers(nodes: Iterable[Node], end: Node) -> list[Node]:
+    """The nodes and the readers of the views among them, as far as they come before `end`, in graph order."""
+    found: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) < end and node not in found:
+            found.add(node)
+            pending += node.users if is_view(node) else ()
+    return sorted(found)
 
 
 def _shares_a_results_memory(change: Replace) -> Node | None:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opir import _torch
-from opir.lowering.nodes import needs_gradient, subgraphs, value
+from opir.lowering.nodes import graph_modules, needs_gradient, subgraphs, value
 
 RESHAPED = "one of its tensors is reshaped in place, or detached"
 _WRITES_FIRST = re.compile(r".*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?")
@@ -136,7 +136,7 @@ def switches_mode(node: Node) -> bool:
 @contextlib.contextmanager
 def keeping(module: GraphModule, stays: Callable[[Node], bool]) -> Iterator[None]:
     """Within the block, a node that `stays` is a barrier, and no rewrite takes it away."""
-    modules = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+    modules = graph_modules(module)
     for inner in modules:
         inner.meta[_STAYS] = stays
     try:
@@ -241,5 +241,5 @@ def _between(nodes: list[Node], start: Node, end: Node | None) -> Iterator[Node]
 
 
 def reshaped_in_place(graph: Graph) -> dict[int, Node]:
-    """Each storage's last such node. The example values show the last shape, not the one that an earlier node saw."""
+    """The last node that reshapes each storage in place. Example values show only the shape after that."""
     return {memory: node for node in graph.nodes if function_name(node) in _RESHAPES for memory in written(node)}

@@ -11,7 +11,7 @@ from opir import _torch
 from opir.dispatch import plugins
 from opir.errors import ArgumentError, OpirError, RegistrationError
 from opir.ir import Op, library, registry
-from opir.lowering.nodes import attribute, described, source_line, value
+from opir.lowering.nodes import attribute, call_target, described, source_line, value
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass, RewritePass
 
@@ -126,4 +126,4 @@ def _evaluated(node: Node, examples: list[Any]) -> Any:
         node.target = library.torch_op_for(op, map_arg(node.args, value))
     args, kwargs = map_arg((node.args, node.kwargs), value)
     with _torch.faking(examples):  # the graph's own mode, even for a call that takes no tensor
-        return (node.target if callable(node.target) else getattr(type(args[0]), node.target))(*args, **kwargs)
+        return call_target(node.target, args, kwargs)

@@ -15,9 +15,10 @@ from opir.errors import OpirError
 from opir.ir import Op, Reject, library
 from opir.ir.fused import FusedOp
 from opir.ir.group import Part
+from opir.lowering import in_place
 from opir.lowering.edit import Editor, Replace
-from opir.lowering.effects import is_barrier, is_input, reshaped_in_place, storages
-from opir.lowering.nodes import Call, needs_gradient, source_line, tensor, value
+from opir.lowering.effects import is_barrier, reshaped_in_place, storages
+from opir.lowering.nodes import Call, shape_text, source_line, tensor
 from opir.lowering.plain import note_plain_work
 from opir.lowering.report import RUNTIME, Note, Report, Selection
 from opir.lowering.rewrite import Pass
@@ -131,12 +132,15 @@ def _kernels_take(whole: FusedOp, parts: Sequence[Part], args: Args, selector: S
 
 def _lower(call: Call, selector: Selector) -> Selection:
     args = call.values()
+    stores = in_place.stores_of(call) if call.op.updates and not selector.is_native(call.op, args) else []
+    if stores:
+        in_place.fix_offsets(stores)  # first, since that may change the choice
     call.node.meta["lowered_from"] = call.op.torch_op
     choice, call.node.target = selector.choice(call.op, args), selector.target(call)
     call.node.args, call.node.kwargs = call.args, {}
     candidates = tuple(impl.provider for impl in choice.candidates)
-    if call.op.updates and candidates[0] != NATIVE:
-        _join_copies(call, selector)
+    if stores and candidates[0] != NATIVE:
+        in_place.absorb(call, stores, selector.target(call, in_place=True))
     # A provider may try several kernels of its own in turn.
     within = getattr(choice.candidates[0].kernels, "passed_over", None)
     return Selection(
@@ -145,37 +149,6 @@ def _lower(call: Call, selector: Selector) -> Selection:
         provider=candidates[0] if len(candidates) == 1 else RUNTIME,
         candidates=candidates,
         passed_over=dict(choice.passed_over) | (within(args) if within else {}),
-        shapes=tuple(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors_in(args)),
+        shapes=tuple(map(shape_text, tensors_in(args))),
         source=source_line(call.node),
     )
-
-
-def _join_copies(call: Call, selector: Selector) -> None:
-    """Where each new state is only copied over the old one, have the provider write it there itself."""
-    op, outputs = call.op, dict(call.outputs())
-    targets = {number: call[name] for number, name in enumerate(op.inplace_names) if name}
-    copies = [user for number in targets if number in outputs for user in outputs[number].users]
-    state = storages(targets.values())
-    if (
-        len(outputs) != len(call.node.users)
-        or len(targets) != len(op.inplace_names) - 1
-        or [(copy.target, copy.args, copy.kwargs, len(copy.users)) for copy in copies]
-        != [("copy_", (target, outputs.get(number)), {}, 0) for number, target in targets.items()]
-        # Inductor may clone an intermediate first, and does that wrongly for some views.
-        or not all(map(is_input, targets.values()))
-        or state & storages(argument for argument in call.args if argument not in targets.values())
-        or needs_gradient(call.node)
-    ):
-        return
-    node = call.node
-    while node is not max(copies):
-        node = node.next
-        if node not in copies and (is_barrier(node) or state & storages(node.all_input_nodes)):
-            return
-    fresh = op.inplace_names.index(None)
-    call.node.target = selector.target(call, in_place=True)
-    call.node.meta["example_value"] = value(call.node)[fresh]
-    if fresh in outputs:
-        outputs[fresh].replace_all_uses_with(call.node)
-    for spent in (*copies, *outputs.values()):
-        spent.graph.erase_node(spent)

@@ -16,11 +16,12 @@ from torch.fx import Graph, Node
 
 from opir import _torch
 from opir.dispatch.arguments import tensors_in
+from opir.ir.dtypes import FLOATS
 from opir.ir.patterns import Outline, Trace
-from opir.lowering.canonical import COMMUTATIVE, LIFTED_DTYPES, canonical, dtype, holds, widened
+from opir.lowering.canonical import COMMUTATIVE, canonical, dtype, holds, widened
 from opir.lowering.effects import function_name, written
-from opir.lowering.nodes import needs_gradient, same_shape, tensor, value
-from opir.lowering.views import RESHAPES, transposed
+from opir.lowering.nodes import needs_gradient, same_shape, shape_text, tensor, value
+from opir.lowering.views import RESHAPES, index_of, transposed
 
 _CONTAINERS = (list, tuple, slice)
 _MOST_CASTS = 8
@@ -36,10 +37,9 @@ def term(node: Node) -> tuple[Any, ...]:
         return "permute", node.args[0], order
     if (name := function_name(node)) in RESHAPES and node.args and dtype(node) == dtype(node.args[0]):
         return "reshape", node.args[0]  # they are told apart by the shapes that they give
-    if name == "getitem" and tensor(node.args[0]) is not None:
-        index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
-        if all(part is None or part is ... or part == slice(None) for part in index):
-            return "reshape", node.args[0]
+    is_indexing = name == "getitem" and tensor(node.args[0]) is not None
+    if is_indexing and all(part is None or part is ... or part == slice(None) for part in index_of(node)):
+        return "reshape", node.args[0]
     if name == "expand" and node.args:
         return "expand", node.args[0]
     found = canonical(node)
@@ -292,7 +292,7 @@ class Comparison:
             return next(filter(None, differences), None)
         if isinstance(own, Node) and _holds_tensors(given):
             return self._nodes_differ(own, given, place)
-        exact = dtype(self.trace.root) not in LIFTED_DTYPES
+        exact = dtype(self.trace.root) not in FLOATS
         if isinstance(value(given), torch.SymFloat) and _torch.has_value(value(given)):
             self.numbers.append(given)
             given = _torch.float_hint(value(given))
@@ -380,7 +380,7 @@ def _describe(node: Node) -> str:
     held = tensor(node)
     if held is None:
         return "several tensors"
-    return f"{str(held.dtype).removeprefix('torch.')}{list(held.shape)}" + " with a gradient" * held.requires_grad
+    return shape_text(held) + " with a gradient" * held.requires_grad
 
 
 def _difference(own: Any, given: Any, reader: Any) -> str:

@@ -45,6 +45,11 @@ def subgraphs(node: Node) -> list[Graph]:
     return [module.graph for module in held if isinstance(module, GraphModule)]
 
 
+def graph_modules(root: GraphModule) -> list[GraphModule]:
+    """The module and those within it. Checkpointed regions and the branches of `cond` are graphs of their own."""
+    return [module for module in root.modules() if isinstance(module, GraphModule)]
+
+
 class Identity:
     """A key that equals another only for the very same object, which it keeps alive."""
 
@@ -93,11 +98,16 @@ def described(args: Any) -> Any:
     return key(args)
 
 
+def call_target(target: Any, args: Any, kwargs: Any) -> Any:
+    """Call a node's target, which is a function or the name of a method of the first argument."""
+    return target(*args, **kwargs) if callable(target) else getattr(args[0], target)(*args[1:], **kwargs)
+
+
 def evaluate(target: Any, args: Any, kwargs: Any) -> Any:
     """The fake value of a call of this function or method."""
     values, keywords = map_arg((args, kwargs), value)
     with _torch.faking(values):
-        return target(*values, **keywords) if callable(target) else getattr(values[0], target)(*values[1:], **keywords)
+        return call_target(target, values, keywords)
 
 
 def tensor(node: Any) -> Tensor | None:
@@ -129,6 +139,11 @@ def same_shape(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(_torch.certainly(m == n) for m, n in zip(a, b, strict=True))
 
 
+def shape_text(held: Tensor) -> str:
+    """A tensor's dtype and shape as reports give them, such as `bfloat16[1, 64]`."""
+    return f"{str(held.dtype).removeprefix('torch.')}{list(held.shape)}"
+
+
 def source_line(node: Node) -> str:
     """`file:line` of the innermost frame that belongs to neither PyTorch nor opir."""
     return _own_line(node.meta.get("stack_trace") or "")
@@ -157,11 +172,16 @@ class Call:
         return cls(node, op, op.signature.complete(node.args, node.kwargs)) if op else None
 
     @classmethod
-    def with_first_output(cls, node: Any) -> "Call | None":
-        """The call whose first output `node` is."""
-        picked = isinstance(node, Node) and node.target is operator.getitem and node.args[1] == 0
+    def with_output(cls, node: Any) -> "Call | None":
+        """The call that `node` is an output of."""
+        picked = isinstance(node, Node) and node.target is operator.getitem
         call = cls.of(node.args[0] if picked else node)
         return call if call and call.op.signature.returns_tuple == picked else None
+
+    @classmethod
+    def with_first_output(cls, node: Any) -> "Call | None":
+        call = cls.with_output(node)
+        return call if call and (call.node is node or node.args[1] == 0) else None
 
     def __getitem__(self, name: str) -> Any:
         return self.args[self.op.signature.names.index(name)]

@@ -10,11 +10,11 @@ from torch.fx import Node
 from opir import _torch
 from opir.lowering.canonical import canonical
 from opir.lowering.edit import Editor
-from opir.lowering.effects import Effects, function_name, is_input, storages
-from opir.lowering.nodes import evaluate, needs_gradient, number, value, value_key
+from opir.lowering.effects import function_name, is_input, reshaped_in_place, storages
+from opir.lowering.nodes import evaluate, needs_gradient, value, value_key
 from opir.lowering.report import Report
 from opir.lowering.rewrite import Replace, RewritePass, Rule, rewrite
-from opir.lowering.views import is_view, read_sizes_from_inputs, same_view
+from opir.lowering.views import is_idle_dropout, is_view, read_sizes_from_inputs, same_view
 
 
 def _idle_views() -> Rule:
@@ -38,7 +38,8 @@ def _idle_views() -> Rule:
             chain.append(source)
             source = source.args[0]  # type: ignore[assignment]
             if same_view(node, source):
-                held = _caller_holds_both(node, source)
+                # An idle dropout returns the very object that it was given.
+                held = _caller_holds_both(node, source) and any(function_name(view) != "dropout" for view in chain)
                 return None if held else Replace(chain, [node], lambda same: same, (source,))
         return None
 
@@ -52,17 +53,17 @@ def _caller_holds_both(view: Node, source: Node) -> bool:
     return output is not None and (is_input(source) or not storages(others).isdisjoint(storages([source])))
 
 
-def _see_through_dropout(graph: fx.Graph) -> None:
+def see_through_dropout(graph: fx.Graph) -> None:
     """Outside training, dropout returns its input, though the example value is a copy. Make that a view again."""
     if not any(function_name(node) == "dropout" for node in graph.nodes):
         return
-    effects, copies = Effects(graph), set[int]()
+    reshaped, copies = reshaped_in_place(graph), set[int]()
     for node in graph.nodes:
-        kind, *operands = canonical(node) if function_name(node) == "dropout" else (None,)
-        if kind == "dropout" and (operands[2] is False or number(operands[1]) == 0):
-            if storages([node]).isdisjoint(effects.writers) and _torch.is_plain_fake(value(node)):
-                copies |= storages([node]) - storages([operands[0]])
-                node.meta[value_key(node)] = value(operands[0])
+        if is_idle_dropout(node):
+            source = canonical(node)[1]
+            if storages([node]).isdisjoint(reshaped) and _torch.is_plain_fake(value(node)):
+                copies |= storages([node]) - storages([source])
+                node.meta[value_key(node)] = value(source)
         elif copies & storages([node]):
             with torch.set_grad_enabled(needs_gradient(node)):
                 node.meta[value_key(node)] = evaluate(node.target, node.args, node.kwargs)
@@ -74,5 +75,5 @@ class NoOpEliminationPass(RewritePass):
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
-            _see_through_dropout(graph)
+            see_through_dropout(graph)
             rewrite(Editor(graph), (_idle_views(), *self.rules), report, firm=not self.rules)

@@ -49,6 +49,8 @@ class PlainCall:
 
 @attrs.define
 class Report:
+    """What opir did to one graph: the providers that it chose, its rewrites, and what it left alone and why."""
+
     selections: list[Selection] = attrs.Factory(list)
     rewrites: list[Note] = attrs.Factory(list)
     near_misses: list[Note] = attrs.Factory(list)
@@ -122,7 +124,7 @@ class Report:
         self.selections[place] = attrs.evolve(
             old, provider=rest[0] if len(rest) == 1 else RUNTIME, candidates=rest, passed_over=old.passed_over | reasons
         )
-        why = "; ".join(f"{provider}: {reason}" for provider, reason in reasons.items())
+        why = reasons_text(reasons.items())
         note = Note("lower", f"{served} served a call of {old.op} that was declined at run time ({why})", old.source)
         if note not in self.fallbacks:
             self.fallbacks.append(note)
@@ -151,10 +153,10 @@ class Report:
         nodes = [
             (
                 s.node,
-                s.provider if s.provider != RUNTIME else f"{RUNTIME}: {', '.join(s.candidates)}",
+                provider_text(s),
                 ", ".join(s.shapes),
                 short_source(s.source),
-                "; ".join(f"{provider}: {reason}" for provider, reason in s.passed_over.items()),
+                reasons_text(s.passed_over.items()),
             )
             for s in self.selections
         ]
@@ -192,6 +194,16 @@ def coverage_line(report: Report) -> str:
     # Rounded down, so that 100% means all.
     percent = 1000 * report.covered_bytes // report.weight_bytes / 10
     return f"Coverage: opir's ops read {percent:g}% of {in_units(report.weight_bytes)} of weights."
+
+
+def provider_text(selection: Selection) -> str:
+    """The provider, or the candidates where each call chooses among them."""
+    return f"{RUNTIME}: {', '.join(selection.candidates)}" if selection.provider == RUNTIME else selection.provider
+
+
+def reasons_text(passed_over: Iterable[tuple[str, str]]) -> str:
+    """Providers, each with the reason why it was passed over."""
+    return "; ".join(f"{provider}: {reason}" for provider, reason in passed_over)
 
 
 def in_units(count: int) -> str:

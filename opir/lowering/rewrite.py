@@ -12,7 +12,7 @@ from opir.errors import OpirError
 from opir.ir import Reject
 from opir.lowering.edit import Applied, Editor, Replace
 from opir.lowering.effects import RESHAPED
-from opir.lowering.nodes import source_line
+from opir.lowering.nodes import graph_modules, source_line
 from opir.lowering.report import Note, Report
 
 MISSED = "opir_near_miss"
@@ -46,8 +46,7 @@ class Pass(abc.ABC):
     def __call__(self, graph: fx.Graph | fx.GraphModule, report: Report | None = None) -> None:
         module = graph if isinstance(graph, fx.GraphModule) else graph.owning_module
         self.report = Report() if report is None else report
-        # Checkpointed regions and the branches of `cond` are graphs of their own.
-        modules = [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)] if module else []
+        modules = graph_modules(module) if module else []
         self.run([inner.graph for inner in modules] or [graph], self.report)  # type: ignore[list-item]
         for inner in modules:
             inner.recompile()

@@ -1,7 +1,7 @@
 """Asking, while compiling, which provider would serve a call."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -15,10 +15,7 @@ from opir.distributed import sharding
 from opir.errors import NoProviderError
 from opir.ir import Op, library, registry
 from opir.lowering.nodes import Call, described, needs_gradient
-
-
-def _listed(passed_over: Iterable[tuple[str, str]]) -> str:
-    return "; ".join(f"{provider}: {reason}" for provider, reason in passed_over)
+from opir.lowering.report import reasons_text
 
 
 class Selector:
@@ -59,11 +56,11 @@ class Selector:
             try:
                 self.choice(op, args)
             except NoProviderError as error:
-                reasons = _listed(error.passed_over)
+                reasons = reasons_text(error.passed_over)
                 raise NoProviderError(f"no provider in the strict priority takes this {op.name} ({reasons})") from None
 
     def reasons(self, op: Op, args: Args) -> str:
-        return _listed(self.choice(op, args).passed_over)
+        return reasons_text(self.choice(op, args).passed_over)
 
     def target(self, call: Call, in_place: bool = False) -> Any:
         """The torch op that runs the call's choice."""
@@ -99,7 +96,7 @@ class PrioritySource:
             _torch.add_guard(unchanged, "opir: the priority, the definition or the patterns of an op changed")
 
     def in_force(self) -> Priorities:
-        """For a compile that begins now."""
+        """The priorities for a compile that begins now."""
         if self._kept is None:
             self._kept = STATE.priorities
         return self._priorities()

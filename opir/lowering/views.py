@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch.fx.node import map_arg
 
 from opir import _torch
 from opir.distributed import sharding
-from opir.lowering.canonical import written_as
+from opir.lowering.canonical import canonical, written_as
 from opir.lowering.effects import function_name, written
-from opir.lowering.nodes import same_shape, tensor, value
+from opir.lowering.nodes import number, same_shape, tensor, value
 
 RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
 _PARTS = ("getitem", "slice", "narrow", "expand", "expand_as", "alias", "dropout")
@@ -46,15 +47,35 @@ def is_reshape(node: Any) -> bool:
         return False
     if name == "getitem" and is_slicing(node) and _torch.certainly(value(node).numel() == value(source).numel()):
         return True
-    return name not in _PARTS or same_view(node, source)
+    return name not in _PARTS or (same_view(node, source) and (name != "dropout" or is_idle_dropout(node)))
+
+
+def is_idle_dropout(node: Node) -> bool:
+    """Is it a dropout that drops nothing? Its result does not say so: in place, any dropout returns its input."""
+    if function_name(node) != "dropout":
+        return False
+    _, _, rate, training, *_ = canonical(node)
+    return training is False or number(rate) == 0
 
 
 def is_slicing(node: Any) -> bool:
     """Is it `source[...]` with nothing but slices, new dimensions and an ellipsis?"""
     if _source(node) is None or function_name(node) != "getitem":
         return False
-    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
-    return all(part is None or part is ... or isinstance(part, slice) for part in index)
+    return all(part is None or part is ... or isinstance(part, slice) for part in index_of(node))
+
+
+def index_of(node: Node) -> tuple[Any, ...]:
+    """What stands between the brackets of `source[...]`, as a tuple."""
+    return node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+
+
+def for_each_dim(index: Sequence[Any], rank: int) -> list[Any]:
+    """The index with whole slices in place of its ellipsis, or of the last dimensions if it leaves those out."""
+    parts = list(index)
+    gap = parts.index(...) if ... in parts else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (rank - len(parts) + (... in parts))
+    return parts
 
 
 def permutation(node: Any) -> list[int] | None:
@@ -105,6 +126,14 @@ def viewed(node: Node) -> list[Node]:
     if sharding.involved([old]):  # a DTensor's storage offset does not say where a view starts
         return []
     return path if _torch.storage_id(new) == _torch.storage_id(old) else []
+
+
+def path_to_base(node: Node) -> list[Node]:
+    """The node, and then all that `viewed` finds above it."""
+    path = [node]
+    while above := viewed(path[-1]):
+        path += above
+    return path
 
 
 def memory_order(x: torch.Tensor) -> list[int]:

@@ -15,6 +15,7 @@ from opir import _torch
 from opir.distributed import sharding
 from opir.lowering.effects import Effects, function_name, storages, view_chain
 from opir.lowering.nodes import Call, evaluate, same_shape, source_line, tensor, value
+from opir.lowering.noop import see_through_dropout
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Pass
 from opir.lowering.temporaries import drop_fills, take_out_of_place
@@ -36,6 +37,7 @@ class WriteForwardingPass(Pass):
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
+            see_through_dropout(graph)
             take_out_of_place(graph, report)
             drop_fills(graph, report)
             copies = [copy for copy in graph.find_nodes(op="call_method", target="copy_") if _source_call(copy)]

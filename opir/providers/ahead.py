@@ -40,7 +40,7 @@ def _prepare(op: Op, providers: Sequence[str], args: Args, in_place: bool) -> No
                 op.evaluate(args, _prepare_member)
             return
         if impl.accepts(args):
-            targets = [op.signature.names.index(own) if own else None for own in op.inplace_names] if in_place else None
+            targets = op._inplace_places if in_place else None
             before = background.AHEAD.set(True)
             try:
                 if impl.runner(args, targets) is None:  # the results are then copied

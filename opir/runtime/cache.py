@@ -17,8 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from opir import _torch
-from opir.runtime.shipped import environment
+from opir import _torch, errors
 
 T = TypeVar("T")
 _SIZES = "sizes.json"
@@ -50,6 +49,13 @@ def compile_in(folder: Path | None, compile: Callable[[], T]) -> T:
     return compiled
 
 
+@functools.cache
+def source_digest() -> str:
+    """A digest of all of opir's source, which stands for its version in the keys of what it has compiled."""
+    files = sorted(path for path in Path(errors.__file__).parent.rglob("*.*") if path.suffix != ".pyc")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files if path.is_file())).hexdigest()[:20]
+
+
 def _file_trouble(error: BaseException | None) -> str | None:
     while error is not None:
         if isinstance(error, _DAMAGE) or _torch.is_bad_generated_file(error) or "No space left" in str(error):
@@ -58,11 +64,27 @@ def _file_trouble(error: BaseException | None) -> str | None:
     return None
 
 
-@functools.cache
-def _scratch() -> Path:
+def scratch_folder() -> Path:
+    """A new folder that lasts until the process exits, since loaded kernels may refer to their files."""
     folder = tempfile.mkdtemp(prefix="opir-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+_scratch = functools.cache(scratch_folder)
+
+
+@contextlib.contextmanager
+def environment(**folders: Path) -> Iterator[None]:
+    """Set these environment variables within the block."""
+    before = {name: os.environ.get(name) for name in folders}
+    os.environ.update({name: str(folder) for name, folder in folders.items()})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 def _plain_path(folder: Path) -> Path:
@@ -115,7 +137,7 @@ def _drop_damaged(folder: Path) -> None:
     # Triton trusts its index of a kernel's files.
     for parent in {(folder / name).parent for name in damaged}:
         for name in found:
-            if (folder / name).parent == parent and Path(name).name.startswith("__grp__"):
+            if (folder / name).parent == parent and is_triton_index(Path(name)):
                 (folder / name).unlink(missing_ok=True)
     if damaged:
         warnings.warn(
@@ -123,6 +145,11 @@ def _drop_damaged(folder: Path) -> None:
             "missing. They will be built again.",
             stacklevel=2,
         )
+
+
+def is_triton_index(path: Path) -> bool:
+    """Is this Triton's list of a kernel's files? It holds their absolute paths."""
+    return path.name.startswith("__grp__")
 
 
 @functools.cache

@@ -17,12 +17,16 @@ from opir.lowering.rewrite import Pass
 
 
 class CompilationMode(enum.Enum):
+    """Whether a model is compiled."""
+
     NONE = enum.auto()
     """Run eagerly."""
     COMPILE = enum.auto()
 
 
 class CUDAGraphMode(enum.Enum):
+    """How much of a call each CUDA graph holds."""
+
     NONE = enum.auto()
     PIECEWISE = enum.auto()
     """A graph for each piece between the splitting ops, which run eagerly."""
@@ -116,6 +120,8 @@ def _folder(given: str | os.PathLike[str] | None) -> Path | None:
 
 @attrs.frozen
 class CompilationConfig:
+    """All the settings of a compile."""
+
     mode: CompilationMode = _typed(CompilationMode.COMPILE)
     priority: Any = attrs.field(default=None, converter=_checked_priority, hash=False)
     """A list of providers for all ops, a mapping from op names to lists, or what `opir.tune` returned or saved.

@@ -34,6 +34,8 @@ class BatchDescriptor:
 
 @attrs.frozen
 class ForwardContext:
+    """What `set_forward_context` has said about the calls in its block."""
+
     metadata: Any = None
     cudagraph_runtime_mode: CUDAGraphMode | None = None
     batch_descriptor: BatchDescriptor | None = None

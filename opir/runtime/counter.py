@@ -13,6 +13,8 @@ _LOCK = threading.Lock()
 
 @attrs.define
 class CompilationCounter:
+    """How much this process has compiled and captured."""
+
     num_graphs_seen: int = 0
     num_piecewise_graphs_seen: int = 0
     """Compiled pieces, and the runs of splitting ops between them."""

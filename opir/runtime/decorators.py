@@ -102,6 +102,7 @@ class CompiledForward:
         self._source = _torch.with_own_code(_forward)
         self._compiled = torch.compile(self._source, backend=self.backend, fullgraph=True)
         self._direct: dict[Any, Callable[..., Any]] = {}
+        self._latest: dict[Any, tuple[Callable[..., bool], Callable[..., Any]]] = {}
         self._missed: set[Any] = set()
         self._changes_itself = False
         self._served: set[Priorities] = set()
@@ -124,6 +125,11 @@ class CompiledForward:
             return _forward(self.module, args, kwargs)
         if self.backend.config.check_guards:
             return self._call_guarded(args, kwargs)
+        # Most calls pass only tensors, laid out as in an earlier call. That is quick to see.
+        tensors = (*args, *kwargs.values()) if kwargs else args
+        outline = _outline(tensors, kwargs)
+        if (latest := self._latest.get(outline)) and latest[0](*tensors):
+            return latest[1](self.module, args, kwargs)
         # The guards are checked until they hold for a kind of call. After that, its rewritten bytecode runs unguarded.
         key = _kind_of_call(args, kwargs)
         if (direct := self._direct.get(key)) is None:
@@ -133,7 +139,11 @@ class CompiledForward:
                     return self._compile_kind(key, args, kwargs)
                 if len(self._direct) >= _MOST_SIGNATURES:
                     self._direct.clear()
+                    self._latest.clear()
                 self._direct[key] = direct
+        # The check tells a call with one tensor twice from others only by refusing it.
+        if outline and (check := _torch.layout_check(tensors))(*tensors):
+            self._latest[outline] = check, direct
         return direct(self.module, args, kwargs)
 
     def _compile_kind(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -223,6 +233,13 @@ def _is_empty_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     tensors = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     return bool(tensors) and not any(tensor.numel() for tensor in tensors)
+
+
+def _outline(tensors: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """For a call of plain tensors alone, the part of its kind that `layout_check` does not cover."""
+    if (memory := _torch.places_in_memory(tensors)) is None:
+        return None
+    return modes(), torch.is_grad_enabled(), tensors[0].shape, memory, *kwargs
 
 
 def _kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

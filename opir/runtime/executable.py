@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-import hashlib
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
 from torch import fx
 
-from opir import _torch, lowering
+from opir import _torch
 from opir.dispatch.arguments import tensors_in
 from opir.ir import Reject, read_only
 from opir.lowering import Report, ScatterSplitReplacementPass
@@ -49,7 +47,7 @@ def build(
             mode = CUDAGraphMode.PIECEWISE
     if config.pass_config.enable_noop and not report.at_limit:
         # These do not run on a cache hit, so they stay out of the report, and count as one rewrite after the last.
-        patches = _torch.with_post_grad(patches, _tidy_post_grad, _passes_digest())
+        patches = _torch.with_post_grad(patches, _tidy_post_grad, cache.source_digest())
 
     warn = functools.partial(_warn_once, config, report)
     found = None if mode is CUDAGraphMode.NONE else layout.of_graph(graph.graph)
@@ -144,9 +142,3 @@ def _warn_once(config: CompilationConfig, report: Report, why: str) -> None:
             return
         _WARNED[id(config)].add(why)
     warnings.warn(f"Running without CUDA graphs: {why}.", stacklevel=2)
-
-
-@functools.cache
-def _passes_digest() -> str:
-    sources = [path for package in (lowering, _torch) for path in sorted(Path(package.__path__[0]).rglob("*.py"))]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -40,6 +40,8 @@ Parts = Callable[[Any], Sequence[Any]]
 
 
 class Fingerprint(NamedTuple):
+    """What some objects hold, with their arrays apart from all else."""
+
     values: tuple[Any, ...]
     """Equal for two objects only if they differ in nothing but their arrays."""
     arrays: list[Any]

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from opir import _torch
 from opir.lowering.effects import Effects, function_name, storages
-from opir.lowering.nodes import described, value
+from opir.lowering.nodes import described, graph_modules, value
 from opir.runtime.cudagraphs.layout import needs_gradient
 
 
@@ -37,7 +37,7 @@ def _guard_small_sizes(module: fx.GraphModule) -> None:
         if _torch.hint(size) == 0:
             raise RuntimeError("a dynamic size is 0")
         _torch.rule_out_empty(size)
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    graphs = [part.graph for part in graph_modules(module)]
     written = {memory for graph in graphs for memory in Effects(graph).writers}
     # The layers of a model repeat, so few of its calls are distinct.
     calls = {

@@ -19,6 +19,8 @@ class Result:
 
 
 class Line(NamedTuple):
+    """One node of a graph."""
+
     op: str
     name: str
     target: Any

@@ -13,6 +13,7 @@ from torch import fx
 
 from opir import _torch
 from opir.ir import Op, ops
+from opir.lowering.nodes import graph_modules
 
 
 def replaced_in_ops() -> list[str]:
@@ -29,7 +30,7 @@ def _native(held: Any) -> Any:
 
 def keep_originals(module: fx.GraphModule) -> None:
     """A graph's code calls PyTorch's functions by name, which would lead to their replacements."""
-    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+    for part in graph_modules(module):
         if calls := [node for node in part.graph.nodes if node.op == "call_function" and _is_replaced(node.target)]:
             for node in calls:
                 node.target = _calling(node.target)

@@ -10,6 +10,8 @@ Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class Recipes:
+    """The calls that made the parts of one compiled graph."""
+
     def __init__(self) -> None:
         self.parts: dict[int, tuple[Any, Callable[[], Call]]] = {}
         """By the identity of each part: the part, and what gives the call that makes it."""

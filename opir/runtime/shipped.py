@@ -1,14 +1,10 @@
 """Archives of Inductor's and Triton's kernels in opir's cache folder, so that the folder alone can be moved."""
 
-import atexit
 import contextlib
 import hashlib
 import io
 import json
 import logging
-import os
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +12,8 @@ from pathlib import Path
 import torch
 
 from opir import _disk, _torch
-from opir._torch.folders import kernel_folders
 from opir.errors import OpirError
+from opir.runtime.cache import environment, is_triton_index, scratch_folder
 
 log = logging.getLogger(__name__)
 _UNPACKED = "opir-unpacked"
@@ -31,8 +27,7 @@ def collecting(root: Path) -> Iterator[None]:
 
     The block compiles into new folders, since nothing tells which files of the usual ones it reads.
     """
-    scratch = Path(tempfile.mkdtemp(prefix="opir-"))
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)  # until then, loaded kernels may refer to their files
+    scratch = scratch_folder()
     with environment(TORCHINDUCTOR_CACHE_DIR=scratch / "inductor", TRITON_CACHE_DIR=scratch / "triton"):
         _torch.forget_cache_paths()
         for archive in _archives(root):
@@ -56,7 +51,8 @@ def unpack(root: Path) -> None:
     """Put the kernels of `root` where Inductor and Triton now look for theirs. A failure costs only a compile."""
     for archive in _archives(root):
         try:
-            folders = kernel_folders()
+            _torch.pin_triton_cache()
+            folders = {"inductor": _torch.inductor_cache_folder(), "triton": _torch.triton_cache_folder().absolute()}
             marks = [folder / _UNPACKED / archive.name for folder in folders.values()]
             if all(mark.exists() for mark in marks):
                 _disk.touch(archive)
@@ -66,19 +62,6 @@ def unpack(root: Path) -> None:
                     _disk.put(mark)
         except Exception as error:
             log.warning("The kernels in %s cannot be unpacked (%s), so they will be compiled again.", archive, error)
-
-
-@contextlib.contextmanager
-def environment(**folders: Path) -> Iterator[None]:
-    """Set these environment variables within the block."""
-    before = {name: os.environ.get(name) for name in folders}
-    os.environ.update({name: str(folder) for name, folder in folders.items()})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
 
 
 def _archives(root: Path) -> list[Path]:
@@ -97,7 +80,7 @@ def _files(folder: Path) -> set[Path]:
 def _zipped(folder: Path, files: set[Path]) -> bytes:
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         # Triton's index of a kernel comes after the files that it lists, for a process that reads during an unpack.
-        for path in sorted(files, key=lambda path: (_is_index(path), path)):
+        for path in sorted(files, key=lambda path: (is_triton_index(path), path)):
             archive.write(folder / path, path)
     return buffer.getvalue()
 
@@ -107,14 +90,9 @@ def _extract(data: bytes, folders: dict[str, Path]) -> None:
         for name in archive.namelist():
             owner, _, rest = name.partition("/")
             path = folders[owner] / rest
-            if _is_index(path):
+            if is_triton_index(path):
                 index = json.loads(archive.read(name))
                 index["child_paths"] = {child: str(path.with_name(child)) for child in index["child_paths"]}
                 _disk.put(path, json.dumps(index).encode())
             elif not path.exists():
                 _disk.put(path, archive.read(name))
-
-
-def _is_index(path: Path) -> bool:
-    """Is this Triton's list of a kernel's files? It holds their absolute paths."""
-    return path.name.startswith("__grp__")

@@ -60,6 +60,8 @@ def is_cut(node: Node, names: frozenset[str]) -> bool:
 
 @attrs.frozen
 class Split:
+    """A graph that has been compiled in pieces, with the counts for `compilation_counter`."""
+
     run: Function
     pieces: int
     capturable: int

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from opir import _torch, ir
 from opir.errors import ArgumentError, OpirError, UnknownNameError, choices
-from opir.hf.library import first_line
+from opir.hf import support
+from opir.hf.library import first_line, text_config
 from opir.layers.frozen import FrozenLayer
 from opir.layers.quantize import check_arguments, check_device
 from opir.runtime.backend import Backend
@@ -21,6 +21,7 @@ from opir.tools.demo import relative_error
 from opir.tools.models import convert
 from opir.tools.reply_speed import reply_speed
 from opir.tools.single_step import DecodeStep, check_has_step, fp32_logits
+from opir.tools.tune.clocks import seconds
 
 CONTENDERS = ("eager", "compile", "opir")
 _WARM_UP_STEPS = 4
@@ -28,6 +29,8 @@ _WARM_UP_STEPS = 4
 
 @attrs.frozen
 class Measurement:
+    """The speed, memory and accuracy of one contender."""
+
     name: str
     step_ms: float
     first_call_s: float
@@ -42,11 +45,10 @@ class Measurement:
 
 def random_tokens(model: Any, batch: int, context: int) -> Tensor:
     """`context` tokens for the cache and one for the step, in each row. They are the same in every run."""
-    config = model.config.get_text_config(decoder=True)
-    if context >= (most := getattr(config, "max_position_embeddings", None) or context + 1):
+    if context >= (most := support.position_limit(model)):
         raise ArgumentError(f"The model has {most} positions, too few for a context of {context}. Give a smaller one.")
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(config.vocab_size, (batch, context + 1), generator=generator).to(model.device)
+    return torch.randint(text_config(model).vocab_size, (batch, context + 1), generator=generator).to(model.device)
 
 
 def contender(model: Any, name: str) -> Callable[..., Any]:
@@ -70,14 +72,11 @@ def contender(model: Any, name: str) -> Callable[..., Any]:
 
 @torch.no_grad()
 def step_ms(step: DecodeStep, forward: Callable[..., Any], steps: int = 30, rounds: int = 5) -> float:
-    """By the clock, so with the host's share: the median over rounds that each start from the same cache."""
+    """The milliseconds of a step, with the host's share: the median over rounds that start from the same cache."""
 
     def run(count: int) -> float:
         step.rewind()
-        start = _clock(step.device)
-        for _ in range(count):
-            step(forward)
-        return (_clock(step.device) - start) * 1e3 / count
+        return seconds(lambda: step(forward), step.device, count) * 1e3
 
     run(min(_WARM_UP_STEPS, step.room))
     return statistics.median(run(steps) for _ in range(rounds))
@@ -85,7 +84,7 @@ def step_ms(step: DecodeStep, forward: Callable[..., Any], steps: int = 30, roun
 
 @torch.no_grad()
 def measure(name: str, forward: Callable[..., Any], step: DecodeStep, exact: Tensor, steps: int = 30) -> Measurement:
-    """`forward` must not have run yet. This resets Dynamo, so that earlier contenders hold no memory."""
+    """Time a `forward` that has not run yet. This resets Dynamo, so that earlier contenders hold no memory."""
     on_gpu = step.device.type == "cuda"
     torch.compiler.reset()
     gc.collect()
@@ -93,15 +92,13 @@ def measure(name: str, forward: Callable[..., Any], step: DecodeStep, exact: Ten
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(step.device)
     step.rewind()
-    start = _clock(step.device)
     try:
-        _torch.call_compiled(step, (forward,), contextlib.nullcontext)
+        first_call = seconds(lambda: _torch.call_compiled(step, (forward,), contextlib.nullcontext), step.device)
     except Exception as error:
         if not _torch.is_compile_error(error):
             raise
         why = f"{name!r} cannot compile this model's step as one graph ({first_line(error)})"
         raise OpirError(f"{why}. Leave it out with --only, or give another model.") from error
-    first_call = _clock(step.device) - start
     milliseconds = step_ms(step, forward, steps)
     peak = torch.cuda.max_memory_allocated(step.device) / 2**20 if on_gpu else None
     # Last, so that the logits are those of a replayed graph.
@@ -118,7 +115,7 @@ def bench(
     format: str | None = None,
     group_size: int | None = None,
 ) -> list[Measurement]:
-    """With a `format`, the model is then converted and measured again, against the same fp32 run."""
+    """Measure each contender. With a `format`, convert the model and measure again, against the same fp32 run."""
     check_has_step(model)
     if format is not None and check_arguments(format, group_size)[0] is None:
         check_device(model.device)
@@ -157,9 +154,3 @@ def table(measurements: Sequence[Measurement]) -> str:
         )
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
-
-
-def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()

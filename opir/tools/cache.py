@@ -13,6 +13,8 @@ _CONTENTS = {"starts": "saved starts", "cuda": "kernels of the cuda provider", "
 
 @attrs.frozen
 class Part:
+    """The size of one subfolder."""
+
     files: int
     bytes: int
 

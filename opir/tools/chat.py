@@ -15,9 +15,9 @@ from torch import Tensor
 from opir.errors import OpirError
 from opir.hf import caches, support
 from opir.hf.library import cache_keyword, first_line, transformers
+from opir.hf.refusal import TO_THE_STOCK_LOOP
 
 _CLEAR, _EXIT = "/clear", "/exit"
-_TO_THE_STOCK_LOOP = "opir leaves this call of generate to transformers' own loop: "
 
 
 @attrs.frozen
@@ -98,12 +98,12 @@ class Chat:
             return generate(**more)
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("error", _TO_THE_STOCK_LOOP)
+                warnings.filterwarnings("error", TO_THE_STOCK_LOOP)
                 return generate(**self._drafts, **more)
         except UserWarning as refusal:
-            if not str(refusal).startswith(_TO_THE_STOCK_LOOP):
+            if not str(refusal).startswith(TO_THE_STOCK_LOOP):
                 raise
-            print(f"Going on without drafts: {str(refusal).removeprefix(_TO_THE_STOCK_LOOP)}", file=sys.stderr)
+            print(f"Going on without drafts: {str(refusal).removeprefix(TO_THE_STOCK_LOOP)}", file=sys.stderr)
         self._drafts = {}
         return self._generate(ids, streams, **more)
 

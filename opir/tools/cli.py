@@ -14,7 +14,7 @@ import torch
 from opir import _disk
 from opir.dispatch import priority_file
 from opir.errors import OpirError
-from opir.hf import accelerate
+from opir.hf import accelerate, support
 from opir.layers.quantize import check_arguments
 from opir.lowering.report import in_units
 from opir.runtime.config import CompilationConfig, PassConfig
@@ -46,10 +46,14 @@ def _load(loader: Callable[..., Any], options: argparse.Namespace) -> Any:
     return loader(options.model, getattr(torch, options.dtype), options.device, options.group_size)
 
 
-def _decode_step(options: argparse.Namespace) -> Callable[[], Any]:
-    model = _load(load_decoder, options)
+def _converted(model: Any, options: argparse.Namespace) -> Any:
     if options.quantize:
         convert(model, options.quantize, options.group_size)
+    return model
+
+
+def _decode_step(options: argparse.Namespace) -> Callable[[], Any]:
+    model = _converted(_load(load_decoder, options), options)
     inputs = DecodeStep(model, bench.random_tokens(model, options.batch, options.context)).inputs
     return lambda: model(**inputs).logits
 
@@ -58,8 +62,7 @@ def _prompt(options: argparse.Namespace) -> Callable[[], Any]:
     if (options.batch, options.context) != (_BATCH, _CONTEXT):
         log.warning("--batch and --context are ignored for a prompt. Pass --decode to explain such a decode step.")
     model, inputs = _load(load, options)
-    if options.quantize:
-        convert(model, options.quantize, options.group_size)
+    _converted(model, options)
     return lambda: model(**inputs)
 
 
@@ -121,7 +124,7 @@ def _chat(options: argparse.Namespace) -> None:
         chat.add_adapter(model, options.adapter)
     if options.draft:
         draft = load_decoder(options.draft, getattr(torch, options.dtype), options.device)
-        if len({each.config.get_text_config().vocab_size for each in (model, draft)}) > 1:
+        if not support.same_vocabulary(model, draft):
             raise OpirError(f"{options.draft} has another vocabulary than {name}. Give a draft model of its family.")
         settings["assistant_model"] = accelerate(draft)
     if options.lookup:
@@ -133,9 +136,7 @@ def _chat(options: argparse.Namespace) -> None:
 def _warm(options: argparse.Namespace) -> None:
     # Loading is inside, since a conversion may compile kernels too.
     with warm.filling(root := _disk.root(options.cache_dir).absolute()):
-        model = _load(load_decoder, options)
-        if options.quantize:
-            convert(model, options.quantize, options.group_size)
+        model = _converted(_load(load_decoder, options), options)
         sizes, fallbacks = warm.warm(model, options.batch or [_BATCH], options.length)
     usage = cache.usage(root)
     if options.json:
@@ -179,7 +180,7 @@ def _folder(text: str) -> Path:
 
 
 def _add_cache_option(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--cache-dir", type=_folder, metavar="FOLDER", help="default: OPIR_CACHE_DIR or ~/.cache/opir")
+    command.add_argument("--cache-dir", type=_folder, metavar="FOLDER", help="default: that of `opir cache`")
 
 
 def _add_step_options(command: argparse.ArgumentParser, quantize: str = "convert the model first") -> None:

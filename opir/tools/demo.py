@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import time
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from opir import _torch
 from opir.errors import OpirError
 from opir.runtime.backend import Backend
+from opir.tools.tune.clocks import seconds
 
 _VOCABULARY, _WIDTH, _HEADS = 1024, 256, 4
 
@@ -45,17 +45,6 @@ def relative_error(actual: Tensor, exact: Tensor) -> float:
     return ((actual.double() - exact.double()).norm() / exact.double().norm()).item()
 
 
-def _microseconds(step: Callable[[], Any], steps: int = 200) -> float:
-    for _ in range(5):
-        step()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / steps * 1e6
-
-
 @torch.no_grad()
 def demo() -> None:
     torch.manual_seed(0)
@@ -80,6 +69,12 @@ def demo() -> None:
             "The compiled model is further from fp32 than eager is. Please report this, with the table above."
         )
     if device == "cuda":
-        versions = {"eager": model, "torch.compile": torch.compile(model, mode=mode, fullgraph=True), "opir": compiled}
+        versions: dict[str, Any] = {
+            "eager": model,
+            "torch.compile": torch.compile(model, mode=mode, fullgraph=True),
+            "opir": compiled,
+        }
         for name, version in versions.items():
-            print(f"{name:>14}: {_microseconds(lambda version=version: version(tokens)):7.1f} us a call")  # type: ignore[misc]
+            call = functools.partial(version, tokens)
+            seconds(call, tokens.device, count=5)  # to warm up
+            print(f"{name:>14}: {seconds(call, tokens.device, count=200) * 1e6:7.1f} us a call")

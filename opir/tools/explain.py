@@ -46,7 +46,7 @@ def check_callable(tool: str, model: Any) -> None:
 
 @contextlib.contextmanager
 def sparing_recompiles() -> Iterator[None]:
-    """After a graph break Dynamo compiles the model's own functions, and a tool would use up their recompiles.
+    """Keep a tool from using up the recompiles of the model's own functions, which Dynamo compiles after a break.
 
     Tools take turns, since one would drop the graphs that another is running.
     """
@@ -56,7 +56,7 @@ def sparing_recompiles() -> Iterator[None]:
 
 
 def compile_apart(function: Callable[..., Any], backend: Backend, mode: str | None = None) -> Callable[..., Any]:
-    """For fixed shapes, and apart from any other compile of the same function."""
+    """Compile the function for fixed shapes, and apart from any other compile of it."""
 
     def call(*args: Any) -> Any:
         return function(*args)

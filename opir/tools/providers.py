@@ -13,6 +13,8 @@ from opir.ir.fused import FusedOp
 
 @attrs.frozen
 class Offer:
+    """The providers that one op has on this machine."""
+
     op: str
     priority: tuple[str, ...]
     """The list in force."""
@@ -22,7 +24,7 @@ class Offer:
 
 
 def offers(names: Sequence[str] = ()) -> list[Offer]:
-    """For these ops; or for all, except the fused ones that have nothing but what their members give them."""
+    """The offers of these ops; or of all, except the fused ones that have only what their members give them."""
     registry.load_plugins()
     ops = list(map(find_op, names)) or [op for op in registry.all_ops() if not is_derived(op)]
     return [_offer(op) for op in sorted(ops, key=lambda op: op.name)]

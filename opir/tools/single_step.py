@@ -1,6 +1,5 @@
 """One decode step in a fixed setting, for benchmarks."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from opir import _torch, ir
 from opir.errors import ArgumentError
 from opir.hf import caches, support
-from opir.hf.library import cache_keyword, transformers
+from opir.hf.library import cache_keyword, signature, transformers
+from opir.ir.dtypes import HALVES
 
 _CHUNK = 512
 
@@ -24,7 +24,7 @@ def check_has_step(model: Any) -> None:
 def _against_rewinding(model: Any) -> str | None:
     """A step here runs with no trial, and is taken back by setting a length."""
     name, module = type(model).__name__, transformers().cache_utils
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+    if "position_ids" not in signature(model.forward).parameters:
         return f"{name}.forward takes no position_ids"
     for layer in caches.dynamic(model).layers:
         if type(layer) not in (module.DynamicLayer, module.DynamicSlidingWindowLayer):
@@ -37,7 +37,7 @@ def _against_rewinding(model: Any) -> str | None:
 
 def _prompt_inputs(model: Any) -> dict[str, Any]:
     """A new cache that keeps every token, and no logits but the last."""
-    last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    last = {"logits_to_keep": 1} if "logits_to_keep" in signature(model.forward).parameters else {}
     return {cache_keyword(model): transformers().DynamicCache(), "use_cache": True, **last}
 
 
@@ -97,7 +97,7 @@ def fp32_logits(model: Any, tokens: Tensor) -> Tensor:
 class _Widening(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(tensor: Tensor) -> Tensor:
-            return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+            return tensor.float() if tensor.dtype in HALVES else tensor
 
         args, kwargs = _torch.tree_map_only(Tensor, widen, (args, kwargs or {}))
         return function(*args, **kwargs)

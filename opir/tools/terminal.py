@@ -21,7 +21,7 @@ _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": 
 
 
 def output() -> Console:
-    """In a pipe nothing is wrapped, so that it can be searched, unless `COLUMNS` asks for it."""
+    """The console for results. In a pipe nothing is wrapped, so that it can be searched, unless `COLUMNS` is set."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal and not os.environ.get("COLUMNS"):
         console.width = _UNLIMITED
@@ -52,7 +52,7 @@ def table(console: Console, title: str, header: Sequence[str], rows: Sequence[Se
 
 
 def readable(text: str) -> str:
-    """With each fused op as its members: `rms_norm + 3 linear`."""
+    """The text with each fused op as its members: `rms_norm + 3 linear`."""
 
     def members(match: re.Match[str]) -> str:
         op = registry.get(match[0])

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-from opir.lowering.report import RUNTIME, Note, Report, Selection, coverage_line, plain_rows, short_source
+from opir.lowering.report import (
+    Note,
+    Report,
+    coverage_line,
+    plain_rows,
+    provider_text,
+    short_source,
+)
 from opir.tools.providers import Offer
 from opir.tools.terminal import readable, shapes, table
 from opir.tools.tune import Tuning
@@ -23,7 +30,7 @@ def print_report(console: Console, report: Report) -> None:
     table(console, "Providers passed over", ("nodes", "provider", "ops", "why"), _refusals(refusals), "yellow")
 
     nodes = collections.Counter(
-        (readable(s.op), _provider(s), short_source(s.source), shapes(s.shapes)) for s in report.selections
+        (readable(s.op), provider_text(s), short_source(s.source), shapes(s.shapes)) for s in report.selections
     )
     rows = [(str(count), *node) for node, count in nodes.items()]
     table(console, "Ops", ("count", "op", "provider", "source", "inputs"), rows)
@@ -34,10 +41,6 @@ def print_report(console: Console, report: Report) -> None:
     table(console, "Rewrites", ("count", "rule", "result"), [(str(n), *rewrite) for rewrite, n in rewrites.items()])
     console.print(coverage_line(report))
     console.print(f"{len(report.selections)} nodes, {len(report.rewrites)} rewrites.")
-
-
-def _provider(selection: Selection) -> str:
-    return f"{RUNTIME}: {', '.join(selection.candidates)}" if selection.provider == RUNTIME else selection.provider
 
 
 def _notes(notes: Iterable[Note]) -> list[tuple[str, ...]]:

@@ -15,6 +15,7 @@ from opir import _disk, hf
 from opir.errors import ArgumentError, OpirError
 from opir.hf import support
 from opir.runtime import shipped
+from opir.runtime.cache import environment
 from opir.tools.bench import random_tokens
 
 _USUAL_LENGTH, _SHORTEST = 1024, 16
@@ -46,7 +47,7 @@ def filling(root: Path) -> Iterator[None]:
             "OPIR_CACHE_DIR."
         ) from error
     # A config's `cache_dir` would not take the `cuda` provider's kernels, and would gain a second copy of Inductor's.
-    with shipped.environment(OPIR_CACHE_DIR=root), shipped.collecting(root):
+    with environment(OPIR_CACHE_DIR=root), shipped.collecting(root):
         yield
 
 

@@ -135,9 +135,15 @@ def layer_norm(x, weight, bias, epsilon, in_fp32):
     normed = (centred * inverse + overflows).give_or_take(FUNCTION * x.size * inverse.size).roughly()
     if not in_fp32:
         normed = normed.to(x.dtype)
+    product = normed if weight is None else normed * weight
     if weight is not None:
-        normed = (normed * weight).to(F32 if in_fp32 else torch.promote_types(x.dtype, weight.dtype))
-    return (normed if bias is None else (normed + bias).roughly()).to(x.dtype)
+        normed = product.to(F32 if in_fp32 else torch.promote_types(x.dtype, weight.dtype))
+    if bias is None:
+        return normed.to(x.dtype)
+    apart = (normed + bias).roughly()
+    # A fused multiply-add does not round its product, so the bias can undo an overflow.
+    fused = (product + bias).roughly() if in_fp32 else apart
+    return Bounds(torch.minimum(apart.low, fused.low), torch.maximum(apart.high, fused.high)).to(x.dtype)
 
 
 def scaled_add(x, other, scale):
@@ -388,7 +394,8 @@ def route(logits, k, *_):
     equal = logits.low[..., None, :] == best[..., None]
     ends = torch.where(equal, numbers, math.inf).amin(-1), torch.where(equal, numbers, -1).amax(-1)
     weights = Bounds.of(best.softmax(-1))
-    return weights.give_or_take(4 * FUNCTION * weights.size).to(F32), Bounds(*ends, torch.int64)
+    flushed = torch.where(weights.size < 2.0**-126, weights.size, 0)  # an exponential ends where the normal numbers do
+    return weights.give_or_take(4 * FUNCTION * weights.size + flushed).to(F32), Bounds(*ends, torch.int64)
 
 
 def sample(logits, noise, seen, penalty, *_):
@@ -447,6 +454,38 @@ def cached_attention(
     return attended.each(lambda end: end.transpose(1, 2)) if tokens_first else attended, keys, values
 
 
+def write_paged_cache(key, value, key_cache, value_cache, slots, library):
+    kept = (slots >= 0) & (slots < math.prod(key_cache.shape[:2]))
+
+    def written(cache, rows):
+        ends = [end.flatten(0, 1).clone() for end in (cache.low, cache.high)]
+        for end, new in zip(ends, (rows.low, rows.high), strict=True):
+            end[slots[kept]] = new.reshape(len(slots), *cache.shape[2:])[kept]
+        return Bounds(*(end.view(cache.shape) for end in ends), cache.dtype)
+
+    return written(key_cache, key), written(value_cache, value)
+
+
+def paged_attention(query, keys, values, tables, lengths, starts, scale, window, softcap, sinks, library):
+    low = query.low.new_zeros(*query.shape[:2], values.shape[-1])
+    high, (pages, size) = low.clone(), keys.shape[:2]
+    for table, length, start, end in zip(tables, lengths.tolist(), starts.tolist(), starts[1:].tolist(), strict=False):
+        end = min(end, len(low))
+        if (start := max(start, end - length)) >= end:
+            continue
+        key = torch.arange(max(length - (end - start) + 1 - (window or length), 0), length, device=low.device)
+        if length > len(table) * size or not all(0 <= page < pages for page in table[key // size].tolist()):
+            low[start:end] = torch.nan
+            continue
+        behind = torch.arange(length - (end - start), length, device=low.device)[:, None] - key
+        heads = query[start:end], keys[table[key // size], key % size], values[table[key // size], key % size]
+        batched = (part.each(lambda end: end.transpose(0, 1)[None]) for part in heads)
+        mask = (behind >= 0) & (behind < (window or length))
+        attended = attention(*batched, mask, False, scale, softcap, sinks, None, library)
+        low[start:end], high[start:end] = (end[0].transpose(0, 1) for end in (attended.low, attended.high))
+    return Bounds(low, high, query.dtype)
+
+
 def causal_conv1d_update(x, state, weight, bias, with_silu, library):
     window = _cat([state, x[..., None]])
     terms = window[..., -weight.shape[-1] :] * weight
@@ -492,7 +531,9 @@ def gated_delta_rule(query, key, value, g, beta, state, scale, normalize, a_log,
 
     recalled = overflows(given_k @ decayed.size)
     output += recalled + overflows((given_q + q.size + 1) @ largest, given_q @ given_k.mT)
-    return _step(output)[..., 0, :].to(dtype), _step(decayed + _step(column * delta) + recalled).to(state.dtype)
+    # A product that would overflow on its own does not in a fused multiply-add.
+    updated = _step(decayed + _step(column * delta) + recalled + overflows(column.size * delta.size))
+    return _step(output)[..., 0, :].to(dtype), updated.to(state.dtype)
 
 
 def bounds_of(op, args, library=False):

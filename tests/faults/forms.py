@@ -13,6 +13,7 @@ from tests.helpers import DEVICE, outputs
 from tests.mixtures import LAYOUTS, experts_call
 from tests.providers import launches
 from tests.providers.packed_calls import STORAGES, packed_call
+from tests.providers.paged_calls import paged_batch, write_call
 from tests.providers.recurrent_calls import RECURRENCES, recurrent_call
 
 _INT8, _GEMMA = {"dtype": torch.int8}, {"weight_offset": 1.0, "multiply_in_fp32": True}
@@ -66,7 +67,9 @@ _PACKED = {"packed:bias": "int4 in 32 with zeros", "packed:slots": "mxfp4", "pac
 PACKED_FORMS = list(_PACKED)
 RECURRENT_FORMS = [f"recurrent:{name}" for name in RECURRENCES]
 FORMS = ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + MIXTURE_FORMS + PACKED_FORMS + RECURRENT_FORMS + ["sample"]
-FORMS += BLOCK_FORMS
+PAGED_FORMS = ["paged_attention:decode", "paged_attention:capped"]
+WRITE_FORMS = ["paged_write:plain", "paged_write:rotary"]
+FORMS += BLOCK_FORMS + PAGED_FORMS + WRITE_FORMS
 
 
 @attrs.frozen
@@ -135,6 +138,16 @@ def make(form, tokens=3, width=64, dtype=torch.bfloat16, *, other=46, heads=(4, 
         op, args = recurrent_call(name, tokens, *heads, other, width, dtype, device)
         op.check(args)
         return Call(op, args)
+    elif family == "paged_attention":
+        # The second also has drafts, an idle sequence, a window, sinks, and values of another size.
+        capped = name == "capped"
+        batch = [((3, 1, 0)[n % 3] if capped else 1, max(other - 5 * n, 3 if capped else 1)) for n in range(tokens)]
+        sinks = torch.randn(heads[0], device=device).to(dtype) + 2
+        options = {"window": max(other * 3 // 4, 1), "softcap": 3.0, "sinks": sinks} if capped else {}
+        sizes = width, (width + 8 if width % 16 else width // 2) if capped else width
+        op, args = ops.paged_attention, paged_batch(batch, heads, sizes, dtype, device, window=options.get("window"))
+    elif family == "paged_write":
+        op, args, options = *write_call(name, tokens, width, dtype, device), {}
     elif family in ("attention", "attention_blocks"):
         queries = 9 if form in BLOCK_FORMS else 1
         op, args, options = launches.attention_call(name, tokens, *heads, width, other, dtype, device, queries=queries)

@@ -212,6 +212,7 @@ def test_killed_while_writing_a_compile_cache(jobs, tmp_path, kind):
     assert "damaged" not in jobs.compile(tmp_path, kind=kind)[1]
 
 
+@pytest.mark.slow
 def test_killed_while_writing_a_cubin(jobs, tmp_path):
     pytest.importorskip("cuda.bindings.nvrtc")
     for point, status, right in ((".", -signal.SIGKILL, None), (r"\.cubin$", -signal.SIGKILL, None), (None, 0, True)):

@@ -207,8 +207,9 @@ def test_padding_leaks_through_any_op(provider):
     """Three tokens are padded to five, which is the size of no other dimension."""
 
     def tokens_first(calls):
-        # These have their heads first, and the runner pads only the first dimension.
-        return {op: args for op, args in calls.items() if op not in (ops.apply_rotary, apply_rotary_backward)}
+        # The runner pads the first dimension with zeros. These have their heads first, or need other padding.
+        others = ops.apply_rotary, apply_rotary_backward, ops.paged_attention, ops.write_paged_cache
+        return {op: args for op, args in calls.items() if op not in others}
 
     def padded(tensor):
         return torch.cat([tensor.float(), tensor[:2].float()]).to(tensor.dtype) if len(tensor) == 3 else tensor

@@ -20,8 +20,10 @@ from tests.faults.forms import (
     FORMS,
     GROUPED_FORMS,
     PACKED_FORMS,
+    PAGED_FORMS,
     RECURRENT_FORMS,
     ROW_FORMS,
+    WRITE_FORMS,
     Call,
     make,
     placed,
@@ -38,7 +40,14 @@ def providers_of(form):
     return [name for name in PROVIDERS if name in call.op.impls and call.op.impls[name].accepts(call.args)]
 
 
-@pytest.fixture(params=[(form, name) for form in FORMS for name in providers_of(form)], ids="-".join)
+def with_marks(form, provider):
+    """These take Triton's interpreter long, and a simpler form runs the same kernel."""
+    heavy = "mixture:experts", "mixture:transposed", "attention_blocks:capped", "paged_attention:capped"
+    slow = DEVICE == "cpu" and provider == "triton" and form in heavy
+    return pytest.param((form, provider), id=f"{form}-{provider}", marks=[pytest.mark.slow] * slow)
+
+
+@pytest.fixture(params=[with_marks(form, name) for form in FORMS for name in providers_of(form)])
 def served(request):
     """Each form under each provider that has it."""
     form, provider = request.param
@@ -68,7 +77,18 @@ def test_the_forms_cover_every_op_that_has_a_kernel():
     assert {ops.rms_norm, ops.attention} < set(BUILT_IN) <= {make(form).op for form in FORMS}
     for provider, forms in (
         ("cuda", [form for form in FORMS if form not in BLOCK_FORMS]),
-        ("triton", [*ROW_FORMS, "attention:plain", "attention:capped", *GROUPED_FORMS, *BLOCK_FORMS]),
+        (
+            "triton",
+            [
+                *ROW_FORMS,
+                "attention:plain",
+                "attention:capped",
+                *GROUPED_FORMS,
+                *BLOCK_FORMS,
+                *PAGED_FORMS,
+                *WRITE_FORMS,
+            ],
+        ),
     ):
         assert [form for form in FORMS if provider in providers_of(form)] == forms * (provider in PROVIDERS)
 
@@ -126,6 +146,7 @@ def test_a_misaligned_pointer_after_compiling_with_an_aligned_one(provider):
     assert_identical(compiled([call.map(functools.partial(placed, offset=1)).args for call in calls]), expected)
 
 
+@pytest.mark.slow
 def test_odd_and_wide_rows(served):
     widths = [1, 7, 46, 576, 769, 3420, 8200, 65537]
     if "attention" in served:
@@ -134,6 +155,8 @@ def test_odd_and_wide_rows(served):
         contexts = widths[:4] if DEVICE == "cpu" and calls[0].op.get_priority() == ["triton"] else widths
         sharp = {"scale": 2.0, "softcap": 60.0} if "capped" in served else {"scale": 2.0}
         calls += [make(served, 1, 16, torch.float16, other=keys).replace(**sharp) for keys in contexts]
+    elif served in WRITE_FORMS:
+        calls = [make(served, 2, possible_width(served, width)) for width in widths[:5]]
     elif served in RECURRENT_FORMS:
         # The sizes of a value and of a key. The last three are past what the recurrence's kernel takes.
         sizes = [(8, 1), (72, 7), (128, 255), (46, 5), (264, 3), (8, 257)]
@@ -186,14 +209,20 @@ def test_impossible_shapes_get_one_error_from_every_provider(form):
 def test_no_tokens_and_then_some(served, monkeypatch):
     empty = make(served, tokens=0)
     calls = [empty]
-    if "attention" not in served and served not in (*GROUPED_FORMS, *PACKED_FORMS[1:], *RECURRENT_FORMS, "sample"):
+    if "attention" not in served and served not in (
+        *GROUPED_FORMS,
+        *PACKED_FORMS[1:],
+        *RECURRENT_FORMS,
+        "sample",
+        *WRITE_FORMS,
+    ):
         calls.append(empty.map(lambda rows: rows if rows.numel() else rows.unflatten(rows.shape.index(0), (2, 0))))
     with monkeypatch.context() as patch:
         patch.setattr(RowProvider, "launcher", lambda *_: pytest.fail("an empty call prepared a launch"))
         for call in calls:
             for result in (call(), call.op.impls[call.provider].runner(call.args)(call.args)):
                 assert_identical(outputs(result), outputs(call.op.signature.call(call.op.native, call.args)))
-                assert all(output.numel() == 0 for output in outputs(result))
+                assert served in WRITE_FORMS or all(output.numel() == 0 for output in outputs(result))
     make(served).assert_right()
 
 

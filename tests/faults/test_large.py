@@ -6,7 +6,16 @@ from filelock import FileLock
 
 from opir import ir
 from opir.ir import ops
-from tests.faults.forms import BLOCK_FORMS, FORMS, GROUPED_FORMS, RECURRENT_FORMS, ROW_FORMS, make
+from tests.faults.forms import (
+    BLOCK_FORMS,
+    FORMS,
+    GROUPED_FORMS,
+    PAGED_FORMS,
+    RECURRENT_FORMS,
+    ROW_FORMS,
+    WRITE_FORMS,
+    make,
+)
 from tests.helpers import assert_identical, outputs
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +57,7 @@ def test_each_dimension_of_each_form_reaching_past_2_to_the_31(kernel):
             far = call.replace(**{name: spread(t, n, which) for n, (name, t) in enumerate(own.items())})
             assert_identical(far.inplace() if call.op.updates else far(), call())
         tried += 1
-    in_triton = [*ROW_FORMS, *GROUPED_FORMS, *BLOCK_FORMS, "plain", "capped"]
+    in_triton = [*ROW_FORMS, *GROUPED_FORMS, *BLOCK_FORMS, *PAGED_FORMS, *WRITE_FORMS, "plain", "capped"]
     assert tried == (len(FORMS) - len(BLOCK_FORMS) if kernel == "cuda" else len(in_triton))
 
 

@@ -13,14 +13,21 @@ from tests.faults.bounds import assert_within
 from tests.faults.forms import (
     ATTENTION_FORMS,
     BLOCK_FORMS,
+    GROUPED_FORMS,
+    MIXTURE_FORMS,
+    PACKED_FORMS,
+    PAGED_FORMS,
     PRODUCT_FORMS,
     RECURRENT_FORMS,
     ROW_FORMS,
+    WRITE_FORMS,
     make,
     placed,
     possible_width,
 )
 from tests.helpers import DEVICE, DTYPES, assert_identical
+
+SOFTMAX_FORMS = ATTENTION_FORMS + BLOCK_FORMS + PAGED_FORMS
 
 
 def sizes(largest, multiple=1):
@@ -40,7 +47,12 @@ def shapes(draw, form):
             "width": draw(sizes(4800 // run, run)),
             "other": other + other % 2 * ("halves" in form),
         }
-    if form in ATTENTION_FORMS + BLOCK_FORMS:
+    if form in MIXTURE_FORMS + PACKED_FORMS:
+        # Enough tokens for each skeleton, and whole groups of a packed weight.
+        tokens, run = draw(sizes(70 if DEVICE == "cuda" else 5)), 32 if form in PACKED_FORMS else 8
+        largest = 1200 if DEVICE == "cuda" else 64
+        return {"tokens": tokens, "width": draw(sizes(largest // run, run)), "other": draw(sizes(largest // 8, 8))}
+    if form in SOFTMAX_FORMS:
         key_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 9))
         sized = {"tokens": draw(st.integers(1, 3)), "width": draw(sizes(32, 8))}
         return sized | {
@@ -52,7 +64,7 @@ def shapes(draw, form):
         largest = 176 if DEVICE == "cuda" else 40
         sized = {"tokens": draw(st.integers(1, 3)), "width": draw(sizes(largest // 8, 8))}
         return sized | {"other": draw(sizes(largest)), "heads": (key_heads * group, key_heads)}
-    width = possible_width(form, draw(sizes(256 if "rotary" in form else 9000)))
+    width = possible_width(form, draw(sizes(256 if "rotary" in form or form in WRITE_FORMS else 9000)))
     return {"tokens": draw(sizes(min(600, (1 << (21 if DEVICE == "cuda" else 16)) // width))), "width": width}
 
 
@@ -80,7 +92,9 @@ def scaled(tensor, level):
         return tensor
     largest = torch.finfo(tensor.dtype).max
     magnitude, wide = 1e-4 * math.exp(level * math.log(largest / 1e-4)), tensor.double()
-    return (wide / wide.abs().max().clamp(min=1e-9) * magnitude).clamp(-largest, largest).to(tensor.dtype)
+    return (
+        (wide / wide.nan_to_num(0.0).abs().max().clamp(min=1e-9) * magnitude).clamp(-largest, largest).to(tensor.dtype)
+    )
 
 
 def try_forms(for_all, forms, provider, device, examples):
@@ -92,7 +106,7 @@ def try_forms(for_all, forms, provider, device, examples):
         torch.manual_seed(0)
         # A sharp softmax keeps the result of thousands of keys from averaging out.
         base = make(form, **options, device=device)
-        base = base.replace(scale=4 / options["width"] ** 0.5) if form in ATTENTION_FORMS + BLOCK_FORMS else base
+        base = base.replace(scale=4 / options["width"] ** 0.5) if form in SOFTMAX_FORMS else base
         for levels in ({}, *rounds):
             note(f"levels: {levels}")
             call = base.replace(**{n: placed(scaled(t, levels.get(n)), **layout[n]) for n, t in base.tensors.items()})
@@ -115,7 +129,9 @@ def test_row_kernels(kernel, for_all):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "forms", [PRODUCT_FORMS, ATTENTION_FORMS, RECURRENT_FORMS], ids=["products", "attention", "recurrent"]
+    "forms",
+    [PRODUCT_FORMS, ATTENTION_FORMS, RECURRENT_FORMS, MIXTURE_FORMS, PACKED_FORMS],
+    ids=["products", "attention", "recurrent", "mixtures", "packed"],
 )
 def test_the_kernels_of_a_decode_step(forms, for_all):
     try_forms(for_all, forms, "cuda", "cuda", examples=2)
@@ -125,9 +141,29 @@ def test_attention_in_triton(for_all):
     try_forms(for_all, ["attention:plain", "attention:capped"], "triton", DEVICE, examples=3)
 
 
+@pytest.mark.slow
 def test_attention_in_blocks(for_all):
     try_forms(for_all, BLOCK_FORMS, "triton", DEVICE, examples=2)
 
 
-def test_native_on_the_cpu(for_all, without_onednn):
-    try_forms(for_all, ROW_FORMS + PRODUCT_FORMS + ATTENTION_FORMS + RECURRENT_FORMS, "native", "cpu", examples=2)
+@pytest.mark.slow
+def test_a_paged_cache(kernel, for_all):
+    try_forms(for_all, PAGED_FORMS + WRITE_FORMS, kernel, DEVICE, examples=3)
+
+
+@pytest.mark.slow
+def test_grouped_products(for_all):
+    try_forms(for_all, GROUPED_FORMS, "triton", DEVICE, examples=2)
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ROW_FORMS + PRODUCT_FORMS,
+        ATTENTION_FORMS + PAGED_FORMS + WRITE_FORMS + RECURRENT_FORMS,
+        MIXTURE_FORMS + PACKED_FORMS,
+    ],
+    ids=["rows and products", "attention and recurrent", "mixtures and packed"],
+)
+def test_native_on_the_cpu(forms, for_all, without_onednn):
+    try_forms(for_all, forms, "native", "cpu", examples=2)

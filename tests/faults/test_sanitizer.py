@@ -1,5 +1,6 @@
 """Every CUDA kernel under compute-sanitizer. Run as a program, this file launches them."""
 
+import itertools
 import os
 import re
 import shutil
@@ -16,9 +17,11 @@ from tests.faults.forms import (
     BLOCK_FORMS,
     FORMS,
     MIXTURE_FORMS,
+    PAGED_FORMS,
     PRODUCT_FORMS,
     RECURRENT_FORMS,
     ROW_FORMS,
+    WRITE_FORMS,
     Call,
     make,
     possible_width,
@@ -51,6 +54,10 @@ def variants(form):
         sizes = {4: (2, 6, 2, 37, 24), 2: (3, 4, 2, 250, 8), 7: (1, 2, 2, 130, 248)}
         name = form.partition(":")[2]
         return [Call(*recurrent_call(name, *size, torch.bfloat16, DEVICE, taps)) for taps, size in sizes.items()]
+    if form in WRITE_FORMS:
+        return [make(form, 5, width) for width in (22, 128)]
+    if form in PAGED_FORMS:
+        return [make(form, 3, size, other=keys, heads=(6, 2)) for size, keys in ((24, 37), (64, 1001), (96, 9001))]
     if form == "sample":
         return [make(form, 2, width).replace(top_k=9, top_p=0.8) for width in (5, 9001)]
     if form in test_low_rank.FORMS:
@@ -94,6 +101,18 @@ def launch_blocks():
             make(form, 2, size, other=keys, heads=(6, 2)).dense()()
 
 
+def launch_paged():
+    """Both providers on whatever the indices may hold."""
+    for provider, form in itertools.product(("cuda", "triton"), PAGED_FORMS + WRITE_FORMS):
+        call = variants(form)[-1].dense()
+        indices = {name: tensor for name, tensor in call.tensors.items() if not tensor.is_floating_point()}
+        with ir.set_priority([provider], strict=True):
+            call()
+            for (name, tensor), reach in itertools.product(indices.items(), (4, 1 << 14, 1 << 31)):
+                for _ in range(3):
+                    call.replace(**{name: torch.randint_like(tensor, -reach, reach - 1)})()
+
+
 def launch_faulty():
     @ir.register_op(rowwise=ir.Rowwise("x"))
     def racing(x: Tensor) -> Tensor:
@@ -132,8 +151,9 @@ def test_every_cuda_kernel_is_clean(tool, share):
     assert int(re.search(r"(\d+) kernels ran", printed)[1]) >= 3 * len(ALL_FORMS[share::SHARES])
 
 
-def test_attention_in_blocks_stays_within_its_tensors():
-    faults, printed = sanitize("memcheck", "blocks")
+@pytest.mark.parametrize("kernels", ["blocks", "paged"])
+def test_attention_stays_within_its_tensors(kernels):
+    faults, printed = sanitize("memcheck", kernels)
     assert faults == 0, printed[:3000]
     assert "kernels ran" in printed, printed[-3000:]
 
@@ -145,7 +165,7 @@ def test_a_planted_fault_is_found(tool, finding):
 
 if __name__ == "__main__":
     with ir.set_priority(["cuda"], strict=True):
-        named = {"faulty": launch_faulty, "blocks": launch_blocks}
+        named = {"faulty": launch_faulty, "blocks": launch_blocks, "paged": launch_paged}
         named[sys.argv[1]]() if sys.argv[1] in named else launch_share(int(sys.argv[1]))
     torch.cuda.synchronize()
     print(launch.load.cache_info().currsize, "kernels ran")

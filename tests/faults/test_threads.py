@@ -189,6 +189,7 @@ OP = marked_op()
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_first_calls_of_compiled_functions(way):
     compiled_for, x = WAYS[way](OP), zeros()
 

@@ -30,6 +30,7 @@ def negated(self, x):
     return -self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
 
 
+@pytest.mark.slow
 def test_code_patched_between_calls_takes_effect(no_inductor):
     model = small()
     before = assert_same_tokens(model, **prompts(5), **CALL)
@@ -329,6 +330,7 @@ def test_a_failure_ends_with_the_patch_that_caused_it(place, no_inductor):
     assert len(opir.hf.reports(model)) == 1
 
 
+@pytest.mark.slow
 def test_a_failure_of_the_compiler_is_tried_again(no_inductor):
     model = small()
     with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="cannot be compiled.*ZeroDivision"):
@@ -363,6 +365,7 @@ def interrupted(call, chosen):
     return False
 
 
+@pytest.mark.slow
 def test_an_interrupt_leaves_nothing_changed(no_inductor):
     model, folder = small(), str(ROOT / "opir" / "hf")
     call = functools.partial(model.generate, **prompts(3), max_new_tokens=2)
@@ -381,6 +384,7 @@ def test_an_interrupt_leaves_nothing_changed(no_inductor):
     assert_same_tokens(model, **prompts(5), **CALL)
 
 
+@pytest.mark.slow
 def test_an_interrupt_in_a_compile_leaves_no_setting_changed(no_inductor, monkeypatch):
     def half_patched(*_):
         torch._inductor.config.patch(max_fusion_size=3).__enter__()

@@ -99,6 +99,14 @@ DECODE = (
     "<keys.index_copy_(2, index, $k)|keys[:, :, index] = $k>; values.index_copy_(2, index, $v);"
     f"$a = {_ATTEND}; $a.reshape(-1, 64)"
 )
+PAGED = (
+    "$q, $k = ops.rotary_embedding(positions, {x}, {y}[:, :32], 16, table, True); $h = $q.view(-1, 4, 16);"
+    "$k = $k<|.view(-1, 2, 16)>; $v = {y}[:, 32:]<|.reshape(-1, 2, 16)| * 2>;"
+    "$c, $d = keys.transpose(1, 2), values.transpose(1, 2); $s = positions * 3 - 1;"
+    "<ops.write_paged_cache.inplace|ops.write_paged_cache.inplace|$c, $d = ops.write_paged_cache>($k, $v, $c, $d, $s);"
+    "$t = torch.arange(len(keys) + 1, dtype=torch.int32, device=DEVICE);"
+    "$a = ops.paged_attention($h, $c, $d, $t[:-1, None], $t[1:] * 2, $t); $a.flatten(1)"
+)
 BLOCKS = [
     "$a = @written_norm; @<view|gated|linear>($a)",
     "$a = @<norm|gated>; @quant($a)",
@@ -114,6 +122,7 @@ BLOCKS = [
     DECODE,
     "$a = {x} + {y}; $b = @layer_norm($a); $c = @linear($b); $d = @view($c); $e = @ungated($d); $e + $a",
     "$a = @layer_norm; $b = $a @ m1; $c = F.gelu($b.view(1, -1, 64)); $e = $c.view(-1, 64); $d = @linear($e); $d + {y}",
+    PAGED,
 ]
 # `{t}` is a tensor that the lines nearby use. Whatever a hazard names `$r` or `$s` is returned.
 HAZARDS = [

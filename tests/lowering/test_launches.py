@@ -114,6 +114,20 @@ def test_what_a_strict_list_left_alone_is_lifted_under_another():
     assert [launches(report) for report in backend.reports] == [{}, {"silu_and_mul": 1}]
 
 
+@pytest.mark.parametrize(
+    ("returned", "expected"), [(1, {"rms_norm linear linear gelu": 1}), (0, {})], ids=["a sibling is used", "none is"]
+)
+def test_work_that_only_an_unused_view_reads_goes_with_the_join(returned, expected):
+    def function(x, norm, used, unused):
+        normed = ops.rms_norm(x, norm, 1e-6)
+        products = [F.linear(normed, weight) for weight in (used, unused)[1 - returned :]]
+        F.gelu(products[-1]).view(8, 8).t()
+        return products[:returned]
+
+    report = joined(function, randn(1, 64), randn(64), *weights(64, 64)).report
+    assert launches(report) == expected
+
+
 def test_a_norm_that_is_also_returned_stays_apart():
     def model(x, a, b):
         normed = ops.rms_norm(x, None, 1e-6)

@@ -15,9 +15,11 @@ from opir import _torch
 from opir.tools.explain import Explainer
 from tests.helpers import DEVICE, assert_identical, without_inductor
 from tests.lowering import hidden
-from tests.lowering.programs import BLOCKS, DECODE, PREFILL, SPLITS, programs
+from tests.lowering.programs import BLOCKS, DECODE, PREFILL, SPLITS, Program, Setting, programs
 
 pytestmark = pytest.mark.usefixtures("cuda_or_stand_in")
+
+WIDENED_LAYER_NORM = "(64,), eps=0.01)"
 
 
 def with_tangents(function):
@@ -85,9 +87,17 @@ def assert_like_eager(program, backend, exactly, **options):
     eager_results, eager_inputs, eager_gradients = observe(program)
     exact_results, exact_inputs, exact_gradients = observe(program, dtype=torch.float32)
     results, inputs, gradients = observe(program, backend, **options)
+    # In eager all of an op's results require a gradient if one does, so fewer may here.
+    assert all(ours.requires_grad <= theirs.requires_grad for ours, theirs in zip(results, eager_results, strict=True))
+    # `disturb` passes over the inputs that require one, so the two runs would then not be of the same program.
+    if "disturb" in program.source and any(
+        ours.requires_grad < theirs.requires_grad for ours, theirs in zip(inputs, eager_inputs, strict=True)
+    ):
+        return
     # Another rounding can tip a value over a step of fp8, which is an eighth, and a product can double that.
     slack = 2**-2 if "quant" in program.source else 2**-6
-    if exactly:
+    # PyTorch's layer norm sums in another order in fp32 than in 16 bits, and the op stands for both.
+    if exactly and (program.setting.dtype == torch.float32 or WIDENED_LAYER_NORM not in program.source):
         assert_identical((results, inputs), (eager_results, eager_inputs))
     assert_as_close_as_eager(
         results + inputs + gradients,
@@ -96,9 +106,12 @@ def assert_like_eager(program, backend, exactly, **options):
         slack,
     )
     assert list(map(layout, results + inputs)) == list(map(layout, eager_results + eager_inputs))
-    # In eager all of an op's results require a gradient if one does, so fewer may here.
-    assert all(ours.requires_grad <= theirs.requires_grad for ours, theirs in zip(results, eager_results, strict=True))
     assert_identical(sharing(results, inputs), sharing(eager_results, eager_inputs))
+
+
+def overwritten_after_a_graph_break(backend, error):
+    """The passes cannot see such a write, and without AOTAutograd an op keeps all of its inputs for the backward."""
+    return isinstance(backend, Explainer) and len(backend.reports) > 1 and "by an inplace operation" in str(error)
 
 
 def like_eager(backend, stock, exactly=False, **options):
@@ -119,11 +132,13 @@ def like_eager(backend, stock, exactly=False, **options):
         return in_the_open or error_under(stock, program)
 
     def fails(program):
-        return error_under(backend(), program) and not fails_without_opir(program)
+        error = error_under(used := backend(), program)
+        return error and not overwritten_after_a_graph_break(used, error) and not fails_without_opir(program)
 
     def check(program):
         # After a failure Hypothesis tries smaller seeds, which takes minutes and gives no smaller programs.
-        if not found and (error := error_under(backend(), program)):
+        if not found and (error := error_under(used := backend(), program)):
+            hypothesis.assume(not overwritten_after_a_graph_break(used, error))
             hypothesis.assume(not fails_without_opir(program))
             # Inductor's `fallback_by_default` loses track of aliases, so a fault must show without it too.
             hypothesis.assume(not options or error_under(backend(), program, {}))
@@ -153,7 +168,7 @@ def test_the_passes_change_nothing_that_a_caller_can_see(for_all, rewrites, with
     assert len(rewrites) >= 19
     assert rewrites.keys() >= {"forward_write", "drop_idle_views", "lift_written_norm", "lift_rotary", "fuse_epilogue"}
     assert rewrites.keys() >= {"advance_counters", "join_products", "join_cache_writes", "join_before_reduction"}
-    assert rewrites.keys() >= {"lift_layer_norm", "lift_matmul", "lift_gelu"}
+    assert rewrites.keys() >= {"lift_layer_norm", "lift_matmul", "lift_gelu", "join_paged_write"}
 
 
 @pytest.mark.slow
@@ -190,6 +205,10 @@ def test_nor_do_the_passes_after_functionalisation(for_all, rewrites):
 @pytest.mark.slow
 def test_nor_does_the_whole_backend(for_all, rewrites):
     with _torch.no_graph_caches():
-        for_all(programs(SPLITS[2], ["inference"]), like_eager(opir.Backend, "inductor"), examples=4)
-    assert "merge_equal_splits" in rewrites
-    assert rewrites.keys() & {"lift_silu_and_mul", "lift_gelu_and_mul"}  # the seed chooses the activation
+        check = like_eager(opir.Backend, "inductor")
+        for_all(programs(SPLITS[2], ["inference"]), check, examples=4)
+        assert "merge_equal_splits" in rewrites
+        # So few draws may have no activation to lift.
+        lines = "a = F.linear(x, wide)", "b, c = a.chunk(2, -1)", "b.mul_(2)", "d = F.silu(c) * a[:, 32:96]"
+        for_all(hypothesis.strategies.just(Program(Setting(), lines, ("d",))), check, examples=1)
+    assert "lift_silu_and_mul" in rewrites

@@ -22,6 +22,7 @@ def copy_then_write(whole, q, k, early):
         (lambda whole, q, k, early: q[1:], False),
         (lambda whole, q, k, early: q.as_strided((2, 2), (16, 9)) + 1, False),
         (copy_then_write, False),
+        (lambda whole, q, k, early: torch.nn.functional.dropout(q, training=False), False),
         (lambda whole, q, k, early: (q.ravel().view(3, 8).mul_(2), q + 0), False),
     ],
     ids=[
@@ -32,6 +33,7 @@ def copy_then_write(whole, q, k, early):
         "returned",
         "as_strided",
         "copy_written",
+        "returned_through_dropout",
         "raveled",
     ],
 )

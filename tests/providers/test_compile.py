@@ -27,7 +27,7 @@ from tests.providers.launches import (
 TINY = 'extern "C" __global__ void tiny() {}'
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_cuda_kernels_build_and_wait_before_they_touch_memory(arch):
     for number, plan in enumerate(plans("cuda")):
         ptx = compiler.compile_source(cuda_source(plan, aligned=number % 4 > 0), arch, ptx=True).decode()
@@ -58,7 +58,7 @@ def decode_step_calls(device):
     yield attention_call("cached", 1, 4, 1, 576, 300, torch.bfloat16, device)
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_the_kernels_of_a_decode_step_build_and_wait_before_they_write(arch):
     fp8 = [fp8_call(name, (2,), 592, 46, "cpu") for name in FP8_DIRECT + FP8_STAGED if arch == 90]
     k_outer = [linear_call(name, (2,), 1600, 200, torch.bfloat16, "cpu") for name in K_OUTER if arch == 90]
@@ -82,7 +82,7 @@ def mixture_calls():
     yield ops.route, (torch.empty(3, 300), 8, torch.empty(300)), {"dtype": torch.float16}
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_the_kernels_of_a_mixture_build_and_wait_before_they_write(arch):
     for number, (op, args, options) in enumerate(mixture_calls()):
         plan = op.impls["cuda"].kernels.plan(op.signature.bind(*args, **options))

@@ -8,7 +8,7 @@ from torch import nn
 
 import opir
 from opir import OpirError, compilation_counter
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, without_inductor
 from tests.runtime.models import Base, Block, Lambda, Parent, eager, make, rows
 
 GUARDS = pytest.mark.parametrize("check_guards", [True, False])
@@ -109,6 +109,12 @@ def test_what_cannot_be_traced_with_size_1_open_is_traced_without():
     model = make(Lambda, lambda x: x + x.t() if oblivious() else x + 1)
     assert model(rows(3, fill=1)).unique() == 2
     assert "graphs of their own" in str(opir.reports(model)[0])
+
+
+def test_without_guards_one_tensor_twice_is_not_two_views_of_it():
+    model, x = make(Lambda, lambda a, b: a * (2 if a is b else 3), check_guards=False), rows(3, fill=1)
+    with without_inductor():
+        assert [model(x, other).unique().item() for other in (x, x, x, x[:], x[:], x[:], x)] == [2, 2, 2, 3, 3, 3, 2]
 
 
 def test_named_dynamic_dimensions():

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import opir
-from examples import decoder
 from opir import _torch, compilation_counter
+from opir.layers import RMSNorm
 from tests.helpers import DEVICE
 from tests.runtime.models import Lambda, make
 
@@ -24,6 +24,11 @@ def no_grad():
 @torch.library.custom_op("tests::times_length", mutates_args=())
 def times_length(x: Tensor, layer: int) -> Tensor:
     return x * opir.get_forward_context().metadata[layer]
+
+
+@torch.library.custom_op("tests::attend_to_cache", mutates_args=("cache", "out"))
+def attend(query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor) -> None:
+    out.copy_(query * cache.copy_(key + value))
 
 
 @torch.library.custom_op("tests::advance", mutates_args=())
@@ -90,10 +95,19 @@ def test_inductor_cuts_only_where_no_read_can_cross(model):
 
 def test_inductor_cuts_an_ordinary_decoder(monkeypatch):
     monkeypatch.setattr(_torch, "inductor_compile", lambda graph, *_: graph.forward)
-    config = opir.CompilationConfig(splitting_ops=["decoder::attention"], use_inductor_graph_partition=True)
-    model, tokens = decoder.make(decoder.SMALL, config, DEVICE), torch.ones(4, dtype=torch.long, device=DEVICE)
+    norm, cache, weight = RMSNorm(8).to(DEVICE), torch.zeros(4, 8, device=DEVICE), torch.ones(8, 24, device=DEVICE)
+
+    def decoder(x):
+        x = residual = x * 2
+        for _ in range(3):
+            x, residual = norm(x, residual)
+            query, key, value = (x @ weight).chunk(3, -1)
+            attend(query, key, value, cache, x := torch.empty_like(x))
+        return x + residual
+
+    model = make(Lambda, decoder, splitting_ops=[attend], use_inductor_graph_partition=True)
     with compilation_counter.expect(num_piecewise_graphs_seen=1):
-        model(tokens, tokens.clone())
+        model(torch.ones(4, 8, device=DEVICE))
     assert opir.reports(model)[0].fallbacks == []
 
 

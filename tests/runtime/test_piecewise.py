@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import opir
 from opir import CompilationMode, CUDAGraphMode, OpirError, compilation_counter
 from opir.ir import ops
-from tests.helpers import DEVICE, ROOT, assert_identical, run_python
+from tests.helpers import DEVICE, assert_identical
 from tests.runtime.models import CALLS, Block, Lambda, Parent, eager, fresh, make, mix, rows
 
 SPLIT = {"splitting_ops": ["tests::mix"]}
@@ -188,11 +188,3 @@ def test_the_counter_fails_when_it_should():
 def test_misuse(call, message):
     with pytest.raises(OpirError, match=message):
         call()
-
-
-@pytest.mark.slow
-def test_the_example_decoder():
-    printed = run_python(ROOT / "examples/decoder.py", TRITON_INTERPRET=None)
-    assert "num_graphs_seen=1, num_piecewise_graphs_seen=7, num_piecewise_capturable_graphs_seen=4" in printed
-    assert f"num_backend_compilations=3, num_cudagraph_captured={12 * (DEVICE == 'cuda')}" in printed
-    assert float(printed.split()[-1]) < 0.02

@@ -18,7 +18,10 @@ _FORMATS = {
 
 
 def layouts(config: Settings) -> Callable[[Sequence[str]], Layout | None]:
-    """`ignore` wins over any target. A layer's name wins over a pattern, and that over a class."""
+    """The function that gives each layer's layout.
+
+    `ignore` wins over any target. A layer's name wins over a pattern, and that over a class.
+    """
     config.absent("transform_config")
     config.within("sparsity_config").choice("format", ("dense",), "dense")
     groups = config.within("config_groups")

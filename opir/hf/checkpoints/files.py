@@ -37,7 +37,7 @@ class Entry:
 
 
 class Files:
-    """Making one fetches nothing. `open` reads the headers."""
+    """The safetensors files of one checkpoint. Nothing is fetched until a method asks for it."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self.name, self.variant = name, options.get("variant")
@@ -57,7 +57,10 @@ class Files:
         return cached_files(self.name, files, _raise_exceptions_for_missing_entries=False, **self.options) or []
 
     def open(self, explicit: str | None) -> None:
-        """There are no entries if the checkpoint is not in safetensors. A config may name the file to start from."""
+        """Read the headers into `entries`, which stays empty if the checkpoint is not in safetensors.
+
+        `explicit` is the file to start from, if the config names one.
+        """
         first = next(filter(None, map(self.find, [explicit] if explicit else listings(self.variant))), None)
         if first is None or not first.endswith((".json", ".safetensors")):
             return

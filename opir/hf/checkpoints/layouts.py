@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opir.hf.checkpoints.weights import SYMMETRIC_ZERO, Weight, from_words, to_bytes, to_nibbles, to_words
 from opir.ir.dtypes import FLOATS
-from opir.ir.ops.quant import FP8
+from opir.ir.ops.quant import E4M3
 
 Tensors = dict[str, Tensor]
 """By the ends of their keys."""
@@ -21,7 +21,7 @@ _ONE_IN_EACH_NIBBLE = 0x11111111
 
 
 class BadTensorError(Exception):
-    """Its arguments are the end of a key, and what is wrong with that tensor's values."""
+    """A tensor's values are impossible. The arguments are the end of its key, and what is wrong."""
 
 
 @attrs.frozen
@@ -54,7 +54,7 @@ class Layout:
         raise NotImplementedError
 
     def write(self, weight: Weight) -> Tensors:
-        """`weight` comes from `fitted`. The result may have tensors that this layout does not list."""
+        """The tensors that store a weight from `fitted`. They may include some that this layout does not list."""
         raise NotImplementedError
 
     def fitted(self, weight: Weight) -> Weight | None:
@@ -227,7 +227,7 @@ class Fp8(Layout):
     def tensors(self, shape: Shape) -> dict[str, Stored]:
         one = (*shape[:-2], 1)
         return {
-            "weight": Stored((FP8,), shape),
+            "weight": Stored((E4M3,), shape),
             self.scale: Stored(
                 (*FLOATS, torch.float8_e8m0fnu, torch.uint8), self._grid(shape) if self.group_rows else one
             ),

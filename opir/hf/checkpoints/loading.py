@@ -16,7 +16,7 @@ from opir.hf.checkpoints.layouts import Fp8
 from opir.hf.checkpoints.reading import Reader
 from opir.hf.checkpoints.settings import Settings
 from opir.hf.library import transformers
-from opir.ir.ops.quant import FP8
+from opir.ir.ops.quant import E4M3
 from opir.layers.saving import watch
 
 _METHOD = "opir"
@@ -104,7 +104,7 @@ def _without_a_config(files: Files) -> "_Plan | None":
     codes = {
         key
         for key, entry in files.entries.items()
-        if entry.dtype in (torch.int8, torch.uint8, torch.int32, FP8)
+        if entry.dtype in (torch.int8, torch.uint8, torch.int32, E4M3)
         and key.endswith(("weight", "weight_packed", "_blocks"))
     }
     for key, entry in files.entries.items():
@@ -114,7 +114,7 @@ def _without_a_config(files: Files) -> "_Plan | None":
                 "is a key of opir's own layers, as a model writes them when only a part of it was converted. Convert a "
                 "model in the same way, and pass these tensors to its load_state_dict",
             )
-        if key.endswith("weight_scale_inv") or (key in codes and entry.dtype != FP8):
+        if key.endswith("weight_scale_inv") or (key in codes and entry.dtype != E4M3):
             raise files.error(
                 key,
                 "belongs to a quantised weight, and the config has no quantization_config. opir supports one whose "

@@ -38,7 +38,7 @@ def obstacles(model: nn.Module, parameters: Mapping[str, Source], trusted: bool)
 
 
 def withhold(model: nn.Module, name: str) -> None:
-    """As a plain attribute on the meta device, a weight is neither loaded nor allocated, and code still finds it."""
+    """Keep transformers from loading or allocating a weight. It becomes a plain attribute on the meta device."""
     owner, _, leaf = name.rpartition(".")
     module = model.get_submodule(owner)
     blank = getattr(module, leaf).detach()

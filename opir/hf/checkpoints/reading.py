@@ -15,7 +15,7 @@ from opir.hf.checkpoints.schemes import Layouts
 from opir.hf.checkpoints.weights import Weight, stacked
 from opir.hf.library import transformers
 from opir.ir.dtypes import ALL_FLOATS
-from opir.ir.ops.quant import FP8
+from opir.ir.ops.quant import E4M3
 from opir.layers.experts import is_experts
 
 _MAY_BE_ZERO = ("bias", "weight_zero_point", "input_zero_point")
@@ -40,7 +40,10 @@ def is_transposed(module: Any) -> bool:
 
 
 class Reader:
-    """Making one checks every header. `sources` has the quantised parameters, and `taken` has their keys."""
+    """Reads the quantised weights of a checkpoint, whose headers it first checks against the model.
+
+    `sources` has the quantised parameters, and `taken` has their keys.
+    """
 
     def __init__(
         self, files: Files, marks: Sequence[str], layouts: Layouts, model: nn.Module, places: names.Loaded
@@ -49,7 +52,7 @@ class Reader:
         self.sources: dict[str, Source] = {}
         self.taken: set[str] = set()
         for key, entry in files.entries.items():
-            matrices = (key if entry.dtype == FP8 else names.matrix_of(key, mark) for mark in marks)
+            matrices = (key if entry.dtype == E4M3 else names.matrix_of(key, mark) for mark in marks)
             if matrix := next(filter(None, matrices), None):
                 name, _ = places.target(matrix)
                 if name and name not in self.sources and places.state[name].dim() in (2, 3):

@@ -39,7 +39,7 @@ def _layers(model: nn.Module) -> dict[str, Any]:
 
 
 def save(model: Any, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """`arguments` are those of `stock`, which is transformers' own method."""
+    """Save the model as a standard checkpoint. `stock` is transformers' own method, and `arguments` are for that."""
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 

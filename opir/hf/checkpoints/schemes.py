@@ -1,6 +1,5 @@
 """Each `quant_method`: what its config says of a layer, and the config that it would give to a model."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ def _awq(config: Settings) -> Layouts:
         config.choice(key, ("gemm",), "gemm")
     if config.get("backend") == "llm-awq":
         raise config.refusal("backend", "AutoAWQ's layout")
-    config.choice("zero_point", (True, False), True)
+    config.flag("zero_point", True)
     config.absent("dynamic")
     layout = Awq(group_size=config.group_size())
     return lambda _: layout
@@ -88,19 +87,17 @@ def _describe_block_fp8(weights: Weights, plain: list[str]) -> dict[str, Any] | 
     return config | {"modules_to_not_convert": plain} if block[0] > 1 else None
 
 
+def _mxfp4(_config: Settings) -> Layouts:
+    return lambda _: Mxfp4(in_blocks=True)
+
+
 def _describe_mxfp4(weights: Weights, plain: list[str]) -> dict[str, Any] | None:
     """Its readers expect stacks of experts, and nothing else."""
     return {"modules_to_not_convert": plain} if all(len(weight.shape) == 3 for weight in weights.values()) else None
 
 
-def _always(layout: Layout, _: Settings) -> Layouts:
-    return lambda _: layout
-
-
 SCHEMES = {
-    "mxfp4": Scheme(
-        ("weight_blocks", "weight_scales"), functools.partial(_always, Mxfp4(in_blocks=True)), _describe_mxfp4
-    ),
+    "mxfp4": Scheme(("weight_blocks", "weight_scales"), _mxfp4, _describe_mxfp4),
     "fp8": Scheme(("weight_scale_inv",), _block_fp8, _describe_block_fp8),
     "compressed-tensors": Scheme(("weight_packed", "weight_scale"), compressed.layouts, compressed.describe),
     "gptq": Scheme(("qweight", "qzeros", "scales"), _gptq, _describe_gptq),

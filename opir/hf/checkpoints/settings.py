@@ -36,7 +36,7 @@ class Settings:
         return self.choice(key, (True, False), default)
 
     def group_size(self) -> int | None:
-        """None for a whole row."""
+        """How many inputs share a scale. None for a whole row."""
         size = self.get("group_size")
         if type(size) is not int or (size != -1 and (size < 1 or size % 2)):
             raise self.refusal("group_size", "a positive even number, or -1 for a whole row")

@@ -11,6 +11,7 @@ from opir.ir.ops.experts import experts, experts_down, experts_up, head_linear
 from opir.ir.ops.layer_norm import layer_norm
 from opir.ir.ops.linear import linear, matmul, residual_add, scaled_add, scaled_linear, widened_linear
 from opir.ir.ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
+from opir.ir.ops.paged import paged_attention, write_paged_cache
 from opir.ir.ops.quant import dynamic_quant, scaled_fp8_quant, static_quant
 from opir.ir.ops.recurrent import causal_conv1d_update, gated_delta_rule
 from opir.ir.ops.rotary import apply_rotary, rotary_embedding
@@ -51,6 +52,7 @@ __all__ = [
     "mxfp4_experts_up",
     "mxfp4_linear",
     "mxfp4_unpack",
+    "paged_attention",
     "relu",
     "residual_add",
     "rms_norm",
@@ -65,5 +67,6 @@ __all__ = [
     "squared_relu",
     "static_quant",
     "widened_linear",
+    "write_paged_cache",
 ]
 _registry.seal()

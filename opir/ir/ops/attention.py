@@ -208,7 +208,7 @@ def _check_attention(op: str, query: Tensor, key: Tensor, value: Tensor, mask: T
         )
 
 
-def _check_softmax(op: str, query: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
+def check_softmax(op: str, query: Tensor, softcap: float | None, sinks: Tensor | None) -> None:
     if softcap is not None and not _SMALLEST_SCALE <= softcap <= 1 / _SMALLEST_SCALE:
         raise ArgumentError(f"{op}: softcap is {softcap}. Pass a number above 0 that fp32 holds, or None for no cap.")
     if sinks is None:
@@ -237,7 +237,7 @@ def _check_value_query(op: str, query: Tensor, value: Tensor, value_query: Tenso
 def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, _: Any, **options: Any) -> None:
     _check_attention("attention", query, key, value, mask)
     _check_value_query("attention", query, value, options.pop("value_query"))
-    _check_softmax("attention", query, **options)
+    check_softmax("attention", query, **options)
     if is_causal and mask is not None:
         raise ArgumentError("attention: is_causal is set, and there is a mask too. Make the mask causal instead.")
 
@@ -248,7 +248,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, i
     mask, _, softcap, sinks, value_query, _ = rest
     _check_attention(op, query, keys, values, mask)
     _check_value_query(op, query, values, value_query)
-    _check_softmax(op, query, softcap, sinks)
+    check_softmax(op, query, softcap, sinks)
     check_one_device(op, query=query, key=key, value=value, index=index)
     if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):
         raise ArgumentError(f"{op}: index is {index.dtype} of shape {tuple(index.shape)}. Pass a vector of integers.")

@@ -21,7 +21,7 @@ from opir.ir.ops._common import (
     check_rows,
     empty,
 )
-from opir.ir.ops.quant import FP8, dynamic_quant
+from opir.ir.ops.quant import E4M3, dynamic_quant
 from opir.ir.roles import Kind, Product, Rowwise
 
 
@@ -162,8 +162,8 @@ def _(
     if dtype not in ALL_FLOATS or (bias is not None and bias.dtype != dtype):
         raise ArgumentError(f"{op}: dtype is {dtype}. Pass float16, bfloat16 or float32, and any bias in that dtype.")
     for name, rows, scale in (("x", x, x_scale), ("weight", weight, weight_scale)):
-        if rows.dtype != FP8:
-            raise ArgumentError(f"{op}: {name} is {rows.dtype}. Quantise it to {FP8} first, with dynamic_quant.")
+        if rows.dtype != E4M3:
+            raise ArgumentError(f"{op}: {name} is {rows.dtype}. Quantise it to {E4M3} first, with dynamic_quant.")
         each = (*rows.shape[:-1], 1)
         fits = _torch.certainly(scale.numel() == 1) or scale.shape == each
         if scale.dtype != torch.float32 or not fits:

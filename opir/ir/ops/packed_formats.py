@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opir.ir.formats import Packed
 from opir.ir.ops.packed import register_format
-from opir.ir.ops.quant import FP8
+from opir.ir.ops.quant import E4M3
 
 _E8M0_BIAS = 127
 _E2M1_TOP_EXPONENT = 2
@@ -64,12 +64,12 @@ def mxfp4(codes: Tensor, scale: Tensor, zero: None) -> Tensor:
 
 
 def _to_fp8(groups: Tensor) -> Packed:
-    most = torch.finfo(FP8).max
+    most = torch.finfo(E4M3).max
     scale = (_largest(groups) / most).clamp(min=torch.finfo(torch.float32).tiny)
-    return (groups.float() / scale).clamp(-most, most).to(FP8), scale, None
+    return (groups.float() / scale).clamp(-most, most).to(E4M3), scale, None
 
 
-@register_format(bits=8, dtype=FP8, quantise=_to_fp8, group_rows=128)
+@register_format(bits=8, dtype=E4M3, quantise=_to_fp8, group_rows=128)
 def fp8_block(codes: Tensor, scale: Tensor, zero: None) -> Tensor:
     """An e4m3 float times its block's scale."""
     return codes.float() * scale

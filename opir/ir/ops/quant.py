@@ -13,15 +13,15 @@ from opir.ir.operands import CallStage, Rows
 from opir.ir.ops._common import check_one_device, check_rows, empty, widen
 from opir.ir.roles import Kind, Rowwise
 
-FP8 = torch.float8_e4m3fn
-LARGEST = {FP8: 448, torch.int8: 127}
+E4M3 = torch.float8_e4m3fn
+LARGEST = {E4M3: 448, torch.int8: 127}
 SMALLEST_SCALE = 2.0**-60
 """The scale of a row of zeros. The kernels' stages have the same floor."""
 
 
 def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype == FP8:
-        return values.clamp(-448, 448).to(FP8)
+    if dtype == E4M3:
+        return values.clamp(-448, 448).to(E4M3)
     return values.nan_to_num(0.0).round().clamp(-128, 127).to(torch.int8)
 
 
@@ -34,7 +34,7 @@ def _scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
 @register_op(
     role=Rowwise("x", span=1, epilogue=True, quantises=True, kinds={"scale": Kind.NUMBER}, result_dtype="dtype")
 )
-def static_quant(x: Tensor, scale: Tensor, dtype: torch.dtype = FP8) -> Tensor:
+def static_quant(x: Tensor, scale: Tensor, dtype: torch.dtype = E4M3) -> Tensor:
     """`x / scale` in fp32, rounded to the nearest even value of `dtype`, saturating. `scale` holds one number.
 
     NaN stays NaN in fp8, and becomes 0 in int8.
@@ -44,7 +44,7 @@ def static_quant(x: Tensor, scale: Tensor, dtype: torch.dtype = FP8) -> Tensor:
 
 @register_op(role=Rowwise("x", span="group_size", epilogue=True, quantises=True, kinds={"scale_ub": Kind.NUMBER}))
 def dynamic_quant(
-    x: Tensor, dtype: torch.dtype = FP8, group_size: int | None = None, scale_ub: Tensor | float | None = None
+    x: Tensor, dtype: torch.dtype = E4M3, group_size: int | None = None, scale_ub: Tensor | float | None = None
 ) -> tuple[Tensor, Tensor]:
     """`x` quantised as by `static_quant`, and its fp32 scales: one for each row, or for each group of columns.
 
@@ -78,7 +78,7 @@ def scaled_fp8_quant(
             return dynamic_quant(x)
         check_rows("scaled_fp8_quant", "x", x)
         largest = torch.linalg.vector_norm(x, float("inf")) if x.numel() else x.new_zeros(())
-        scale = _scale_for(largest, FP8).reshape(1)
+        scale = _scale_for(largest, E4M3).reshape(1)
     return static_quant(x, scale), scale
 
 

@@ -77,4 +77,4 @@ class LaunchFusionPass(_Driver):
         yield cheap.join_before_reduction, products.rejoin_halves, mixtures.take_apart, attention.join_cache_writes
         yield (products.join_inner_products,)
         yield products.join_products, attention.join_attention, RecurrenceRules(selector).join_recurrence
-        yield (mixtures.join_router,)
+        yield mixtures.join_router, attention.join_paged_write

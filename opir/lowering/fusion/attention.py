@@ -10,13 +10,14 @@ from torch.fx import Node
 from opir import _torch
 from opir.errors import OpirError
 from opir.ir import Attention, Reject, library
+from opir.ir.roles import PagedWrite
 from opir.lowering.canonical import only_reader
 from opir.lowering.effects import function_name, is_input, storages
-from opir.lowering.fusion.join import cannot_join, launches, rowwise_producer
-from opir.lowering.nodes import Call, needs_gradient, readers_around, tensor, value
+from opir.lowering.fusion.join import cannot_join, launches, rowwise_producer, view_path
+from opir.lowering.nodes import Call, needs_gradient, readers_around, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 from opir.lowering.selection import Selector
-from opir.lowering.views import is_reshape, permutation
+from opir.lowering.views import is_reshape, keeps_order, permutation, readers
 
 _ALL = slice(None)
 
@@ -52,6 +53,8 @@ class _Write:
 
 @attrs.frozen
 class AttentionRules:
+    """The rules for attention. Each joins only what the selector finds a kernel for."""
+
     selector: Selector
 
     def join_cache_writes(self, node: Node) -> Replace | Reject | None:
@@ -114,6 +117,26 @@ class AttentionRules:
             else:
                 misses.append(miss)
         return itertools.chain(misses, launches([[*stages, call]], self.selector))
+
+    def join_paged_write(self, node: Node) -> Iterator[Replace | Reject] | None:
+        """The write into a paged cache runs in the launch that makes its keys, which is usually the rotary's."""
+        call = Call.of(node)
+        if call is None or not isinstance(call.op.role, PagedWrite) or needs_gradient(node):
+            return None
+        if self.selector.is_native(call.op, call.values()):
+            return None
+        given, covers, producers = dict(zip(call.op.signature.names, call.args, strict=True)), list[Node](), []
+        for name in ("key", "value"):
+            made, *views = view_path(given[name])
+            if (producer := Call.with_output(made)) and producer.op.rowwise:
+                producers.append(producer)
+                # The op takes a token's heads side by side too, so it needs no view that only parts them.
+                by_token = same_shape(value(made).shape[:-1], value(given[name]).shape[:1])
+                if by_token and all(map(keeps_order, views)):
+                    given[name] = made
+                    covers += [view for view in views if set(readers(view)) == {node}]
+        write = Call(node, call.op, tuple(given.values()), tuple(covers))
+        return launches([[*producers, write]], self.selector)
 
     def _on_kernel(self, node: Node) -> Call | None:
         """The node as a call of attention that is sure to run in a kernel."""

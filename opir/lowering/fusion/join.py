@@ -97,8 +97,10 @@ def join(calls: Sequence[Call]) -> Joined | Reject:
             own = Input((arg, views := arrangement.views.get((call.node, place), ())))
             if (call.node, place) in feeds:
                 args.append(ports[feeds[call.node, place][0]])
+            elif shares and not views and tensor(arg) is not None and not _is_state(call, place):
+                args.append(inputs.setdefault(arg, own))
             else:
-                args.append(inputs.setdefault(arg, own) if shares and not views and tensor(arg) is not None else own)
+                args.append(own)
         outputs = builder.call(call.op, args)
         ports |= {node: outputs[number] for number, node in call.outputs() if tensor(node) is not None}
 
@@ -109,6 +111,11 @@ def join(calls: Sequence[Call]) -> Joined | Reject:
     whole = Call(calls[-1].node, op_of(group), tuple(arg for arg, _ in given))
     places = {node: group.outputs.index(ports[node]) for node in results}
     return Joined(calls, whole, [views for _, views in given], places, [*inside, *arrangement.made, *paths])
+
+
+def _is_state(call: Call, place: int) -> bool:
+    """Each state has an output of its own, even where one tensor is given for two."""
+    return call.op.updates and call.op.signature.names[place] in call.op.inplace_names
 
 
 def cannot_join(producer: Call, consumer: Call) -> Reject | None:

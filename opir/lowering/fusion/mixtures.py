@@ -20,6 +20,8 @@ from opir.lowering.selection import Selector
 
 @attrs.frozen
 class MixtureRules:
+    """The rules for a mixture's router and experts."""
+
     selector: Selector
     _opened: dict[Any, composite.Launches | None] = attrs.field(factory=dict, init=False)
 

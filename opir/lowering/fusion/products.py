@@ -27,6 +27,8 @@ _MOST_STAGES_BEFORE = 2
 
 @attrs.frozen
 class ProductRules:
+    """The rules for matrix products. Each joins only what the selector finds a kernel for."""
+
     selector: Selector
     cheap: CheapOps
 

@@ -17,6 +17,8 @@ from opir.lowering.views import readers
 
 @attrs.frozen
 class RecurrenceRules:
+    """The rule for a recurrent layer."""
+
     selector: Selector
 
     def join_recurrence(self, node: Node) -> Iterator[Replace | Reject] | None:

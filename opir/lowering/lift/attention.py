@@ -18,7 +18,7 @@ from opir.errors import OpirError
 from opir.ir import Reject, library, ops
 from opir.ir.dtypes import HALVES
 from opir.ir.ops.attention import fused_kernels_take, takes_grouped_heads
-from opir.lowering.canonical import canonical, dtype, holds, written_as
+from opir.lowering.canonical import canonical, dtype, holds, operands_of
 from opir.lowering.effects import Effects, function_name
 from opir.lowering.lift import latent, masks
 from opir.lowering.lift.patterns import obstacle, obstacle_for
@@ -26,7 +26,7 @@ from opir.lowering.lift.scores import AS_IT_IS, Written, attention_before
 from opir.lowering.nodes import Call, needs_gradient, number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace, Rule
 from opir.lowering.selection import Selector
-from opir.lowering.views import is_reshape, is_slicing, permutation
+from opir.lowering.views import for_each_dim, index_of, is_reshape, is_slicing, permutation
 
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
 _MOST_RESHAPES = 8
@@ -41,8 +41,7 @@ def attention_rules(graphs: Sequence[fx.Graph], selector: Selector) -> tuple[Rul
     picked = picked or any("sdpa_kernel" in name or "_set_sdp_" in name for name in names)
 
     def lift_attention(node: Node) -> Replace | Reject | None:
-        kind, *operands = canonical(node) if written_as(node) == "attention" else (None,)
-        if kind != "attention":
+        if (operands := operands_of(node, "attention")) is None:
             return None
         return Reject("sdpa_kernel picks the kernel") if picked else _lifted(node, *operands[:-1])
 
@@ -51,17 +50,14 @@ def attention_rules(graphs: Sequence[fx.Graph], selector: Selector) -> tuple[Rul
 
     def drop_causal_mask(node: Node) -> Replace | Reject | None:
         """It needs no op, so it also serves where a gradient is needed."""
-        kind, *operands = canonical(node) if written_as(node) == "attention" else (None,)
-        if kind != "attention" or picked:
+        if (operands := operands_of(node, "attention")) is None or picked:
             return None
         q, k, v, mask, dropout, causal, scale, grouped = operands
         if tensor(mask) is None or causal is not False or number(dropout) != 0:
             return None
         if any(value(heads).dim() != 4 for heads in (q, k, v)):
             return None
-        tokens = value(q).shape[-2]
-        square = same_shape((*value(mask).shape[-2:], value(k).shape[-2]), (tokens,) * 3) and value(mask).dim() <= 4
-        if not square or not is_causal(mask):
+        if not _is_square(mask, value(q).shape[-2], value(k).shape[-2]) or not is_causal(mask):
             return None
         if scale is not None and not fused_kernels_take(number(scale) or 0.0):
             return Reject("the causal mask stays, since is_causal needs a scale above 0")
@@ -93,8 +89,7 @@ def _from_written(
         if found.softcap is not None or found.sinks:
             unlike_native = "PyTorch's kernels take no soft cap or sinks for more than one token"
         elif mask and (mask.fill is None or not mask.fills_where):
-            square = same_shape((*value(mask.node).shape[-2:], keys), (tokens,) * 3) and value(mask.node).dim() <= 4
-            causal = square and is_causal(mask.node) and (mask.fill or -math.inf) < -1e30
+            causal = _is_square(mask.node, tokens, keys) and is_causal(mask.node) and (mask.fill or -math.inf) < -1e30
         if mask and not causal and mask.fill != -math.inf and not unlike_native:
             unlike_native = "a finite mask may hide all keys from a token, and PyTorch's kernels treat that differently"
 
@@ -121,6 +116,11 @@ def _from_written(
 
     inputs = found.heads, mask and mask.node, found.sinks
     return Replace(found.nodes + found.shared, [node], build, inputs)
+
+
+def _is_square(mask: Node, tokens: Any, keys: Any) -> bool:
+    """Are there as many keys as tokens, and has the mask an entry for each pair?"""
+    return same_shape((*value(mask).shape[-2:], keys), (tokens,) * 3) and value(mask).dim() <= 4
 
 
 def _permuted(heads: Any, order: tuple[int, ...]) -> Any:
@@ -213,13 +213,13 @@ def attend_to_latent(node: Node) -> Iterator[Replace] | Reject | None:
         return ops.head_linear(attended.transpose(1, 2), values.by_head(value_weight, heads)).transpose(1, 2)
 
     choices = [(list[Node](), [call["query"]])]
-    if (query := latent.halves(call["query"], node)) and _is_cut_at(query, size, node):
+    if (query := latent.halves(call["query"], node)) and _is_joined_at(query, size, node):
         choices.insert(0, (query.nodes, [query.first, query.second]))
     args = shared, keys.latent, keys.weight, values.weight, *call.args[3:]
     return (Replace([*covers, *repeat, *nodes], [node], build, (parts, *args)) for nodes, parts in choices)
 
 
-def _is_cut_at(query: latent.Halves, size: int, reader: Node) -> bool:
+def _is_joined_at(query: latent.Halves, size: int, reader: Node) -> bool:
     """Can the reader take the two parts in place of their join, the first with `size` columns?"""
     rows = value(reader).shape[:3]
     alone = all(user is reader or user in query.nodes for node in query.nodes for user in node.users)
@@ -273,7 +273,7 @@ def _repeated(node: Any) -> _Repeated | None:
         if order := permutation(node):
             dim = order[dim]
             views.append(node)
-        elif is_slicing(node) and len(old) == 4 and _keeps_whole(node.args[1], dim):
+        elif is_slicing(node) and len(old) == 4 and _keeps_whole(node, dim):
             views.append(node)
         elif not (is_reshape(node) and same_shape(new, old)):
             break
@@ -282,11 +282,9 @@ def _repeated(node: Any) -> _Repeated | None:
     return None
 
 
-def _keeps_whole(index: Any, dim: int) -> bool:
+def _keeps_whole(slicing: Node, dim: int) -> bool:
     """Does this slicing of four dimensions take all of `dim`, however long that is?"""
-    parts = list(index) if isinstance(index, tuple) else [index]
-    gap = parts.index(...) if ... in parts else len(parts)
-    parts[gap : gap + 1] = [slice(None)] * (4 - len(parts) + (... in parts))
+    parts = for_each_dim(index_of(slicing), 4)
     return len(parts) == 4 and parts[dim] == slice(None)
 
 

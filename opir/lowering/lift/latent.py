@@ -8,11 +8,11 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import Product, formats
-from opir.lowering.canonical import canonical, dtype, written_as
+from opir.lowering.canonical import dtype, operands_of
 from opir.lowering.effects import function_name
 from opir.lowering.lift.columns import width
 from opir.lowering.nodes import Call, same_shape, tensor, value
-from opir.lowering.views import is_slicing, viewed
+from opir.lowering.views import is_slicing, path_to_base
 
 _BUFFERS = ("new_empty", "new_zeros", "empty", "zeros")
 
@@ -28,8 +28,8 @@ class Halves:
 
 def halves(node: Node, reader: Node) -> Halves | None:
     """`node` as `reader` sees it, if it is a `cat` of two tensors, or a new tensor that two writes have filled."""
-    kind, *operands = canonical(node) if written_as(node) == "cat" else (None,)
-    if kind == "cat" and isinstance(operands[0], list | tuple) and len(operands[0]) == 2 and operands[1] == -1:
+    operands = operands_of(node, "cat")
+    if operands and isinstance(operands[0], list | tuple) and len(operands[0]) == 2 and operands[1] == -1:
         found = Halves(operands[0][0], operands[0][1], [node])
     elif function_name(node) in _BUFFERS:
         writes = sorted(filter(None, (_write(node, user) for user in node.users)), key=lambda write: write[0].start)
@@ -81,9 +81,7 @@ class Expansion:
 
 def expansion(node: Node) -> Expansion | None:
     """How `node`, of shape (batch, heads, tokens, size), is a view of one product's result."""
-    path = [node]
-    while above := viewed(path[-1]):
-        path += above
+    path = path_to_base(node)
     call = Call.of(path[-1])
     role = call and call.op.role
     if call is None or not isinstance(role, Product) or role.format is not formats.DENSE:

@@ -13,8 +13,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opir.lowering.effects import Effects, function_name, storages
-from opir.lowering.nodes import tensor, value
-from opir.lowering.views import is_slicing
+from opir.lowering.nodes import call_target, tensor, value
+from opir.lowering.views import for_each_dim, index_of, is_slicing
 
 _FILLS: dict[str, Any] = {"ones": 1, "zeros": 0, "full": None, "new_ones": 1, "new_zeros": 0, "new_full": None}
 _MONOTONIC = {"add", "sub", "neg", "le", "lt", "ge", "gt", "where", "masked_fill"}
@@ -74,9 +74,7 @@ def _constant_nodes(mask: Node) -> list[Node] | None:
 
 
 def _call(node: Node, operands: dict[Node, Tensor]) -> Tensor:
-    args: Any
-    args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
-    return (node.target if callable(node.target) else getattr(Tensor, node.target))(*args, **kwargs)
+    return call_target(node.target, *map_arg((node.args, node.kwargs), operands.__getitem__))
 
 
 def _is_matrix(node: Node) -> bool:
@@ -178,13 +176,10 @@ class _Proof:
 
 def _diagonal_start(node: Node) -> int:
     """The first row of a slice of a matrix, which must also be its first column."""
-    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
     if not is_slicing(node) or len(node.all_input_nodes) > 1:
         raise _Unproven
     shape = value(node.all_input_nodes[0]).shape
-    parts: list[Any] = [part for part in index if part is not None]
-    gap = parts.index(...) if ... in parts else len(parts)
-    parts[gap : gap + 1] = [slice(None)] * (len(shape) - len(parts) + (... in parts))
+    parts = for_each_dim([part for part in index_of(node) if part is not None], len(shape))
     rows, columns = (range(size)[part] for size, part in zip(shape[-2:], parts[-2:], strict=True))
     if (rows.start, rows.step, columns.step) != (columns.start, 1, 1):
         raise _Unproven

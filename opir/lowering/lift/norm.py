@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.ir import Reject, ops
-from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, only_reader, other_operand, written_as
+from opir.ir.dtypes import FLOATS
+from opir.lowering.canonical import Match, canonical, dtype, only_reader, operands_of, other_operand, written_as
 from opir.lowering.nodes import number, same_shape, tensor, value
 from opir.lowering.rewrite import Replace
 
@@ -73,7 +74,7 @@ def _with_weight(match: Match, normed: Node, x: Node, widened: Node, epsilon: fl
         if canonical(reader) != ("cast", chain[-1]):
             if weights or tensor(factor) is None or not _is_one_row(value(factor).shape, value(x).shape):
                 break
-            if dtype(factor) not in LIFTED_DTYPES:
+            if dtype(factor) not in FLOATS:
                 break
             weights[len(chain)] = factor
         chain.append(reader)
@@ -120,13 +121,12 @@ def _weight(match: Match, weight: Node, in_fp32: bool, x_dtype: torch.dtype | No
 
 def lift_builtin_norm(node: Node) -> Replace | Reject | None:
     """`F.rms_norm` and `nn.RMSNorm`, which round once."""
-    kind, *operands = canonical(node) if written_as(node) == "rms_norm" else (None,)
-    if kind != "rms_norm":
+    if (operands := operands_of(node, "rms_norm")) is None:
         return None
     x, shape, weight, epsilon = operands
     if not isinstance(shape, list | tuple) or len(shape) != 1:
         return Reject("it normalises over more than the last dimension")
-    if dtype(x) not in LIFTED_DTYPES:
+    if dtype(x) not in FLOATS:
         return Reject(f"the input is {dtype(x)}")
     epsilon = torch.finfo(torch.float32).eps if epsilon is None else number(epsilon)
     return Replace([], [node], functools.partial(ops.rms_norm, multiply_in_fp32=True), (x, weight, epsilon))

@@ -13,8 +13,9 @@ from torch.fx import Node
 from opir import _torch
 from opir.errors import OpirError
 from opir.ir import Op, Product, Reject, library, registry
+from opir.ir.dtypes import FLOATS
 from opir.ir.patterns import Outline, Pattern, Trace, Where
-from opir.lowering.canonical import LIFTED_DTYPES, dtype, only_reader
+from opir.lowering.canonical import dtype, only_reader
 from opir.lowering.effects import storages, written
 from opir.lowering.match import Aligner, Comparison, Sketch, Step, may_fit, same_part, steps_of, term, through_casts
 from opir.lowering.nodes import Call, described, evaluate, needs_gradient, number, same_shape, tensor, value
@@ -156,7 +157,7 @@ class Patterns:
         return [shape for shape in self._by_sketch[sketch] if len(chain) == 1 or shape.ends_in_cast]
 
     def lifts(self, node: Node, misses: list[tuple[int, Named]]) -> Iterator[Lift]:
-        """Each near miss is added to `misses`, with the number of nodes that did match."""
+        """Each way to lift `node`. Near misses are added to `misses`, with the number of nodes that did match."""
         for shape in self._candidates(node):
             # The cast that follows has had its turn, and its report.
             reader = only_reader(node) if shape.ends_in_cast else None
@@ -285,7 +286,7 @@ def obstacle_for(op: Op, result: Node) -> str | None:
     """Why no call of the op had better compute this result."""
     if op.role and not op.rowwise and needs_gradient(result):
         return "a gradient is needed, and the op's backward would compute the products again"
-    if registry.is_built_in(op) and dtype(result) not in LIFTED_DTYPES:
+    if registry.is_built_in(op) and dtype(result) not in FLOATS:
         return f"the inputs are {dtype(result)}"
     return None
 

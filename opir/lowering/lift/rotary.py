@@ -9,11 +9,12 @@ import torch
 from torch.fx import Node
 
 from opir.ir import Reject, ops
-from opir.lowering.canonical import LIFTED_DTYPES, Match, canonical, dtype, holds, only_reader, widened, written_as
+from opir.ir.dtypes import FLOATS
+from opir.lowering.canonical import Match, canonical, dtype, holds, only_reader, operands_of, widened, written_as
 from opir.lowering.lift.columns import Columns, columns, width
 from opir.lowering.nodes import same_shape, tensor, value
 from opir.lowering.rewrite import Replace
-from opir.lowering.views import RESHAPES, is_reshape, memory_order, same_view, viewed
+from opir.lowering.views import RESHAPES, is_reshape, memory_order, path_to_base, same_view
 
 _NO_ROTATION = Reject("its signs or its pairs of columns are not those of a rotation")
 
@@ -45,7 +46,7 @@ def lift_rotary(node: Node) -> Replace | Reject | None:
     if not isinstance(found, _Rotation):
         return found
     arithmetic = {value(step).dtype.to_real() for step in match.nodes if canonical(step)[0] in ("add", "sub", "mul")}
-    if len(arithmetic) > 1 or not arithmetic <= set(LIFTED_DTYPES):
+    if len(arithmetic) > 1 or not arithmetic <= set(FLOATS):
         return Reject(f"it computes in {' and '.join(sorted(map(str, arithmetic)))}")
     count = len(found.turning.picks) // (2 if found.half_tables else 1)
     if width(value(found.cos)) != count or not same_shape(value(found.cos).shape, value(found.sin).shape):
@@ -146,21 +147,15 @@ def _signed(node: Any, match: Match) -> tuple[int, Any]:
 
 
 def _same(a: Node, b: Node) -> bool:
-    return a is b or (_origin(a) is _origin(b) and same_view(a, b))
-
-
-def _origin(node: Node) -> Node:
-    while above := viewed(node):
-        node = above[-1]
-    return node
+    return a is b or (path_to_base(a)[-1] is path_to_base(b)[-1] and same_view(a, b))
 
 
 def _joined(node: Any, match: Match) -> tuple[list[Node], bool]:
     """The tensors whose columns `node` joins, and whether they follow one another. If not, two alternate."""
     stacked = is_reshape(node)
     joint = node.args[0] if stacked else node
-    kind, *operands = canonical(joint) if written_as(joint) in ("stack", "cat") else (None,)
-    if kind != ("stack" if stacked else "cat") or not isinstance(operands[0], list | tuple):
+    operands = operands_of(joint, "stack" if stacked else "cat")
+    if not operands or not isinstance(operands[0], list | tuple):
         return [], False
     (parts, dim), shape = operands, value(joint).shape
     if stacked and (len(parts) != 2 or len(shape) < 2 or not same_shape(value(node).shape[:-1], shape[:-2])):

@@ -13,12 +13,12 @@ from opir import _torch
 from opir.ir import Reject
 from opir.lowering.canonical import Match, canonical, dtype, holds, widened, written_as
 from opir.lowering.nodes import number, same_shape, tensor, value
-from opir.lowering.views import is_slicing, permutation
+from opir.lowering.views import is_idle_dropout, is_slicing, permutation
 
 _HIDING = -1e9
 """A score this low has no weight beside one that is not masked."""
 AS_IT_IS, _TRANSPOSED = (0, 1, 2, 3), (0, 1, 3, 2)
-Order = tuple[int, ...]
+Permutation = tuple[int, ...]
 """The permutation that brings a tensor to (batch, heads, tokens, size)."""
 
 
@@ -38,7 +38,7 @@ class Written:
     nodes: tuple[Node, ...]
     heads: tuple[Node, ...]
     """The query, the keys and the values."""
-    orders: tuple[Order, ...]
+    orders: tuple[Permutation, ...]
     """Theirs, and then the result's."""
     scale: float
     softcap: float | None
@@ -78,7 +78,7 @@ def attention_before(node: Node) -> Written | Reject | None:
     return Reject(reason) if (reason := _difference(found, node)) else found
 
 
-def _product(node: Any, match: Match, scores: int) -> tuple[list[Node], list[Order]] | None:
+def _product(node: Any, match: Match, scores: int) -> tuple[list[Node], list[Permutation]] | None:
     """The two factors, and the orders in which they and the result are those of `matmul`.
 
     `scores` says which of the three holds the scores. That one must be in order already.
@@ -113,18 +113,13 @@ def _difference(found: Written, node: Node) -> str | None:
     steps = [step for step in found.nodes if tensor(step) is not None and step.users]
     if other := next((step for step in steps if not holds(dtype(step), dtype(node))), None):
         return f"it computes in {dtype(other)}, and its result is {dtype(node)}"
-    if any(written_as(step) == "dropout" and not _is_idle_dropout(step) for step in steps):
+    if any(written_as(step) == "dropout" and not is_idle_dropout(step) for step in steps):
         return "it has dropout"
     if found.mask and found.mask.fill is not None and not found.mask.fill <= _HIDING:
         return f"a masked score becomes {found.mask.fill:g}, which may still have weight"
     if found.sinks and not _is_by_head(value(found.sinks)):
         return "the softmax gets other columns than one logit for each head"
     return None
-
-
-def _is_idle_dropout(node: Node) -> bool:
-    _, _, rate, training = canonical(node)
-    return training is False or number(rate) == 0
 
 
 def _is_by_head(column: torch.Tensor) -> bool:

@@ -10,7 +10,16 @@ from opir.dispatch.impl import Kernels, Verdict
 from opir.errors import RegistrationError
 from opir.ir import Attention, Op, Product, Reject, Rowwise, formats, registry
 from opir.ir.formats import PackedFormat
-from opir.ir.roles import Composite, Convolution, IndexedProduct, Recurrence, Router, Sampler
+from opir.ir.roles import (
+    Composite,
+    Convolution,
+    IndexedProduct,
+    PagedAttention,
+    PagedWrite,
+    Recurrence,
+    Router,
+    Sampler,
+)
 from opir.providers.cuda import dense
 from opir.providers.cuda.parts import SOURCES, StageSource
 from opir.providers.skeletons.attention import DecodeKernels
@@ -20,6 +29,7 @@ from opir.providers.skeletons.in_turn import InTurn
 from opir.providers.skeletons.indexed import IndexedMatvecKernels
 from opir.providers.skeletons.many import TiledKernels, UnpackFirstKernels, UnpackKernels
 from opir.providers.skeletons.matvec import MatvecKernels
+from opir.providers.skeletons.paged import PagedDecodeKernels, PagedWriteKernels
 from opir.providers.skeletons.provider import RowProvider, architecture, gpu_availability
 from opir.providers.skeletons.recurrence import RecurrenceKernels
 from opir.providers.skeletons.router import RouterKernels
@@ -72,6 +82,8 @@ PROVIDER = _Cuda(
         IndexedProduct: functools.partial(_products, [IndexedMatvecKernels]),
         Router: RouterKernels,
         Attention: DecodeKernels,
+        PagedAttention: PagedDecodeKernels,
+        PagedWrite: PagedWriteKernels,
         Convolution: ConvolutionKernels,
         Recurrence: RecurrenceKernels,
         Sampler: SamplerKernels,

@@ -17,9 +17,9 @@ from opir.providers.skeletons import pdl
 from opir.providers.skeletons.attention import DecodePlan, DecodeProgram, Heads
 from opir.providers.skeletons.provider import Launch, architecture
 
-_PARTIAL_FLOATS = 12
-_MERGE_THREADS = 128
-_MOST_COLUMNS = 1152
+PARTIAL_FLOATS = 12
+MERGE_THREADS = 128
+MOST_COLUMNS = 1152
 """Of all the heads that a block takes. Their partial results must fit in its shared memory."""
 
 
@@ -71,7 +71,7 @@ def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
         most = min(most, 2)  # a few wide heads would leave most multiprocessors idle
     # Each new token's key needs a team of threads. Twice the warps leave room for half the columns.
     crowded = program.queries * _team(program) > 128
-    columns = _MOST_COLUMNS // (1 + crowded)
+    columns = MOST_COLUMNS // (1 + crowded)
     heads = max(n for n in range(1, most + 1) if program.group % n == 0 and n * size <= columns)
     keys, teams, largest = 32 if size <= 64 else 16, plan.batch * plan.heads // heads, 8 if arch >= 90 else 1
     chunks = math.ceil(plan.tokens / keys)
@@ -113,8 +113,13 @@ def launcher(plan: DecodePlan, stages: Mapping[Op, StageSource], device: torch.d
     attend = bind(program.name, plan.batch * plan.heads // tiling.heads * splits, 32 * tiling.warps)
     if tiling.final:
         return attend
-    merge = bind(f"{program.name}_merge", math.ceil(columns / _MERGE_THREADS), _MERGE_THREADS)
-    empty, floats = _torch.allocator(device), columns // VECTOR * clusters * _PARTIAL_FLOATS
+    merge = bind(f"{program.name}_merge", math.ceil(columns / MERGE_THREADS), MERGE_THREADS)
+    return with_merge(attend, merge, columns // VECTOR * clusters * PARTIAL_FLOATS, device)
+
+
+def with_merge(attend: Launch, merge: Launch, floats: int, device: torch.device) -> Launch:
+    """One launch after the other. Their last argument is a new workspace of so many floats."""
+    empty = _torch.allocator(device)
 
     def both(tensors: Sequence[Any]) -> None:
         tensors = (*tensors, empty((floats,), (1,), torch.float32))
@@ -181,5 +186,5 @@ def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages
     if not tiling.final:
         result = f"Output<Shape>{{{output}, 0, (int)a.n[0]}}"
         merge = f"merge_splits({result}, {partials}, a.n[{ints + 1}], a.n[{ints}] / {tiling.cluster});"
-        lines += [parts.entry(f"{program.name}_merge", _MERGE_THREADS), merge, "}"]
+        lines += [parts.entry(f"{program.name}_merge", MERGE_THREADS), merge, "}"]
     return "\n".join([*lines, ""])

@@ -1,5 +1,6 @@
 """The C++ that loads a part's rows, calls its stages and stores its results, in any skeleton."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -131,6 +132,9 @@ class PartWriter:
         lookups = [(name, load, load.lookup, row) for name, load, row in self._loads() if load.lookup]
         for name, _, lookup, row in lookups:
             yield f"const auto index{name} = *{self._address(lookup.index, row)};"
+        for (number, access), row in itertools.product(self.part.stores, range(self.geometry.rows)):
+            if access.lookup:
+                yield f"const long long slot{number}_{row} = *{self._address(access.lookup.index, row)};"
         yield from (f"const auto load{name} = from{name}.load();" for name, load, _ in self._loads() if not load.lookup)
         if pinned:
             yield "issue_loads();"
@@ -148,8 +152,16 @@ class PartWriter:
             yield f"const auto {f'[{names}]' if len(call.results) > 1 else names} = {stage};"
             for number, dtype in call.results:
                 yield f"const auto result{number} = to<{TYPES[dtype]}>(exact{number});"
-                if number in dict(self.part.stores):
-                    yield f"if (live) to{number}_{row}.store(result{number});"
+                if access := dict(self.part.stores).get(number):
+                    yield self._store(number, access, row)
+
+    def _store(self, number: int, access: Access, row: int) -> str:
+        if (lookup := access.lookup) is None:
+            return f"if (live) to{number}_{row}.store(result{number});"
+        slot, size = f"(unsigned long long)slot{number}_{row}", lookup.page_size
+        shift = f"({slot} / {size} * a.n[{lookup.stride}] + {slot} % {size} * a.n[{lookup.row_stride}])"
+        store = f"to{number}_{row}.store(result{number}, {shift} * {access.vector});"
+        return f"if (live && {slot} < a.n[{lookup.limit}]) {store}"
 
     def _indices(self) -> Iterator[str]:
         tiles, last = self.geometry.tiles, len(self.part.sizes) - 1

@@ -14,7 +14,7 @@ from opir.ir import Op
 from opir.providers.cuda import launch, parts, unpack
 from opir.providers.cuda.parts import TYPES, Stages, StageSource
 from opir.providers.skeletons import pdl
-from opir.providers.skeletons.many import Decoding, DecodingPlan
+from opir.providers.skeletons.many import Decoding, ManyRowsPlan
 from opir.providers.skeletons.provider import Launch
 
 ARCHITECTURE = "90a"
@@ -44,6 +44,8 @@ class Tiling:
 
 @attrs.frozen
 class TiledProgram:
+    """What the tiled product's kernel is specialised on."""
+
     decoding: Decoding
     tiling: Tiling
     biased: bool
@@ -92,13 +94,13 @@ def choose_tiling(decoding: Decoding, rows: int, n: int, k: int, processors: int
     return min((Tiling(*block, cluster) for block in blocks for cluster in clusters), key=cycles)
 
 
-def program_of(plan: DecodingPlan, processors: int) -> TiledProgram:
+def program_of(plan: ManyRowsPlan, processors: int) -> TiledProgram:
     (*leading, n), k = plan.shape, plan.given["x"].shape[-1]
     tiling = choose_tiling(plan.decoding, math.prod(leading), n, k, processors)
     return TiledProgram(plan.decoding, tiling, plan.given["bias"] is not None, k % _STEP > 0, 1 if n % 4 else 4)
 
 
-def launcher(plan: DecodingPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
+def launcher(plan: ManyRowsPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
     program = program_of(plan, torch.cuda.get_device_properties(device).multi_processor_count)
     tiling, shared, code_bytes = program.tiling, program.memory[1], _STEP * plan.decoding.format.bits // 8
     rows, n, k = math.prod(plan.shape[:-1]), plan.shape[-1], plan.given["x"].shape[-1]

@@ -12,7 +12,7 @@ from opir.ir.operands import VECTOR
 from opir.providers.cuda import launch, parts
 from opir.providers.cuda.parts import TYPES, Stages, StageSource
 from opir.providers.skeletons import pdl
-from opir.providers.skeletons.many import Decoding, DecodingPlan
+from opir.providers.skeletons.many import Decoding, ManyRowsPlan
 from opir.providers.skeletons.provider import Launch, architecture
 
 HEADERS = "mma.cuh", "decoding.cuh", "unpack.cuh"
@@ -30,7 +30,7 @@ def grid(dtype: torch.dtype | None, number: int) -> str:
     return f"Grid<{element}>{{({element}*)a.p[{number}], {', '.join(f'a.n[{3 * number + i}]' for i in range(3))}}}"
 
 
-def launcher(plan: DecodingPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
+def launcher(plan: ManyRowsPlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
     decoding, arch, (*stack, n, k) = plan.decoding, architecture(device), plan.shape
     scale, zero, weight = (plan.given[name] for name in ("scale", "zero", "weight"))
     code, vector = parts.stages_of([decoding.op], stages), math.gcd(decoding.format.bits, *weight.stride()[:-1])

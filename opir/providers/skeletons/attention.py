@@ -27,6 +27,8 @@ _MAX_STAGED_SIZE = 32 * VECTOR
 
 @attrs.frozen
 class AttentionCall:
+    """The arguments of a call of attention, as views and as the results of stages."""
+
     query: Rows
     keys: Memory
     values: Memory
@@ -103,6 +105,8 @@ class DecodeProgram:
 
 
 class DecodePlan(KernelArguments):
+    """The decoding skeleton's program, with its numbers for one kind of call."""
+
     skeleton = "attention"
 
     def __init__(self, flow: Flow) -> None:
@@ -160,6 +164,8 @@ def broadcast_strides(mask: Memory) -> tuple[int, ...]:
 
 
 class DecodeKernels(UpdatingKernels):
+    """One provider's decoding kernels for attention, or for a fused op that ends in it."""
+
     dtypes: tuple[torch.dtype, ...] = HALVES
     most_tokens = 8
     latent_sizes = 128, 512

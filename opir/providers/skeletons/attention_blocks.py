@@ -35,6 +35,8 @@ class BlocksProgram:
 
 
 class BlocksPlan(KernelArguments):
+    """The program of attention in blocks, with its numbers for one kind of call."""
+
     skeleton = "attention_blocks"
 
     def __init__(self, flow: Flow) -> None:

@@ -16,6 +16,8 @@ from opir.providers.skeletons.provider import RowProvider
 
 @attrs.frozen
 class CompositeKernels:
+    """They take a call only if the provider takes each of its launches."""
+
     provider: RowProvider
     op: Op
 

@@ -46,6 +46,8 @@ class Filter:
 
 @attrs.frozen
 class ConvolutionCall:
+    """The arguments of a convolution, as views."""
+
     x: Memory
     state: Memory
     weight: Memory
@@ -85,6 +87,8 @@ class ConvolutionProgram:
 
 
 class ConvolutionPlan(KernelArguments):
+    """The convolution's program, with its numbers for one kind of call."""
+
     skeleton = "convolution"
 
     def __init__(self, flow: Flow) -> None:
@@ -97,6 +101,8 @@ class ConvolutionPlan(KernelArguments):
 
 
 class ConvolutionKernels(UpdatingKernels):
+    """One provider's kernels for a convolution that has a launch of its own."""
+
     def form_of(self, op: Op) -> Callable[..., Any]:
         if op is not self.op:
             raise Decline("runs no stages around a convolution")

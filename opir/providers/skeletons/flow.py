@@ -27,6 +27,23 @@ class Accumulator:
 
 
 @attrs.frozen
+class Scattered:
+    """A paged `cache`, once `rows` have been stored in it. `table` is the same cache, looked up by each row's slot."""
+
+    cache: Memory
+    rows: Value
+    table: Memory
+
+    @property
+    def shape(self) -> Shape:
+        return self.cache.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.cache.dtype
+
+
+@attrs.frozen
 class Step:
     """One stage applied to rows of `shape`. Its operands are `Rows` and Python scalars."""
 

@@ -13,6 +13,8 @@ from opir.providers.skeletons.provider import has_real_sizes
 
 @attrs.frozen
 class InTurn:
+    """Kernels that hand each call to the first of their skeletons that takes it."""
+
     skeletons: tuple[Any, ...]
     """Their kernels, from the most specialised to the most general. All but the last have a `title`."""
 

@@ -125,6 +125,8 @@ class IndexedProgram:
 
 
 class IndexedPlan(KernelArguments):
+    """The program of a product with a stack of matrices, with its numbers for one kind of call."""
+
     skeleton = "indexed"
 
     def __init__(self, flow: Flow) -> None:

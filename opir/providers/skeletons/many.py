@@ -44,7 +44,9 @@ class Decoding:
 
 
 @attrs.frozen
-class DecodingPlan:
+class ManyRowsPlan:
+    """One kind of call of a skeleton in this file."""
+
     skeleton: str
     decoding: Decoding
     given: dict[str, Any]
@@ -61,7 +63,7 @@ class DecodingPlan:
 
 
 @attrs.frozen
-class DecodingKernels(abc.ABC):
+class ManyRowsKernels(abc.ABC):
     """One kernel for one of a packed format's ops."""
 
     provider: RowProvider
@@ -70,10 +72,10 @@ class DecodingKernels(abc.ABC):
     """So many neighbouring weights are decoded with one scale."""
 
     @abc.abstractmethod
-    def plan(self, args: Args) -> DecodingPlan: ...
+    def plan(self, args: Args) -> ManyRowsPlan: ...
 
     @abc.abstractmethod
-    def check(self, plan: DecodingPlan, device: torch.device) -> None:
+    def check(self, plan: ManyRowsPlan, device: torch.device) -> None:
         """Raise `Decline` unless the skeleton can run the plan."""
 
     def _decoding(self, format: PackedFormat, given: dict[str, Any], dtype: torch.dtype) -> Decoding:
@@ -130,36 +132,40 @@ class DecodingKernels(abc.ABC):
         return run
 
 
-class UnpackKernels(DecodingKernels):
+class UnpackKernels(ManyRowsKernels):
+    """One provider's kernels that write a packed weight out in 16 bits."""
+
     run = VECTOR
 
-    def plan(self, args: Args) -> DecodingPlan:
+    def plan(self, args: Args) -> ManyRowsPlan:
         format = next((own for own in formats._PACKED.values() if self.op in own.ops.values()), None)
         if format is None:
             raise Decline("cannot join other ops to the unpacking of a weight")
         given = self._named(args)
         shape = *given["weight"].shape[:-1], format.inputs(given["weight"])
-        return DecodingPlan("unpack", self._decoding(format, given, given["dtype"]), given, shape)
+        return ManyRowsPlan("unpack", self._decoding(format, given, given["dtype"]), given, shape)
 
-    def check(self, plan: DecodingPlan, device: torch.device) -> None:
+    def check(self, plan: ManyRowsPlan, device: torch.device) -> None:
         check_device(device, plan.given["weight"], k_outer=False)
         if plan.given["weight"].stride(-1) != 1:
             raise Decline("needs a contiguous last dimension in weight")
 
 
-class TiledKernels(DecodingKernels):
+class TiledKernels(ManyRowsKernels):
+    """One provider's kernels that multiply by a packed weight in tiles."""
+
     title = "tiled kernel"
     run = 32
 
-    def plan(self, args: Args) -> DecodingPlan:
+    def plan(self, args: Args) -> ManyRowsPlan:
         given = self._named(args)
         role: Any = self.op.role
         x, weight = given["x"], given["weight"]
-        return DecodingPlan(
+        return ManyRowsPlan(
             "tiled", self._decoding(role.format, given, x.dtype), given, (*x.shape[:-1], weight.shape[0])
         )
 
-    def check(self, plan: DecodingPlan, device: torch.device) -> None:
+    def check(self, plan: ManyRowsPlan, device: torch.device) -> None:
         if device.type == "cuda" and architecture(device) != 90:
             raise Decline("multiplies in tiles only on sm_90")
         if not 0 < math.prod(plan.shape[:-1]) <= MAX_TILED_ROWS:
@@ -186,7 +192,7 @@ class UnpackFirstKernels:
         given["dtype"] = given["x"].dtype
         return tuple(given.pop(name) for name in self.unpacker.signature.names), given
 
-    def plan(self, args: Args) -> DecodingPlan:
+    def plan(self, args: Args) -> ManyRowsPlan:
         return self._unpack.plan(self._divided(args)[0])
 
     def accepts(self, args: Args) -> Verdict:

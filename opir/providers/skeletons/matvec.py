@@ -82,6 +82,8 @@ class Matrix:
 
 @attrs.frozen
 class Epilogue:
+    """Some products of one width, and the stages that take their sums."""
+
     width: int
     matrices: tuple[Matrix, ...]
     part: Part
@@ -90,6 +92,8 @@ class Epilogue:
 
 @attrs.frozen(cache_hash=True)
 class MatvecProgram:
+    """What a matrix-vector kernel is specialised on."""
+
     name: str
     dtype: torch.dtype
     format: Format
@@ -111,6 +115,8 @@ class MatvecProgram:
 
 
 class MatvecPlan(KernelArguments):
+    """The matrix-vector skeleton's program, with its numbers for one kind of call."""
+
     skeleton = "matvec"
 
     def __init__(self, flow: Flow) -> None:
@@ -178,6 +184,8 @@ def _check_unpacked(weights: Sequence[Memory], k_outer: bool) -> None:
 
 
 class MatvecKernels(RowKernels):
+    """One provider's matrix-vector kernels for a product, or for a fused op that holds some."""
+
     title = "matrix-vector kernel"
     in_place = False
 

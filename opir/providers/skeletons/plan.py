@@ -13,7 +13,7 @@ import torch
 
 from opir.ir import Op
 from opir.ir.operands import VECTOR, Memory, Rows, Shape, Value
-from opir.providers.skeletons.flow import Accumulator, Flow, Step
+from opir.providers.skeletons.flow import Accumulator, Flow, Scattered, Step
 
 
 @attrs.frozen
@@ -35,11 +35,14 @@ class Access:
 
 @attrs.frozen
 class Lookup:
-    """Adds `table row * stride` to an `Access`. A row outside `range(limit)` reads as NaN."""
+    """Adds `table row * stride` to an `Access`. A row outside `range(limit)` reads as NaN, and is not written."""
 
     index: Access
     stride: int
     limit: int
+    page_size: int = 1
+    row_stride: int | None = None
+    """For a store into a table of pages: `stride` is then from page to page, and this from row to row in a page."""
 
 
 @attrs.frozen
@@ -53,6 +56,8 @@ class Ref:
 
 @attrs.frozen
 class StageCall:
+    """One call of a stage in a kernel's source."""
+
     op: Op
     operands: tuple[Ref, ...]
     results: tuple[tuple[int, torch.dtype], ...]
@@ -73,6 +78,8 @@ class Part:
 
 @attrs.frozen(cache_hash=True)
 class Program:
+    """What a row kernel is specialised on."""
+
     name: str
     width: int
     whole_rows: bool
@@ -111,7 +118,7 @@ class KernelArguments:
             (value.step, value.index): self._destination(number, value, targets[number] if targets else None)
             for number, value in enumerate(flow.outputs)
             if isinstance(value, Value)
-        }
+        } | {(out.rows.step, out.rows.index): out.table for out in flow.outputs if isinstance(out, Scattered)}
 
     def pointer(self, view: Memory) -> int:
         self.slots[view.slot] = view.dtype
@@ -133,7 +140,8 @@ class KernelArguments:
         loads = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Memory)))
         given = [value for step in steps for value in step.accumulators]
         stored = [(number, self.stores[place]) for place, number in numbers.items() if place in self.stores]
-        views = [*loads, *(view.index for view in loads if view.index), *(view for _, view in stored)]
+        views = [*loads, *(view.index for view in loads if view.index), *(_within_slot(view) for _, view in stored)]
+        views += [view.index for _, view in stored if view.index]
         sizes, strides = _merge_dimensions((taken or steps)[0].shape[:-1], views)
         self.sizes.append(sizes)
 
@@ -154,7 +162,7 @@ class KernelArguments:
             tuple(map(self.integer, sizes)),
             tuple(self._access(view, strides) for view in loads),
             tuple(map(call, steps)),
-            tuple((number, self._access(view, strides, values[number].group)) for number, view in stored),
+            tuple((number, self._store(view, strides, values[number].group)) for number, view in stored),
             tuple(map(ref, taken)),
         )
 
@@ -166,11 +174,21 @@ class KernelArguments:
             target = Memory(slot, value.name, value.dtype, shape, contiguous_strides(shape))
         return target if target.shape == shape else target.split_last(shape[-1])
 
-    def _access(self, view: Memory, strides: dict[Memory, Shape], group: int = 1) -> Access:
+    def _store(self, view: Memory, strides: dict[Memory, Shape], group: int) -> Access:
+        if not view.index:
+            return self._access(view, strides, group)
+        access = self._access(_within_slot(view), strides, also=view.strides[:2])
+        page_stride, row_stride = (self.integer(stride // access.vector) for stride in view.strides[:2])
+        limit = self.integer(math.prod(view.shape[:2]))
+        lookup = Lookup(self._access(view.index, strides), page_stride, limit, view.shape[1], row_stride)
+        return attrs.evolve(access, lookup=lookup)
+
+    def _access(self, view: Memory, strides: dict[Memory, Shape], group: int = 1, also: Shape = ()) -> Access:
+        """`also` are further strides that the address may hold."""
         pointer = self.pointer(view)
         repeat = view.repeat or group
         table_stride = view.strides[0] if view.index else 0
-        vector = math.gcd(max(VECTOR // repeat, 1), view.shape[-1], view.offset, table_stride, *strides[view])
+        vector = math.gcd(max(VECTOR // repeat, 1), view.shape[-1], view.offset, table_stride, *also, *strides[view])
         if vector > 1 and view.dtype.is_floating_point:
             self.narrow = min(self.narrow, pointer)  # a stage may share a tensor with the skeleton
         lookup = None
@@ -218,6 +236,11 @@ def connected(steps: list[Step]) -> list[list[Step]]:
         linked = {number, *(operand.step for operand in step.operands if isinstance(operand, Value))}
         groups = [group for group in groups if not group & linked] + [linked.union(*(g for g in groups if g & linked))]
     return [[numbered[number] for number in sorted(group)] for group in groups]
+
+
+def _within_slot(view: Memory) -> Memory:
+    """A store's view, less the pages and slots that its index picks among."""
+    return attrs.evolve(view, shape=view.shape[2:], strides=view.strides[2:], index=None) if view.index else view
 
 
 def _merge_dimensions(leading: Shape, views: list[Memory]) -> tuple[Shape, dict[Memory, Shape]]:

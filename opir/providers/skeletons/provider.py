@@ -2,6 +2,7 @@
 
 import abc
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ from opir.ir.fused import FusedOp
 from opir.ir.operands import Decline, Memory, check_lookup
 from opir.ir.roles import Role
 from opir.providers import background
-from opir.providers.skeletons.flow import Flow, Step
+from opir.providers.skeletons.flow import Flow, Scattered, Step
 from opir.providers.skeletons.pdl import Launch
 from opir.providers.skeletons.plan import KernelArguments, Plan, contiguous_strides
 
@@ -107,7 +108,8 @@ def gpu_availability() -> Verdict:
 
 
 def _is_idle(flow: Flow) -> bool:
-    return all(out is None or 0 in out.shape for out in flow.outputs)
+    written = (out.rows if isinstance(out, Scattered) else out for out in flow.outputs)
+    return all(out is None or 0 in out.shape for out in written)
 
 
 def has_real_sizes(args: Args) -> bool:
@@ -124,10 +126,14 @@ def _with_checked_lookups(launch: Launch, flow: Flow) -> Launch:
     """On the CPU, a row outside a table is an error from every provider."""
     views = [(step.op.name, view) for step in flow.steps for view in step.operands if isinstance(view, Memory)]
     lookups = {(op, view.index, view.name, view.shape[0]) for op, view in views if view.index}
+    written = (out for out in flow.outputs if isinstance(out, Scattered))
+    writes = [(out.rows.name, out.table, out.table.index) for out in written if out.table.index]
 
     def checked(tensors: Sequence[Any]) -> None:
         for op, index, name, rows in lookups:
             check_lookup(op, index.name, tensors[index.slot], name, rows)
+        for op, cache, slots in writes:
+            check_lookup(op, slots.name, tensors[slots.slot].clamp(min=0), cache.name, math.prod(cache.shape[:2]))
         launch(tensors)
 
     return checked
@@ -209,7 +215,8 @@ class RowKernels:
                 with torch.cuda.device(index):
                     return run(args)
             if targets:
-                outputs = [empty(*out) if n is None else args[n] for n, out in zip(targets, layouts, strict=True)]
+                pairs = zip(targets, layouts, strict=True)
+                outputs = [out and empty(*out) if n is None else args[n] for n, out in pairs]
             else:
                 outputs = [out and empty(*out) for out in layouts]
             launch((*args, *outputs))

@@ -87,6 +87,8 @@ class RecurrenceProgram:
 
 
 class RecurrencePlan(KernelArguments):
+    """The recurrence skeleton's program, with its numbers for one kind of call."""
+
     skeleton = "recurrence"
 
     def __init__(self, flow: Flow) -> None:
@@ -122,6 +124,8 @@ def _call_in(flow: Flow) -> _Call:
 
 
 class RecurrenceKernels(UpdatingKernels):
+    """One provider's kernels for a recurrence, or for a fused op that holds one."""
+
     def form_of(self, op: Op) -> Callable[..., Any]:
         members = self.op._members
         first, *after = members[isinstance(members[0].role, Convolution) :]

@@ -24,6 +24,8 @@ def check_router(steps: Sequence[Step]) -> None:
 
 
 class RouterKernels(RowKernels):
+    """One provider's kernels for a router that has a launch of its own."""
+
     in_place = False
 
     def form_of(self, op: Op) -> Callable[..., Any]:

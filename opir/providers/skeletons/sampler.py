@@ -36,6 +36,8 @@ class SamplerProgram:
 
 
 class SamplerPlan(KernelArguments):
+    """The sampler's program, with its numbers for one kind of call."""
+
     skeleton = "sampler"
 
     def __init__(self, flow: Flow) -> None:
@@ -55,6 +57,8 @@ def _inverse(number: float) -> float:
 
 
 class SamplerKernels(RowKernels):
+    """One provider's kernels for drawing tokens."""
+
     in_place: ClassVar[bool] = False
 
     def form_of(self, op: Op) -> Callable[..., Any]:

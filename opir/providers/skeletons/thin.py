@@ -57,6 +57,8 @@ class ThinProduct:
 
 @attrs.frozen(cache_hash=True)
 class ThinProgram:
+    """What a thin kernel is specialised on."""
+
     name: str
     dtype: torch.dtype
     k: int
@@ -68,6 +70,8 @@ class ThinProgram:
 
 
 class ThinPlan(KernelArguments):
+    """The thin skeleton's program, with its numbers for one kind of call."""
+
     skeleton = "thin"
 
     def __init__(self, flow: Flow, x: Rows, before: list[Step], groups: Sequence[Sequence[Step]]) -> None:

@@ -11,12 +11,13 @@ from opir import _torch
 from opir.dispatch.impl import Verdict
 from opir.errors import RegistrationError
 from opir.ir import Attention, Op, Reject, Rowwise, registry
-from opir.ir.roles import Composite, IndexedProduct
+from opir.ir.roles import Composite, IndexedProduct, PagedAttention, PagedWrite
 from opir.providers.skeletons.attention import BareDecodeKernels
 from opir.providers.skeletons.attention_blocks import BlocksKernels
 from opir.providers.skeletons.composite import CompositeKernels
 from opir.providers.skeletons.in_turn import InTurn
 from opir.providers.skeletons.indexed import GroupedKernels
+from opir.providers.skeletons.paged import PagedKernels, PagedWriteKernels
 from opir.providers.skeletons.pdl import Launch
 from opir.providers.skeletons.provider import RowProvider, gpu_availability
 
@@ -67,7 +68,15 @@ def _attention(provider: RowProvider, op: Op) -> InTurn:
     return InTurn((BareDecodeKernels(provider, op), BlocksKernels(provider, op)))
 
 
-PROVIDER = _Triton({Attention: _attention, IndexedProduct: GroupedKernels, Composite: CompositeKernels})
+PROVIDER = _Triton(
+    {
+        Attention: _attention,
+        PagedAttention: PagedKernels,
+        PagedWrite: PagedWriteKernels,
+        IndexedProduct: GroupedKernels,
+        Composite: CompositeKernels,
+    }
+)
 
 
 def register_stage(op: Op) -> Callable[[F], F]:
@@ -88,7 +97,7 @@ def register_stage(op: Op) -> Callable[[F], F]:
 def _has_stage(op: Op) -> bool:
     if isinstance(op.role, IndexedProduct):
         return op.role.index is not None and op.role.format.dtype is None
-    return isinstance(op.role, Rowwise | Composite) or (isinstance(op.role, Attention) and not op.updates)
+    return isinstance(op.role, Rowwise | Composite | PagedWrite) or (isinstance(op.role, Attention) and not op.updates)
 
 
 for _op in registry.all_ops():

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opir.ir import Op
 from opir.providers.skeletons.attention import DecodePlan
 from opir.providers.skeletons.pdl import enabled as pdl_enabled
 from opir.providers.skeletons.provider import Launch, architecture
-from opir.providers.triton.language import INTERPRETED, narrow, widen
+from opir.providers.triton.language import INTERPRETED, narrow, overlap, widen
 from opir.providers.triton.launch import declining, over
 
 _PROGRAMS = 512
@@ -67,13 +66,6 @@ def _floor(mask: tl.tensor, rows: tl.tensor, step: tl.tensor, tokens: tl.tensor,
                 floor = tl.where(tl.max(tl.min(is_open.to(tl.int32), 0)) > 0, -1e30, floor)
                 start += 512
     return floor
-
-
-@triton.jit
-def _overlap(pdl: tl.constexpr) -> None:
-    if pdl:
-        gdc_launch_dependents()
-        gdc_wait()
 
 
 @triton.jit
@@ -139,7 +131,7 @@ def opir_attention(
         value_query += batch * value_query_strides[0] + (head + row) * value_query_strides[1]
     mask_row = tl.arange(0, mask_rows)[:, None]
     mask_starts = batch * mask_strides[0] + (head + mask_row) * mask_strides[1]
-    _overlap(pdl)
+    overlap(pdl)
     q = tl.load(query, (row < heads) & (key_column < key_size), 0.0)
     floor = _floor(mask, mask_starts, mask_strides[2], tokens, mask_row < heads)
 
@@ -203,7 +195,7 @@ def opir_attention_merge(
     head = tl.program_id(0).to(tl.int64)
     split, column = tl.arange(0, most_splits)[:, None], _own_columns(size, columns)
     partial = partials + (head * splits + split) * (size + 8)
-    _overlap(pdl)
+    overlap(pdl)
     running_max = tl.load(partial + size, split < splits, -float("inf"))
     factor = tl.exp(running_max - _reference(tl.max(running_max)))
     denominator = tl.sum(factor * tl.load(partial + size + 1, split < splits, 0.0))

@@ -18,6 +18,7 @@ import triton.language as tl
 
 from opir.ir import Op
 from opir.providers.skeletons.attention_blocks import BlocksPlan, BlocksProgram
+from opir.providers.skeletons.paged import PagedProgram
 from opir.providers.skeletons.pdl import enabled as pdl_enabled
 from opir.providers.skeletons.provider import Launch, architecture
 from opir.providers.triton.attention import _dot, _quotient, _reference, _tanh, opir_attention_merge
@@ -27,7 +28,7 @@ from opir.providers.triton.launch import declining, over
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _SCANNED_ROWS = 128 if INTERPRETED else 1
 """The mask's rows for each program. The interpreter's time goes by the number of programs."""
-_MOST_SPLITS = 32
+MOST_SPLITS = 32
 _SPLIT_KEYS = 512
 """Fewer keys for each split would not pay for the launch that merges them."""
 
@@ -122,6 +123,40 @@ def _accumulate(
 
 
 @triton.jit
+def _finish(
+    softmax: tl.tuple,
+    sinks: tl.tensor,
+    head: tl.tensor,
+    sink_stride: tl.tensor,
+    output: tl.tensor,
+    partials: tl.tensor,
+    place: tl.tensor,
+    own: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    size: tl.constexpr,
+) -> None:
+    """Add the sinks, and store the `own` rows at `place`: in the output, or among the partials of several splits."""
+    running_max, denominator, sums = softmax
+    if sinks is not None:
+        sink = tl.where(split == 0, widen(tl.load(sinks + head * sink_stride)), -float("inf"))
+        highest = tl.maximum(running_max, sink)
+        decay = tl.exp(running_max - _reference(highest))
+        denominator = denominator * decay + tl.exp(sink - _reference(highest))
+        running_max, sums = highest, sums * decay[:, None]
+    column = tl.arange(0, sums.shape[1])[None, :]
+    stored = own[:, None] & (column < size)
+    if splits == 1:
+        attended = _quotient(sums, denominator[:, None], output.dtype.element_ty)
+        tl.store(output + place[:, None] * size + column, attended, stored)
+    else:
+        partial = partials + (place * splits + split) * (size + 8)
+        tl.store(partial[:, None] + column, sums, stored)
+        tl.store(partial + size, running_max, own)
+        tl.store(partial + size + 1, denominator, own)
+
+
+@triton.jit
 def _whole_vectors(stride: tl.tensor) -> tl.tensor:
     """The stride as it is, in 64 bits. This shows the compiler that it is a multiple of 8."""
     return tl.cast(stride, tl.int64) // 8 * 8
@@ -209,27 +244,14 @@ def opir_attention_blocks(
         v = _load(values + edge * value_step, inside, 0, columns, size)
         running_max, denominator, sums = _accumulate(running_max, denominator, sums, scores, v, 1.0)
 
-    if sinks is not None:
-        sink = tl.where(split == 0, widen(tl.load(sinks + head * sink_stride)), -float("inf"))
-        highest = tl.maximum(running_max, sink)
-        decay = tl.exp(running_max - _reference(highest))
-        denominator = denominator * decay + tl.exp(sink - _reference(highest))
-        running_max, sums = highest, sums * decay[:, None]
-
-    place, column = (batch * key_heads * group + head) * queries + token, tl.arange(0, columns)[None, :]
-    stored = own[:, None] & (column < size)
-    if splits == 1:
-        attended = _quotient(sums, denominator[:, None], output.dtype.element_ty)
-        tl.store(output + place[:, None] * size + column, attended, stored)
-    else:
-        partial = partials + (place * splits + split) * (size + 8)
-        tl.store(partial[:, None] + column, sums, stored)
-        tl.store(partial + size, running_max, own)
-        tl.store(partial + size + 1, denominator, own)
+    softmax, place = (running_max, denominator, sums), (batch * key_heads * group + head) * queries + token
+    _finish(softmax, sinks, head, sink_stride, output, partials, place, own, split, splits, size)
 
 
 @attrs.frozen
 class Tiling:
+    """A program takes so many `rows`. The last two fields are Triton's launch options."""
+
     rows: int
     chunk: int
     """How many keys one step takes."""
@@ -237,7 +259,7 @@ class Tiling:
     num_stages: int
 
 
-def choose_tiling(program: BlocksProgram, arch: int) -> Tiling:
+def choose_tiling(program: BlocksProgram | PagedProgram, arch: int) -> Tiling:
     """It depends on no length, so one kernel serves them all."""
     widest = max(program.size, program.value_size)
     if program.dtype == torch.float32:
@@ -249,8 +271,19 @@ def choose_tiling(program: BlocksProgram, arch: int) -> Tiling:
     return Tiling(128, 64, 8, 3) if program.value_size <= 128 and widest <= 192 else Tiling(128, 32, 8, 3)
 
 
-def _columns(size: int) -> int:
-    return max(triton.next_power_of_2(size), 16)
+def column_counts(key_size: int, size: int) -> tuple[int, ...]:
+    """A kernel's `key_size` to `columns`. Keys of 192 columns are multiplied as 128 and 64."""
+
+    def padded(count: int) -> int:
+        return max(triton.next_power_of_2(count), 16)
+
+    first = padded(key_size // 2 + 1)
+    return key_size, first, padded(key_size - first), size, padded(size)
+
+
+def factors(scale: float, softcap: float | None) -> tuple[float, float | None]:
+    """A kernel's `factor` and `squeeze`."""
+    return (scale, None) if softcap is None else (softcap, scale / softcap)
 
 
 def launcher(plan: BlocksPlan, _: Mapping[Op, Any], device: torch.device) -> Launch:
@@ -259,18 +292,15 @@ def launcher(plan: BlocksPlan, _: Mapping[Op, Any], device: torch.device) -> Lau
     tiling = choose_tiling(program, arch)
     programs = plan.batch * plan.key_heads * math.ceil(plan.queries * program.group / tiling.rows)
     processors = 4 if INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
-    splits = max(min(processors * 128 // max(tiling.rows, 64) // programs, plan.tokens // _SPLIT_KEYS, _MOST_SPLITS), 1)
+    splits = max(min(processors * 128 // max(tiling.rows, 64) // programs, plan.tokens // _SPLIT_KEYS, MOST_SPLITS), 1)
     results, mask_rows = math.prod(call.query.shape[:3]), math.prod(plan.mask_rows)
-    # Keys of 192 columns are multiplied as 128 and 64.
-    key_columns = _columns(program.size // 2 + 1)
+    widths = column_counts(program.size, size)
     overlaps = not INTERPRETED and pdl_enabled(arch)
     pdl = {"pdl": overlaps, "launch_pdl": overlaps}
     views: list[Any] = [call.query, call.keys, call.values, call.mask, call.sinks]
     strides = *(view.strides[:3] for view in views[:3]), plan.mask_strides, call.sinks and call.sinks.strides[0]
-    factors = (plan.scale, None) if plan.softcap is None else (plan.softcap, plan.scale / plan.softcap)
-    numbers = *strides, *plan.mask_rows, plan.queries, plan.tokens, splits, *factors
-    shape = plan.key_heads, program.group, program.size, key_columns, _columns(program.size - key_columns), size
-    options = {"columns": _columns(size), **attrs.asdict(tiling), **pdl}
+    numbers = *strides, *plan.mask_rows, plan.queries, plan.tokens, splits, *factors(plan.scale, plan.softcap)
+    shape, options = (plan.key_heads, program.group, *widths), attrs.asdict(tiling) | pdl
     scan = plan.mask_strides, *plan.mask_rows, plan.tokens, _SCANNED_ROWS, 16 // program.mask_dtype.itemsize
 
     def run(tensors: Sequence[Any]) -> None:
@@ -280,6 +310,6 @@ def launcher(plan: BlocksPlan, _: Mapping[Op, Any], device: torch.device) -> Lau
         over(opir_attention_spans, math.ceil(mask_rows / _SCANNED_ROWS))(inputs[3], spans, *scan, **pdl)
         over(opir_attention_blocks, programs, splits)(*inputs, spans, output, partials, *numbers, *shape, **options)
         if splits > 1:
-            over(opir_attention_merge, results)(output, partials, splits, _MOST_SPLITS, size, _columns(size), **pdl)
+            over(opir_attention_merge, results)(output, partials, splits, MOST_SPLITS, size, widths[-1], **pdl)
 
     return declining(run)

@@ -156,6 +156,13 @@ class PartWriter:
             column = "column" if access.repeat == 1 else f"(tile * {count} + tl.arange(0, {count})[None, :])"
             mask = self._mask(True, f"({column} < {width // access.repeat})")
             rows = "" if _by_row(access) else " + 0 * i0"
+            if lookup := access.lookup:
+                size = lookup.page_size
+                yield f"slot = tl.load({self._address(lookup.index)} + 0 * i0, live, -1).to(tl.int64)"
+                rows = (
+                    f" + (slot // {size} * n{lookup.stride} + slot % {size} * n{lookup.row_stride}) * {access.vector}"
+                )
+                mask = f"(slot >= 0) & (slot < n{lookup.limit})" + f" & {mask}" * (mask != "None")
             yield f"tl.store({self._address(access)}{rows} + {column}, result{number}, {mask})"
 
     def _load(self, name: str, access: Access) -> Iterator[str]:

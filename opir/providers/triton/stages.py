@@ -270,3 +270,9 @@ def apply_rotary_backward(
     straight, across = widen(narrow(wide * widen(cos), products)), widen(narrow(wide * widen(sin), products))
     turned = straight - _partners(across, size // 2 if neox else 1)
     return tl.where(tl.arange(0, grad.shape[1])[None, :] < size, turned, wide)
+
+
+@triton.jit
+def write_paged_cache(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """It computes nothing: the skeleton stores each row in its slot."""
+    return x

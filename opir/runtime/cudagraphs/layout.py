@@ -9,7 +9,8 @@ from torch import Tensor, fx
 
 from opir import _torch
 from opir.dispatch.arguments import tensors_in
-from opir.ir import Reject
+from opir.ir import Reject, registry
+from opir.ir.roles import PagedWrite
 from opir.lowering.effects import Effects, is_unknown, storages
 from opir.lowering.nodes import tensor, value
 
@@ -27,6 +28,8 @@ class Padding:
 
 @attrs.frozen
 class Layout:
+    """Which of a function's arguments are weights, count tokens, or are written."""
+
     device: torch.device
     fixed: tuple[int, ...]
     """The arguments that are a model's own tensors. Graphs use those where they lie."""
@@ -97,6 +100,9 @@ def padding_of(graph: fx.Graph, layout: Layout, sizes: tuple[int, ...]) -> Paddi
     count = inputs[layout.tokens[0]].shape[layout.tokens[1]] if layout.tokens else 0
     if not _torch.symbols(count):
         return Reject("the token count is not dynamic")
+    called = filter(None, (registry.op_of(node.meta.get("lowered_from", node.target)) for node in graph.nodes))
+    if any(isinstance(member.role, PagedWrite) for op in called for member in op._members):
+        return Reject("a padding token would be written into slot 0 of a paged cache; pad slot_mapping with -1")
 
     def dims(item: Any) -> tuple[int, ...]:
         shape = item.shape if isinstance(item, Tensor) else (item,)

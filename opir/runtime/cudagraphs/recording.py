@@ -91,6 +91,11 @@ class Recording:
     def rewind(self) -> None:
         self._next = iter(self._steps).__next__
 
+    def lone_graph(self) -> tuple[torch.cuda.CUDAGraph, Any] | None:
+        """If a replay is nothing but that of one graph: the graph, and its outputs."""
+        step = self._steps[0] if len(self._steps) == 1 else None
+        return (step.graph, step.outputs) if isinstance(step, _Graph) and not step.moving else None
+
     def keep_in_place(self, tensors: Iterable[Tensor]) -> None:
         self._steady.update(map(address, tensors))
 

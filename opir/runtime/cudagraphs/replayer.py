@@ -23,6 +23,7 @@ from opir.runtime.cudagraphs.keys import addresses, baked_in, describe
 from opir.runtime.cudagraphs.layout import Layout, Padding
 from opir.runtime.cudagraphs.pool import Pool, address
 from opir.runtime.cudagraphs.recording import ACTIVE, Recording
+from opir.runtime.cudagraphs.shortcut import Places, Shortcut
 from opir.runtime.fingerprint import Fingerprint, fingerprint
 
 _LARGE_BYTES = 1 << 20
@@ -33,6 +34,8 @@ _data_ptr = Tensor.data_ptr
 
 @attrs.frozen
 class Settings:
+    """The part of a config that says what to capture, and how to return its results."""
+
     mode: CUDAGraphMode
     sizes: tuple[int, ...]
     borrow_outputs: bool
@@ -101,6 +104,8 @@ class Replayer:
         self._look_into_ops()
         self._last_addresses: tuple[list[int | None], bytes] | None = None
         self._kinds: dict[Any, _Kind] = {}
+        self._shortcuts: dict[int, Shortcut] = {}
+        """For each number of rows, the way to the recording that was last replayed."""
         self._buffers: dict[Any, Tensor] = {}
         self._room = _MOST_RECORDINGS + 4 * len(settings.sizes)
         self._reads_context = False
@@ -120,6 +125,9 @@ class Replayer:
         rows = args[place[0]].shape[place[1]] if place else 0
         tokens = context.batch_descriptor.num_tokens if context.batch_descriptor else rows
         piecewise = mode is CUDAGraphMode.PIECEWISE and self._has_pieces
+        usual = not piecewise and tokens == rows
+        if usual and (shortcut := self._shortcuts.get(rows)) and shortcut.fits(args):
+            return shortcut.replay(args)
         padding = self._layout.padding
         pads = (
             padding and rows and rows not in sizes and (at := bisect.bisect(padding.sizes, rows)) < len(padding.sizes)
@@ -129,7 +137,7 @@ class Replayer:
         around = self._surroundings(args)
         if padding and pads:
             return self._padded(args, around, padding, rows, padding.sizes[at], piecewise)
-        return self._replay(args, around, rows, piecewise)
+        return self._replay(args, around, rows, piecewise, usual)
 
     def _run(self, args: Sequence[Any], recording: Recording | None, whole: bool = False) -> Sequence[Any]:
         outer = ACTIVE.recording, ACTIVE.inside_call
@@ -163,7 +171,10 @@ class Replayer:
             kind = self._kinds.get(shape) or _Kind(sorted({*self._large(args, rows), *shared}), shared)
             return shape, kind, kind.entries.get(self._key(args, around, kind, piecewise))
 
-    def _replay(self, args: Sequence[Any], around: _Surroundings, rows: int, piecewise: bool) -> Sequence[Any]:
+    def _replay(
+        self, args: Sequence[Any], around: _Surroundings, rows: int, piecewise: bool, usual: bool = False
+    ) -> Sequence[Any]:
+        """A `usual` call is one that looks for a shortcut. Only such a call leaves one."""
         shape, kind, entry = self._find(args, around, rows, piecewise)
         if entry is None:
             if self._room <= 0:
@@ -185,11 +196,24 @@ class Replayer:
             if entry is None:
                 entry, results = self._record(args, kind, rows, piecewise)
             else:
+                if usual:
+                    self._note_shortcut(args, kind, entry, rows)
                 entry.recording.rewind()
                 results = self._run(_staged(args, entry.slots, entry.buffers), entry.recording, not piecewise)
             for slot, buffer in entry.written:
                 args[slot].copy_(buffer)
             return [out.clone() if copied else out for out, copied in zip(results, entry.copied_out, strict=True)]
+
+    def _note_shortcut(self, args: Sequence[Any], kind: _Kind, entry: _Entry, rows: int) -> None:
+        """There is one if the arguments alone pick the recording, and nothing is copied back into them."""
+        if self._exposed or self._state or self._reads_context or entry.written:
+            return
+        tensors = [*entry.slots, *kind.large]
+        numbers = [slot for slot in self._passed if slot not in tensors]
+        simple = all(type(args[slot]) is int for slot in numbers) and not any(args[n].requires_grad for n in tensors)
+        if simple and (lone := entry.recording.lone_graph()):
+            places = Places(entry.slots, kind.large, self._fixed, numbers)
+            self._shortcuts[rows] = Shortcut(self._pool, args, places, entry.buffers, *lone, entry.copied_out)
 
     def _aliased(self, args: Sequence[Any], written: Collection[int] | None, large: Collection[int]) -> bool:
         """Would copying the arguments apart hide a write to one from a read of another? If so, this warns."""

@@ -15,6 +15,7 @@ from opir.dispatch.impl import NATIVE
 from opir.ir import Op, library, registry
 from opir.lowering import Report, lower
 from opir.lowering.effects import is_unknown
+from opir.lowering.nodes import graph_modules
 from opir.lowering.selection import Answers
 from opir.runtime import cache, patched, progress, recipes, shipped
 from opir.runtime.backend import Backend
@@ -62,6 +63,8 @@ def stop_at_graph(*inputs: Any) -> Any:
 
 
 class SavingBackend(Backend):
+    """A backend that keeps its last trace in a form that can be saved."""
+
     saves = False
     stops = False
     """Whether Dynamo gets `stop_at_graph` in place of the compiled graph."""
@@ -131,7 +134,7 @@ class SavingBackend(Backend):
         with recipes.noting(noted), _torch.sound_cache_keys(foreign) if noted else contextlib.nullcontext():
             run = compile()
         report, guards = self.reports[-1], _torch.added_guards()
-        nodes = [node for part in graph.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+        nodes = [node for part in graph_modules(graph) for node in part.graph.nodes]
         with recipes.noting(noted):
             for node in nodes:
                 if "lowered_from" in node.meta and _is_visible_native(node.target):
@@ -202,7 +205,7 @@ def _supported(op: Op, priorities: Any) -> list[bool]:
 def _foreign_ops(module: fx.GraphModule) -> Mapping[str, str]:
     """A digest for each of users' torch ops. Other code of theirs in a graph is traced where no guard sees it."""
     found: dict[str, str] = {}
-    for node in (node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes):
+    for node in (node for part in graph_modules(module) for node in part.graph.nodes):
         if node.op == "get_attr" and not isinstance(
             getattr(node.graph.owning_module, node.target, None), fx.GraphModule
         ):

@@ -2,25 +2,24 @@
 
 import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import os
 import platform
 import sys
 import types
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
-from opir import _torch, errors
+from opir import _torch
 from opir.dispatch.impl import NATIVE
 from opir.dispatch.state import STATE, Priorities
 from opir.ir import registry
 from opir.ir.fused import FusedOp
 from opir.lowering.extra import registered_passes
+from opir.runtime.cache import source_digest
 from opir.runtime.config import CompilationConfig, rewrite_limit, tuned_on
 from opir.runtime.starts.portraits import is_versioned, portrait, whole_digest
 
@@ -29,7 +28,7 @@ _VARIABLES = ("OPIR_PRIORITY", "OPIR_PDL", "TRITON_INTERPRET")
 
 
 def conditions(config: CompilationConfig, priorities: Priorities) -> dict[str, str]:
-    """Each under the name by which a report says that it differed."""
+    """The conditions as they are now, each under the name by which a report says that it differed."""
     passes = registered_passes()  # first, since it loads the plugins
     found = _releases() | {
         "the device": _device(),
@@ -54,9 +53,11 @@ def conditions(config: CompilationConfig, priorities: Priorities) -> dict[str, s
 
 @functools.cache
 def _releases() -> dict[str, str]:
-    files = sorted(path for path in Path(errors.__file__).parent.rglob("*.*") if path.suffix != ".pyc")
-    source = hashlib.sha256(b"".join(path.read_bytes() for path in files if path.is_file())).hexdigest()[:20]
-    found = {"opir": source, "Python": sys.version, "torch": f"{torch.__version__} {torch.version.git_version}"}
+    found = {
+        "opir": source_digest(),
+        "Python": sys.version,
+        "torch": f"{torch.__version__} {torch.version.git_version}",
+    }
     for name in ("triton", "transformers"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)

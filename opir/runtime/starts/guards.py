@@ -44,7 +44,7 @@ class _Traced:
 
 @attrs.define(slots=False)
 class Guards:
-    """It pickles without anything that the process has found."""
+    """Checks whether a trace holds for a call, in any process. Its pickle has no object that this process has found."""
 
     values: list[str]
     questions: list[str]
@@ -74,7 +74,7 @@ class Guards:
 
     @classmethod
     def observed(cls, asked: _torch.Questions, given: Mapping[str, Any]) -> "Guards":
-        """With the answers that hold now."""
+        """The guards that ask these questions, with the answers that hold now."""
         lists = ", ".join(f"[{', '.join(each)}]" for each in (asked.same, asked.equal, asked.tensors))
         lines = [f"v{number} = {expression}" for number, expression in enumerate(asked.values)]
         every = ", ".join(f"v{number}" for number in range(len(lines)))
@@ -100,7 +100,7 @@ class Guards:
         return guards
 
     def add_sizes(self, asked: _torch.Questions) -> None:
-        """After the compile."""
+        """Add Dynamo's guards on dynamic sizes, which it has only after the compile."""
         if not (expressions := asked.size_guards()) and any(None in sizes for sizes, _ in self.layouts):
             raise _torch.CannotSave("Dynamo does not show its guards on the sizes")
         self.scope.update({name: asked.scope[name] for name in _torch.globals_named(expressions)})
@@ -108,7 +108,7 @@ class Guards:
 
     @property
     def digest(self) -> str:
-        """It has no part in a check. A start that is traced again takes the place of its older file."""
+        """The end of the start's file name, so that a start that is traced again takes the place of its older file."""
         others = sorted((self.others | self.files | self.foreign_ops).items())
         return digest(self.answers, others, self.sizes.co_code, self.sizes.co_consts)
 
@@ -143,7 +143,7 @@ class Guards:
             return changed(self._spelled(self.questions[place]), self.answers[place], answers[place])
         code = _torch.find_code(same, self.traced, ())
         others = _others(same, tensors, self._ask(given, True), code) | _torch.modes_in_force()
-        if names := [name for name in self.others | others if others.get(name) != self.others.get(name)]:
+        if names := differing(self.others, others):
             name = min(names, key=lambda name: name not in others or name not in self.others)
             return changed(name, self.others.get(name), others.get(name))
         if file := next((name for name, known in self.files.items() if _file_digest(name) != known), None):
@@ -239,6 +239,11 @@ def _present(held: Any, names: set[str]) -> list[str]:
     found = {*own, *_torch.registered_names(held)}
     is_listed = not isinstance(held, (Tensor, *_CODE)) and not names.isdisjoint(("vars", "__dict__"))
     return sorted(found if is_listed else {name for name in found & names if not name.startswith("__")})
+
+
+def differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """The names under which the two hold different things, in the order of `one`."""
+    return [name for name in {**one, **other} if one.get(name) != other.get(name)]
 
 
 def changed(name: str, was: Any, now: Any) -> str:

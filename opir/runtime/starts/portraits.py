@@ -37,7 +37,7 @@ def digest(*parts: Any) -> str:
 
 
 def code_digest(code: types.CodeType) -> str:
-    """With its place in the file, which reports name."""
+    """A digest of the code and of its place in its file, which reports name."""
     return _code_digest(code, code.co_filename)
 
 
@@ -53,7 +53,7 @@ def _code_digest(code: types.CodeType, file: str) -> str:
 
 
 def portrait(item: Any) -> str:
-    """Of a value that a trace has taken for a constant. A function or a class stands for itself alone."""
+    """The text for a value that a trace has taken for a constant. A function or a class stands for itself alone."""
     if isinstance(item, type):
         # A trace may have relied on the absence of a method, such as `__bool__`.
         members = (member for base in item.__mro__ if not is_versioned(base) for member in vars(base).items())
@@ -104,7 +104,7 @@ def is_versioned(item: Any) -> bool:
 
 
 def whole_digest(*roots: Any) -> str:
-    """Of all that the objects hold, and of all the code and the globals that users' functions among them name."""
+    """A digest of all that the objects hold, and of the code and globals that users' functions among them name."""
     texts: list[str] = []
     seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so that no id is used twice
     pending, strings, reads_environment = list(roots), set[str](), False

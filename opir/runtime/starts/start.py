@@ -35,6 +35,8 @@ class Variant:
 
 @attrs.define(eq=False)
 class Start:
+    """Dynamo's bytecode and guards for one trace, and its compiled graphs."""
+
     code: _torch.Rewritten
     guards: Guards | str
     """Or why it cannot be saved."""

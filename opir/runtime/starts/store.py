@@ -8,7 +8,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from opir.runtime.sizes import OpenGraph
 from opir.runtime.starts import pickling
 from opir.runtime.starts.backend import Compiled, SavingBackend
 from opir.runtime.starts.conditions import PRIORITY, conditions
-from opir.runtime.starts.guards import changed, reason
+from opir.runtime.starts.guards import changed, differing, reason
 from opir.runtime.starts.portraits import digest
 from opir.runtime.starts.start import Start, Variant
 
@@ -43,6 +43,8 @@ def prepare(config: CompilationConfig) -> bool:
 
 
 class Store:
+    """Finds, loads and saves the starts of one function of one model."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -166,8 +168,7 @@ class Store:
         for path in self._newest_first(f"{slot}-{shape}-*")[:1]:
             with contextlib.suppress(ValueError, TypeError, AttributeError):
                 was, now = json.loads((_disk.read(path) or b"").partition(b"\n")[0]), self._conditions
-                names = [name for name in now | was if was.get(name) != now.get(name)]
-                return "; ".join(changed(name, was.get(name), now.get(name)) for name in names[:3])
+                return "; ".join(changed(name, was.get(name), now.get(name)) for name in differing(now, was)[:3])
         return "the names or shapes of the parameters differ" if self._newest_first(f"{slot}-*") else ""
 
     def traced(self, source: Callable[..., Any]) -> Start | None:
@@ -198,10 +199,11 @@ class Store:
             return start.guards if isinstance(start.guards, str) else ""
         if isinstance(now := self._conditions_now(), str):
             return now
-        if name := next(_differing(start.conditions, now), None):
+        names = differing(start.conditions, now)
+        if name := next((name for name in names if name != PRIORITY), None):
             return f"{name} has changed since the trace"
         # What is still pickled was compiled under the priority of its file.
-        is_moved = now[PRIORITY] != start.conditions[PRIORITY]
+        is_moved = PRIORITY in names
         variants = [
             v for v in start.variants if (not is_moved if isinstance(v.compiled, bytes) else v.compiled.holds())
         ]
@@ -216,16 +218,12 @@ class Store:
         return _disk.write(self._root, path, data) or ""
 
 
-def _differing(was: dict[str, str], now: dict[str, str]) -> Iterator[str]:
-    return (name for name in was | now if name != PRIORITY and was.get(name) != now.get(name))
-
-
 def _unloadable(error: Exception) -> str:
     log.debug("A saved start cannot be loaded.", exc_info=True)
     return f"it cannot be loaded ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
 
 
 def remark(differed: str, unsaved: str) -> str:
-    """For a report's `saved_start`."""
+    """The text of a report's `saved_start`."""
     said = differed and f"Compiled again, since {differed}.", unsaved and f"Not saved, since {unsaved}."
     return " ".join(filter(None, said))

@@ -32,6 +32,11 @@ def dense(x: Tensor) -> Tensor:
     return x.detach().clone(memory_format=torch.contiguous_format)
 
 
+def dense_copies(args: Args) -> Args:
+    """The arguments, with a contiguous copy in place of each tensor."""
+    return with_tensors(args, map(dense, tensors_in(args)))
+
+
 def memory_of(tensor: Tensor) -> Tensor:
     """All the bytes of a tensor's storage, also those around and between its elements."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
@@ -90,7 +95,7 @@ class Case:
             torch.cuda.manual_seed(seed)
         args = (generate or _generate)(op, self.tokens, self.width, self.dtype, str(device))
         if self.form:
-            args = with_tensors(args, map(dense, tensors_in(args)))
+            args = dense_copies(args)
         named = dict(zip(op.signature.names, args, strict=True)) | dict(self.options)
         if self.form:
             named |= {name: _FORMS[self.form](named[name]) for name in self.targets}

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from opir import _torch, errors
-from opir.dispatch.arguments import Args, tensors_in, with_tensors
+from opir.dispatch.arguments import Args
 from opir.dispatch.impl import NATIVE, KernelFailure
 from opir.ir import Op, Reject
 from opir.ir.fused import FusedOp
@@ -39,7 +39,7 @@ def check_cell(op: Op, provider: str, device: torch.device, only: str | None, br
 
 
 def device_works(device: torch.device) -> bool:
-    """After a kernel faults, every CUDA call of the process fails."""
+    """Can the device still compute? After a kernel faults, every CUDA call of the process fails."""
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
@@ -145,7 +145,7 @@ class _Checker:
         """The case's arguments, unless the generator, the op's check or native says that there is no such call."""
         try:
             args = case.build(self.op, self.device)
-            reference.native(self.op, with_tensors(args, map(cases.dense, tensors_in(args))))
+            reference.native(self.op, cases.dense_copies(args))
         except Exception as error:
             self.why_no_call = self.why_no_call or described(error)
             return None

@@ -15,6 +15,7 @@ from torch import Tensor
 from opir.dispatch.arguments import Args
 from opir.dispatch.impl import NATIVE
 from opir.ir import Op, Reject, Tolerance, set_priority
+from opir.ir.dtypes import HALVES
 from opir.ir.patterns import Outline, Pattern
 from opir.tools.check import cases, guesses, reference
 from opir.tools.check.cases import Case
@@ -175,10 +176,7 @@ def _difference(op: Op, pattern: Pattern, args: Args) -> str | Reject | None:
 
 def _tolerance(op: Op, args: Args, wanted: Tensor) -> Tolerance:
     own = op.tolerance(wanted.dtype)
-    dtypes = {tensor.dtype for tensor in (*args, wanted) if isinstance(tensor, Tensor)} & {
-        torch.float16,
-        torch.bfloat16,
-    }
+    dtypes = {tensor.dtype for tensor in (*args, wanted) if isinstance(tensor, Tensor) and tensor.dtype in HALVES}
     if not dtypes or not reference.is_wide_float(wanted):
         return own
     coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)

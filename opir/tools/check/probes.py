@@ -15,16 +15,18 @@ from opir.errors import ArgumentError
 from opir.ir import Op, library
 from opir.runtime.cudagraphs.pool import Pool
 from opir.tools.check import reference
-from opir.tools.check.cases import Case, dense, memory_of
+from opir.tools.check.cases import Case, dense_copies, memory_of
 from opir.tools.check.reference import Outputs, is_wide_float
 
 
 class Fault(Exception):
-    """Its arguments are the kind of fault and a description."""
+    """A provider has failed a probe. The arguments are the kind of fault and a description."""
 
 
 @attrs.frozen
 class Trial:
+    """One provider of one op, on one case."""
+
     op: Op
     provider: str
     case: Case
@@ -138,7 +140,7 @@ def opcheck(trial: Trial) -> None:
     # PyTorch's schema test does arithmetic on the inputs, which fp8 lacks. `forward` has seen that they are unchanged.
     if all(is_wide_float(tensor) or not tensor.is_floating_point() for tensor in tensors_in(args)):
         tests.append("test_schema")
-    args = with_tensors(args, map(dense, tensors_in(args)))
+    args = dense_copies(args)
     with trial.op.set_priority([trial.provider, NATIVE]):
         torch.library.opcheck(library.torch_op_for(trial.op, args), args, test_utils=tests)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from opir.dispatch.arguments import Args, tensors_in, with_tensors
 from opir.ir import Op, Tolerance
 from opir.ir.fused import FusedOp
-from opir.tools.check.cases import dense
+from opir.tools.check.cases import dense, dense_copies
 
 log = logging.getLogger(__name__)
 Outputs = Sequence[Tensor | None]
@@ -32,7 +32,7 @@ def native(op: Op, args: Args) -> Outputs:
 
 def in_both_precisions(compute: Callable[[Args], Outputs], args: Args) -> list[Outputs]:
     """What `compute` gives for copies of `args`: as they are, and then in float64 if it can."""
-    found = [compute(with_tensors(args, map(dense, tensors_in(args))))]
+    found = [compute(dense_copies(args))]
     wide = (dense(tensor).double() if is_wide_float(tensor) else dense(tensor) for tensor in tensors_in(args))
     try:
         found.append(compute(with_tensors(args, wide)))
@@ -46,7 +46,7 @@ def references(op: Op, provider: str, args: Args) -> list[Outputs]:
     found = in_both_precisions(lambda given: native(op, given), args)
     if isinstance(op, FusedOp) and op.impls[provider].kernels:
         # A member's rounding may tip within its tolerance, and the next member then rightly goes on from there.
-        copies = with_tensors(args, map(dense, tensors_in(args)))
+        copies = dense_copies(args)
         found.insert(1, op.signature.unpack(op.evaluate(copies, lambda member, given: _step(member, provider, given))))
     return found
 

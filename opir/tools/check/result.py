@@ -13,6 +13,8 @@ _SHOWN = 3
 
 
 class Status(enum.Enum):
+    """How the check of one cell ended."""
+
     PASSED = "ok"
     FAILED = "FAILED"
     DECLINED = "declined all"
@@ -22,6 +24,8 @@ class Status(enum.Enum):
 
 @attrs.frozen
 class Failure:
+    """One fault that the check found."""
+
     op: str
     provider: str
     kind: str

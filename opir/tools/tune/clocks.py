@@ -15,13 +15,14 @@ _FEWEST_PAIRS, _MOST_PAIRS, _SECONDS_FOR_PAIRS = 15, 300, 1.0
 _LEAST_GAIN = 0.01
 
 
-def seconds(call: Callable[[], Any], device: torch.device) -> float:
-    """By the clock, until the device is idle again."""
+def seconds(call: Callable[[], Any], device: torch.device, count: int = 1) -> float:
+    """The mean time of `count` calls in a row, by the clock, until the device is idle again."""
     _wait(device)
     start = time.perf_counter()
-    call()
+    for _ in range(count):
+        call()
     _wait(device)
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) / count
 
 
 def _wait(device: torch.device) -> None:
@@ -62,13 +63,15 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
 
 @attrs.frozen
 class Comparison:
+    """The median times before and after a change, and whether it is surely faster."""
+
     before_ms: float
     after_ms: float
     faster: bool
 
 
 def compare(before: Callable[[], float], after: Callable[[], float]) -> Comparison:
-    """Each function returns the seconds of one run. They take turns, so that a drift in speed meets both."""
+    """Compare two functions that return the seconds of one call. They take turns, so that a drift meets both."""
     pairs: list[tuple[float, float]] = []
     deadline = time.perf_counter() + _SECONDS_FOR_PAIRS
     while len(pairs) < _FEWEST_PAIRS or (len(pairs) < _MOST_PAIRS and time.perf_counter() < deadline):

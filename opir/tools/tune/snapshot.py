@@ -35,7 +35,7 @@ class Snapshot:
         self._memory = [(memory_of(tensor), memory_of(tensor).clone(), tensor, _version(tensor)) for tensor in tensors]
 
     def keep_only_changed(self) -> None:
-        """After one call: the next ones change the same things."""
+        """Forget what one call has left as it was. The next calls change the same things."""
         self._containers = [(held, saved) for held, saved in self._containers if _differs(held, saved)]
         self._slots = [(held, slot, saved) for held, slot, saved in self._slots if _read(held, slot) is not saved]
         self._memory = [

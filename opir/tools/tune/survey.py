@@ -12,7 +12,7 @@ from opir.dispatch.arguments import Args, tensors_in
 from opir.ir import Op, library
 from opir.ir.fused import FusedOp
 from opir.lowering import Pass, Report
-from opir.lowering.nodes import Call
+from opir.lowering.nodes import Call, shape_text
 from opir.tools.explain import Explainer, compile_apart
 
 # With several layers' weights in turn, a timed kernel does not find them in the GPU's cache, as in the model.
@@ -33,7 +33,7 @@ class Workload:
 
     @property
     def shapes(self) -> tuple[str, ...]:
-        return tuple(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors_in(self.examples[0]))
+        return tuple(map(shape_text, tensors_in(self.examples[0])))
 
 
 def survey(call: Callable[[], Any]) -> list[Workload]:

@@ -138,13 +138,23 @@ template <class S, class H> struct Mask {
   }
 };
 
-// One warp's softmax. A lane holds, for its quad's head, 16 neighbouring columns of each slab of 64.
+// The pointer as it is. Loads at constant offsets from it then share it, where each would get an address of its own.
+template <class T> INLINE T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// One warp's softmax. A quad has the scores of its own head. Of the sums, a lane holds its quad's run in each slab of 64
+// columns, for head 2 * place_in_quad() and the next: sums[slab][column / 2][column % 2 * 2 + head % 2].
 template <class S> struct Softmax {
   using T = typename S::T;
   static constexpr int SPANS = (S::SIZE + 31) / 32, SLABS = (S::VALUE_SIZE + 63) / 64, OCTETS = S::KEYS / 8;
   // The registers hold a whole chunk of heads up to this size. Larger ones are loaded as they are needed.
   static constexpr bool AT_ONCE = S::SIZE <= 256 && S::VALUE_SIZE <= 256;
-  float running_max = -INFINITY, denominator = 0.f, sums[SLABS][16] = {};
+  float running_max = -INFINITY, denominator = 0.f, sums[SLABS][4][4] = {};
+
+  // What the quad of the first or the second of those heads holds.
+  static INLINE float of_summed_head(float own, int which) { return __shfl_sync(~0u, own, 4 * (2 * place_in_quad() + which)); }
 
   // Starts from a key that has this score and a value of zero.
   INLINE void start_with(float logit) { running_max = logit, denominator = place_in_quad() == 0; }
@@ -155,14 +165,15 @@ template <class S> struct Softmax {
     Run k[OCTETS][SPANS], v[OCTETS][2][SLABS];
     const auto load_keys = [&](int octet) {
       const int key = 8 * octet + quad();
+      const auto* row = opaque(keys.row(key) + 8 * place);
       UNROLL for (int span = 0; span < SPANS; span++) {
-        const int column = 32 * span + 8 * place;
-        k[octet][span] = stream_run<S::VECTOR>(keys.row(key) + column, live >> key & 1 && column < S::SIZE);
+        k[octet][span] = stream_run<S::VECTOR>(row + 32 * span, live >> key & 1 && 32 * span + 8 * place < S::SIZE);
       }
     };
     const auto load_value = [&](int i, int slab) {
-      const int key = 8 * (i / 2) + 2 * place + i % 2, column = 64 * slab + 8 * quad();
-      v[i / 2][i % 2][slab] = stream_run<S::VECTOR>(values.row(key) + column, live >> key & 1 && column < S::VALUE_SIZE);
+      const int key = 8 * (i / 2) + 2 * place + i % 2;
+      const auto* row = opaque(values.row(key) + 8 * quad());
+      v[i / 2][i % 2][slab] = stream_run<S::VECTOR>(row + 64 * slab, live >> key & 1 && 64 * slab + 8 * quad() < S::VALUE_SIZE);
     };
     if constexpr (AT_ONCE) {
       UNROLL for (int octet = 0; octet < OCTETS; octet++) load_keys(octet);
@@ -175,13 +186,16 @@ template <class S> struct Softmax {
     float scores[OCTETS][2], highest = running_max;
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
       if constexpr (!AT_ONCE) load_keys(octet);
-      float dots[4] = {};
+      // The product's upper rows are the first halves of the query's runs, and its lower rows the second halves.
+      float firsts[4] = {}, seconds[4] = {};
       UNROLL for (int span = 0; span < SPANS; span++) {
-        multiply_runs<T>(dots, 32 * span + 8 * place < S::SIZE ? query[4 * span + place] : Run{}, Run{}, k[octet][span]);
+        const Run q = 32 * span + 8 * place < S::SIZE ? query[4 * span + place] : Run{};
+        mma<T>(firsts, q.words, q.words + 2, k[octet][span].words);
+        mma<T>(seconds, q.words, q.words + 2, k[octet][span].words + 2);
       }
       UNROLL for (int i = 0; i < 2; i++) {
         const int key = 8 * octet + 2 * place + i;
-        scores[octet][i] = live >> key & 1 ? score(dots[i], key) : -INFINITY;
+        scores[octet][i] = live >> key & 1 ? score(firsts[i] + seconds[2 + i], key) : -INFINITY;
         highest = fmaxf(highest, scores[octet][i]);
       }
     }
@@ -193,19 +207,18 @@ template <class S> struct Softmax {
       const float first = exponential(scores[octet][0] - base), second = exponential(scores[octet][1] - base);
       denominator += first + second, weights[octet] = narrow_pair<T>(first, second);
     }
+    // The values' columns are the product's rows, so that all 16 of those are of use.
+    const float decays[] = {of_summed_head(decay, 0), of_summed_head(decay, 1)};
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
       UNROLL for (int i = 0; i < 2 * OCTETS && !AT_ONCE; i++) load_value(i, slab);
-      UNROLL for (int i = 0; i < 8; i++) {
-        // Each quad gives column i of its run, so a lane gets that column of runs 2 * place and the next.
-        float pair[4] = {sums[slab][i] * decay, sums[slab][8 + i] * decay};
+      UNROLL for (int word = 0; word < 4; word++) {
+        UNROLL for (int i = 0; i < 4; i++) sums[slab][word][i] *= decays[i % 2];
         UNROLL for (int octet = 0; octet < OCTETS; octet += 2) {
-          const auto two_keys = [&](int o) {
-            return __byte_perm(v[o][0][slab].words[i / 2], v[o][1][slab].words[i / 2], i % 2 ? 0x7632 : 0x5410);
-          };
-          const unsigned column[] = {two_keys(octet), two_keys(octet + 1)}, zeros[2] = {};
-          mma<T>(pair, weights + octet, zeros, column);
+          const auto two_keys = [&](int o, int half) { return __byte_perm(v[o][0][slab].words[word], v[o][1][slab].words[word], half); };
+          const unsigned even[] = {two_keys(octet, 0x5410), two_keys(octet + 1, 0x5410)};
+          const unsigned odd[] = {two_keys(octet, 0x7632), two_keys(octet + 1, 0x7632)};
+          mma<T>(sums[slab][word], even, odd, weights + octet);
         }
-        sums[slab][i] = pair[0], sums[slab][8 + i] = pair[1];
       }
     }
   }
@@ -232,7 +245,7 @@ template <class S, int WARPS = S::WARPS> struct Inbox {
       const int item = (first + threadIdx.x) / LANES, own = item / 8, column = item % 8, run = own * S::CLUSTER + rank;
       const Partial whole = merge<LANES>(received[min(own, OWN - 1)], COUNT, column);
       if (run >= RUNS || threadIdx.x % LANES) continue;
-      if constexpr (S::FINAL) {
+      if (S::FINAL || clusters == 1) {
         store_quotient(output + (8 * run + column), whole);
       } else {
         Partial& to = partials[run * clusters];
@@ -247,11 +260,13 @@ template <class S, int WARPS = S::WARPS> struct Inbox {
 template <class S>
 INLINE void finish(Softmax<S>& softmax, Inbox<S>& inbox, int rank, auto output, Partial* partials, int clusters) {
   const float denominator = reduce_lanes<4>([](float a, float b) { return a + b; }, softmax.denominator);
-  UNROLL for (int i = 0; i < 2 * softmax.SLABS; i++) {
-    const int within = 8 * (i / 2) + 2 * place_in_quad() + i % 2;
-    Partial partial = {{}, softmax.running_max, denominator};
-    UNROLL for (int column = 0; column < 8; column++) partial.sums[column] = softmax.sums[i / 2][8 * (i % 2) + column];
-    if (quad() < S::HEADS && within < S::VALUE_SIZE / 8) inbox.send(quad() * (S::VALUE_SIZE / 8) + within, rank, partial);
+  UNROLL for (int which = 0; which < 2; which++) {
+    Partial partial = {{}, softmax.of_summed_head(softmax.running_max, which), softmax.of_summed_head(denominator, which)};
+    UNROLL for (int slab = 0; slab < softmax.SLABS; slab++) {
+      const int head = 2 * place_in_quad() + which, within = 8 * slab + quad();
+      UNROLL for (int column = 0; column < 8; column++) partial.sums[column] = softmax.sums[slab][column / 2][column % 2 * 2 + which];
+      if (head < S::HEADS && within < S::VALUE_SIZE / 8) inbox.send(head * (S::VALUE_SIZE / 8) + within, rank, partial);
+    }
   }
   inbox.merge_into(rank, output, partials, clusters);
 }

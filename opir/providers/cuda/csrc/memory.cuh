@@ -134,12 +134,12 @@ template <class T, class L, int VECTOR, int PERIOD, int REPEAT> struct Place {
   }
 
   // With REPEAT above 1, so many columns hold one value, and it is stored once.
-  template <class U> INLINE void store(const Values<U, L>& x) const {
+  template <class U> INLINE void store(const Values<U, L>& x, long long shift = 0) const {
     UNROLL for (int i = 0; i < L::COUNT; i += REPEAT > 1 ? 8 : VECTOR) {
       if (REPEAT == 1) {
-        if (inside(i)) write<VECTOR * sizeof(T)>(x.words, i * sizeof(T), at + L::step(i));
+        if (inside(i)) write<VECTOR * sizeof(T)>(x.words, i * sizeof(T), at + shift + L::step(i));
       } else if (REPEAT == L::WIDTH ? i == 0 && first == 0 : first % REPEAT == 0 && inside(i)) {
-        write<sizeof(T)>(x.words, i * sizeof(T), at + L::step(i) / REPEAT);
+        write<sizeof(T)>(x.words, i * sizeof(T), at + shift + L::step(i) / REPEAT);
       }
     }
   }
