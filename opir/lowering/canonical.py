@@ -58,7 +58,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     },
 }
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "mat2": "other", "tensors": "input", "query": "input"}
-_KEYWORDS |= {"value": "src"}
+_KEYWORDS |= {"value": "src", "train": "training"}
 COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 

@@ -106,6 +106,8 @@ class Editor:
             # `other.reshape_as(result)` may copy `other`, which could change meanwhile.
             sources = {*change.results, *views}
             can_wait = all(is_view(view) and view.args[0] in sources for view in views)
+            # `result.view_as(other)` reads the shape that `other` has at that moment.
+            can_wait &= self.effects.reshaped.isdisjoint(storages(n for view in views for n in view.all_input_nodes))
             if any(node >= place for node in inputs) or not can_wait or {*inputs, *covered}.intersection(views):
                 return Reject("one result is read before all inputs are ready")
 

@@ -1,7 +1,6 @@
 """Where an op's new states are only copied over the old ones, its provider writes them there itself."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,23 +8,21 @@ from torch import Tensor
 from torch.fx import Node
 
 from opir import _torch
-from opir.lowering.effects import function_name, is_barrier, is_input, storages, view_chain
-from opir.lowering.nodes import Call, needs_gradient, same_shape, value
-from opir.lowering.views import same_view
-
-_COPIES = re.compile("clone|contiguous|to|type|type_as|cat|concat|repeat|pad")
-"""The functions that may do nothing but copy."""
+from opir.ir.overlap import Span, spans_may_overlap
+from opir.lowering.canonical import canonical
+from opir.lowering.effects import function_name, is_barrier, is_input, storages, view_chain, written
+from opir.lowering.nodes import Call, needs_gradient, number, same_shape, value
 
 
 def _states(call: Call) -> dict[int, Node]:
     """The arguments that the op updates, by the numbers of their outputs."""
-    return {number: call[name] for number, name in enumerate(call.op.inplace_names) if name}
+    return {place: call[name] for place, name in enumerate(call.op.inplace_names) if name}
 
 
 def stores_of(call: Call) -> list[Node]:
     """The `copy_` of each of the call's states, if the call may take their place. Otherwise none."""
     outputs, targets = dict(call.outputs()), _states(call)
-    copies = [user for number in targets if number in outputs for user in outputs[number].users]
+    copies = [user for place in targets if place in outputs for user in outputs[place].users]
     state = storages(targets.values())
     others = (
         given
@@ -36,14 +33,15 @@ def stores_of(call: Call) -> list[Node]:
         len(outputs) != len(call.node.users)
         or not targets
         or [(copy.target, copy.args, copy.kwargs, len(copy.users)) for copy in copies]
-        != [("copy_", (target, outputs.get(number)), {}, 0) for number, target in targets.items()]
+        != [("copy_", (target, outputs.get(place)), {}, 0) for place, target in targets.items()]
         # Inductor may clone an intermediate first, and does that wrongly for some views.
         or not all(map(is_input, targets.values()))
         or state & storages(others)
-        or any(itertools.starmap(same_view, itertools.combinations(targets.values(), 2)))
+        or not all(_fits(value(outputs[place]), value(target)) for place, target in targets.items())
         or needs_gradient(call.node)
         or not _torch.has_value([value(target).storage_offset() for target in targets.values()])
-        or any(clone > call.node for target in targets.values() for clone in _clones(view_chain(target)[-1]))
+        or any(itertools.starmap(_may_overlap, itertools.combinations(map(value, targets.values()), 2)))
+        or any(_would_lose_a_clone(view_chain(target)[-1], call.node, copies) for target in targets.values())
     ):
         return []
     node = call.node
@@ -54,19 +52,48 @@ def stores_of(call: Call) -> list[Node]:
     return copies
 
 
+def _fits(new: Tensor, old: Tensor) -> bool:
+    """`copy_` can also cast and broadcast, which a provider does not."""
+    return new.dtype == old.dtype and same_shape(new.shape, old.shape)
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    """At the sizes of the trace. At any others, the call itself still checks before it writes."""
+
+    def span(x: Tensor) -> Span:
+        shape, strides = (tuple(map(_torch.hint, sizes)) for sizes in (x.shape, x.stride()))
+        return Span(_torch.hint(x.storage_offset()) * x.itemsize, x.itemsize, shape, strides)
+
+    return _torch.storage_id(a) == _torch.storage_id(b) and spans_may_overlap(span(a), span(b))
+
+
+def _would_lose_a_clone(state: Node, call: Node, stores: list[Node]) -> bool:
+    """Inductor takes a clone for the state itself, if it follows an op that writes or is later copied back."""
+    if not (clones := list(_clones(state))):
+        return False
+    later = (node for node in call.graph.nodes if node > call and node not in stores)
+    return max(clones) > call or any(written(node) & storages([state]) for node in later)
+
+
 def _clones(source: Node) -> Iterator[Node]:
-    """What may be a copy of the tensor or of a view of it. After an op that writes, Inductor drops such a copy."""
+    """What may copy the tensor or a view of it. Inductor reduces many functions to a clone, so names do not tell."""
     memory = storages([source])
     for user in source.users:
         if storages([user]) & memory:
             yield from _clones(user)
-        elif _COPIES.fullmatch(function_name(user) or "") and _are_alike(value(source), value(user)):
-            yield user
+        elif function_name(user) and not _changes_values(user):
+            if written(user) - memory or _holds_as_much(value(user), value(source)):
+                yield user
 
 
-def _are_alike(old: Any, new: Any) -> bool:
+def _changes_values(node: Node) -> bool:
+    kind, *operands = canonical(node)
+    return kind in ("add", "sub", "mul", "div") and any(number(operand) not in (None, 0, 1) for operand in operands)
+
+
+def _holds_as_much(new: Any, old: Any) -> bool:
     tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-    return tensors and new.dtype == old.dtype and same_shape(new.shape, old.shape)
+    return tensors and new.dtype == old.dtype and _torch.certainly(new.numel() == old.numel())
 
 
 def fix_offsets(stores: list[Node]) -> None:
@@ -81,11 +108,11 @@ def absorb(call: Call, stores: list[Node], target: Any) -> None:
     call.node.target = target
     for spent in (*stores, *map(outputs.pop, states)):
         spent.graph.erase_node(spent)
-    fresh = [number for number in range(len(call.op.inplace_names)) if number not in states]
-    values = tuple(value(call.node)[number] for number in fresh)
+    fresh = [place for place in range(len(call.op.inplace_names)) if place not in states]
+    values = tuple(value(call.node)[place] for place in fresh)
     call.node.meta["example_value"] = values[0] if len(values) == 1 else values or None
-    for number, output in outputs.items():
-        output.update_arg(1, fresh.index(number))
+    for place, output in outputs.items():
+        output.update_arg(1, fresh.index(place))
         if len(fresh) == 1:
             output.replace_all_uses_with(call.node)
             output.graph.erase_node(output)

@@ -10,9 +10,9 @@ from torch.fx import Node
 from opir import _torch
 from opir.lowering.canonical import canonical
 from opir.lowering.edit import Editor
-from opir.lowering.effects import function_name, is_input, reshaped_in_place, storages
-from opir.lowering.nodes import evaluate, needs_gradient, value, value_key
-from opir.lowering.report import Report
+from opir.lowering.effects import is_barrier, is_input, is_unknown, reshaped_in_place, storages
+from opir.lowering.nodes import evaluate, needs_gradient, source_line, subgraphs, value, value_key
+from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Replace, RewritePass, Rule, rewrite
 from opir.lowering.views import is_idle_dropout, is_view, read_sizes_from_inputs, same_view
 
@@ -38,8 +38,7 @@ def _idle_views() -> Rule:
             chain.append(source)
             source = source.args[0]  # type: ignore[assignment]
             if same_view(node, source):
-                # An idle dropout returns the very object that it was given.
-                held = _caller_holds_both(node, source) and any(function_name(view) != "dropout" for view in chain)
+                held = _caller_holds_both(node, source)
                 return None if held else Replace(chain, [node], lambda same: same, (source,))
         return None
 
@@ -53,20 +52,37 @@ def _caller_holds_both(view: Node, source: Node) -> bool:
     return output is not None and (is_input(source) or not storages(others).isdisjoint(storages([source])))
 
 
-def see_through_dropout(graph: fx.Graph) -> None:
-    """Outside training, dropout returns its input, though the example value is a copy. Make that a view again."""
-    if not any(function_name(node) == "dropout" for node in graph.nodes):
-        return
-    reshaped, copies = reshaped_in_place(graph), set[int]()
+def see_through_dropout(graph: fx.Graph, nested: bool) -> list[Node]:
+    """An idle dropout returns its input, though the example value is a copy. Make that the input's own value.
+
+    Returns the dropouts for which that was possible.
+    """
+    if not (idle := set(filter(is_idle_dropout, graph.nodes))):
+        return []
+    # These values cannot be worked out again. The outer graph, too, has values for what a nested one returns.
+    fixed = storages(node for node in graph.nodes if is_unknown(node) or subgraphs(node))
+    fixed |= storages(graph.output_node().all_input_nodes if nested else ())
+    reshaped, copies, seen = reshaped_in_place(graph), set[int](), []
     for node in graph.nodes:
-        if is_idle_dropout(node):
+        if node in idle and _torch.is_plain_fake(value(node)):
             source = canonical(node)[1]
-            if storages([node]).isdisjoint(reshaped) and _torch.is_plain_fake(value(node)):
-                copies |= storages([node]) - storages([source])
+            own = storages([node]) - storages([source])
+            if own.isdisjoint(fixed) and storages([node, source]).isdisjoint(reshaped):
+                copies |= own
                 node.meta[value_key(node)] = value(source)
+                seen.append(node)
         elif copies & storages([node]):
             with torch.set_grad_enabled(needs_gradient(node)):
                 node.meta[value_key(node)] = evaluate(node.target, node.args, node.kwargs)
+    return seen
+
+
+def _drop_dropout(node: Node, report: Report) -> None:
+    """It returns the very object that it was given, so no write and no backward can tell that it is gone."""
+    if not report.at_limit and not is_barrier(node):
+        report.record(Note("drop_idle_views", "simplified", source_line(node)))
+        node.replace_all_uses_with(canonical(node)[1])
+        node.graph.erase_node(node)
 
 
 class NoOpEliminationPass(RewritePass):
@@ -75,5 +91,6 @@ class NoOpEliminationPass(RewritePass):
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
-            see_through_dropout(graph)
+            for dropout in see_through_dropout(graph, nested=graph is not graphs[0]):
+                _drop_dropout(dropout, report)
             rewrite(Editor(graph), (_idle_views(), *self.rules), report, firm=not self.rules)

@@ -37,7 +37,7 @@ class WriteForwardingPass(Pass):
     def run(self, graphs: Sequence[fx.Graph], report: Report) -> None:
         for graph in graphs:
             read_sizes_from_inputs(graph)
-            see_through_dropout(graph)
+            see_through_dropout(graph, nested=graph is not graphs[0])
             take_out_of_place(graph, report)
             drop_fills(graph, report)
             copies = [copy for copy in graph.find_nodes(op="call_method", target="copy_") if _source_call(copy)]

@@ -133,12 +133,24 @@ def copied_in_the_querys_shape(positions, qkv, table, caches, slots):
     return copy
 
 
+def viewed_as_a_tensor_that_is_then_transposed(positions, qkv, table, caches, slots):
+    other = qkv[:, :64].reshape(-1, 16) * 2
+    query, key = ops.rotary_embedding(positions, qkv[:, :64], qkv[:, 64:96], 16, table, True)
+    view = query.view_as(other)
+    other.t_()
+    ops.write_paged_cache.inplace(key, qkv[:, 96:] + 1, caches[0], caches[1], slots)
+    return view
+
+
 def norm_of_all_heads(positions, qkv, table, caches, slots):
     ops.write_paged_cache.inplace(ops.rms_norm(qkv[:, :32], None, 1e-6), qkv[:, 96:], caches[0], caches[1], slots)
     return qkv + 1
 
 
-@pytest.mark.parametrize("model", [one_tensor_for_both, both_returned, copied_in_the_querys_shape])
+@pytest.mark.parametrize(
+    "model",
+    [one_tensor_for_both, both_returned, copied_in_the_querys_shape, viewed_as_a_tensor_that_is_then_transposed],
+)
 def test_unusual_programs(kernel, model):
     with without_inductor():
         assert any("write_paged_cache" in selection.op for selection in run(model, kernel).selections)

@@ -353,36 +353,6 @@ def test_a_product_takes_its_weight_as_it_is_stored(model, op):
     assert [(node.target, node.args[1].op) for node in calls] == ([(op.torch_op, "placeholder")] if op else [])
 
 
-def test_dropout_outside_training_is_no_obstacle():
-    def model(x, weight, training):
-        return F.relu(F.dropout(F.linear(x, weight), 0.5, training).view(1, 2, 8))
-
-    for training in (False, True):
-        _, backend = run_passes(model, [NoOpEliminationPass(), LiftPass()], randn(2, 8), randn(8, 8), training)
-        assert backend.op_count(ops.relu) == (not training)
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_dropout_in_place_is_removed_only_outside_training(training):
-    def after_a_product(x, weight):
-        return F.dropout(F.linear(x, weight), 0.5, training, inplace=True)
-
-    def within_a_norm(x, weight):
-        wide = x.float()
-        normed = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-        F.dropout(wide, 0.5, training, inplace=True)
-        return normed, wide
-
-    x, weight = randn(2, 64, dtype=torch.float16), randn(64, 64, dtype=torch.float16)
-    for model in (after_a_product, within_a_norm):
-        with ir.set_priority(["native"]):
-            torch.manual_seed(0)
-            actual, backend = run_passes(model, [NoOpEliminationPass(), LiftPass()], x, weight)
-        torch.manual_seed(0)
-        assert_identical(actual, model(x, weight))
-        assert any(note.rule == "drop_idle_views" for note in backend.report.rewrites) == (not training)
-
-
 def test_every_outline_of_a_built_in_pattern_has_the_calls_that_its_first_one_needs():
     shapes = [shape for shape in patterns.shapes_of(["anywhere", "after_product"]) if not shape.pattern.is_users]
     assert len({shape.op for shape in shapes}) == 17

@@ -1,0 +1,83 @@
+"""A provider writes an op's new state over the old one only where the program cannot tell."""
+
+import pytest
+import torch
+from torch import Tensor
+
+import opir
+from opir import ir
+from tests.helpers import randn, unique, without_inductor
+
+
+@pytest.fixture
+def average():
+    def average(x: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return x + 1, first * 0.5 + x, second * 0.25 + x
+
+    op = ir.register_op(name=unique("average"), inplace=(None, "first", "second"))(average)
+    op.register_impl("mine")(average)
+    with ir.set_priority(["mine"]):
+        yield op
+
+
+def agrees_with_eager(model, *args):
+    own = [arg.clone() for arg in args]
+    actual, expected = opir.compile(model, fullgraph=True)(*own), model(*args)
+    torch.testing.assert_close((actual, own), (expected, list(args)))
+    assert actual.untyped_storage().data_ptr() not in [arg.untyped_storage().data_ptr() for arg in own]
+
+
+def three():
+    return [randn(4, 8, dtype=torch.float32) for _ in range(3)]
+
+
+@pytest.mark.slow
+def test_a_state_can_be_rolled_back(average):
+    def model(x, first, second):
+        before = first.clone()
+        result = average.inplace(x, first, second)[0] + first.sum()
+        first.copy_(before)
+        return result
+
+    agrees_with_eager(model, *three())
+
+
+def assigned(state):
+    copy = torch.empty(state.shape, device=state.device)
+    copy[:] = state
+    return copy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("again", [False, True])
+@pytest.mark.parametrize(
+    "copy",
+    [lambda state: torch.empty_like(state).copy_(state), lambda state: torch.stack([state]), assigned],
+    ids=["copy_", "stack", "setitem"],
+)
+def test_any_copy_of_a_state_stays_apart_from_it(average, copy, again):
+    def model(x, first, second):
+        average.inplace(x, first, second)
+        kept = copy(first)
+        if again:
+            average.inplace(x * 2, first, second)
+        return kept
+
+    agrees_with_eager(model, *three())
+
+
+@pytest.mark.parametrize(
+    "states",
+    [lambda a, b: (a[:4], a[1:]), lambda a, b: (a[:4], b[:4])],
+    ids=["overlapping", "another dtype"],
+)
+def test_stores_that_only_copy_can_make(average, states):
+    def model(x, a, b):
+        first, second = states(a, b)
+        result, new_first, new_second = average(x, first, second)
+        first.copy_(new_first)
+        second.copy_(new_second)
+        return result
+
+    with without_inductor():
+        agrees_with_eager(model, randn(4, 8, dtype=torch.float32), randn(5, 8, dtype=torch.float32), randn(5, 8))
