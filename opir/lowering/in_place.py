@@ -8,21 +8,22 @@ from torch import Tensor
 from torch.fx import Node
 
 from opir import _torch
+from opir.dispatch.arguments import tensors_in
 from opir.ir.overlap import Span, spans_may_overlap
 from opir.lowering.canonical import canonical
 from opir.lowering.effects import function_name, is_barrier, is_input, storages, view_chain, written
-from opir.lowering.nodes import Call, needs_gradient, number, same_shape, value
+from opir.lowering.nodes import Call, needs_gradient, same_shape, subgraphs, value
 
 
 def _states(call: Call) -> dict[int, Node]:
     """The arguments that the op updates, by the numbers of their outputs."""
-    return {place: call[name] for place, name in enumerate(call.op.inplace_names) if name}
+    return {number: call[name] for number, name in enumerate(call.op.inplace_names) if name}
 
 
 def stores_of(call: Call) -> list[Node]:
     """The `copy_` of each of the call's states, if the call may take their place. Otherwise none."""
     outputs, targets = dict(call.outputs()), _states(call)
-    copies = [user for place in targets if place in outputs for user in outputs[place].users]
+    copies = [user for number in targets if number in outputs for user in outputs[number].users]
     state = storages(targets.values())
     others = (
         given
@@ -33,11 +34,11 @@ def stores_of(call: Call) -> list[Node]:
         len(outputs) != len(call.node.users)
         or not targets
         or [(copy.target, copy.args, copy.kwargs, len(copy.users)) for copy in copies]
-        != [("copy_", (target, outputs.get(place)), {}, 0) for place, target in targets.items()]
+        != [("copy_", (target, outputs.get(number)), {}, 0) for number, target in targets.items()]
         # Inductor may clone an intermediate first, and does that wrongly for some views.
         or not all(map(is_input, targets.values()))
         or state & storages(others)
-        or not all(_fits(value(outputs[place]), value(target)) for place, target in targets.items())
+        or not all(_fits(value(outputs[number]), value(target)) for number, target in targets.items())
         or needs_gradient(call.node)
         or not _torch.has_value([value(target).storage_offset() for target in targets.values()])
         or any(itertools.starmap(_may_overlap, itertools.combinations(map(value, targets.values()), 2)))
@@ -81,19 +82,18 @@ def _clones(source: Node) -> Iterator[Node]:
     for user in source.users:
         if storages([user]) & memory:
             yield from _clones(user)
-        elif function_name(user) and not _changes_values(user):
-            if written(user) - memory or _holds_as_much(value(user), value(source)):
-                yield user
+        elif subgraphs(user) or (function_name(user) and _may_copy(user, source)):
+            yield user
 
 
-def _changes_values(node: Node) -> bool:
-    kind, *operands = canonical(node)
-    return kind in ("add", "sub", "mul", "div") and any(number(operand) not in (None, 0, 1) for operand in operands)
-
-
-def _holds_as_much(new: Any, old: Any) -> bool:
-    tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-    return tensors and new.dtype == old.dtype and _torch.certainly(new.numel() == old.numel())
+def _may_copy(reader: Node, source: Node) -> bool:
+    """Does it write elsewhere, or return as many elements, in any dtype? Arithmetic with a constant is no copy."""
+    kind, *operands = canonical(reader)
+    constants = {operand for operand in operands if isinstance(operand, int | float)}
+    if kind in ("add", "sub", "mul", "div") and constants - {0, 1}:
+        return False
+    read, returned = (sum(x.numel() for x in tensors_in([value(node)])) for node in (source, reader))
+    return bool(written(reader) - storages([source])) or _torch.certainly(returned == read)
 
 
 def fix_offsets(stores: list[Node]) -> None:
@@ -108,11 +108,11 @@ def absorb(call: Call, stores: list[Node], target: Any) -> None:
     call.node.target = target
     for spent in (*stores, *map(outputs.pop, states)):
         spent.graph.erase_node(spent)
-    fresh = [place for place in range(len(call.op.inplace_names)) if place not in states]
-    values = tuple(value(call.node)[place] for place in fresh)
+    fresh = [number for number in range(len(call.op.inplace_names)) if number not in states]
+    values = tuple(value(call.node)[number] for number in fresh)
     call.node.meta["example_value"] = values[0] if len(values) == 1 else values or None
-    for place, output in outputs.items():
-        output.update_arg(1, fresh.index(place))
+    for number, output in outputs.items():
+        output.update_arg(1, fresh.index(number))
         if len(fresh) == 1:
             output.replace_all_uses_with(call.node)
             output.graph.erase_node(output)

@@ -8,10 +8,11 @@ from torch import fx
 from torch.fx import Node
 
 from opir import _torch
+from opir.dispatch.arguments import tensors_in
 from opir.lowering.canonical import canonical
 from opir.lowering.edit import Editor
-from opir.lowering.effects import is_barrier, is_input, is_unknown, reshaped_in_place, storages
-from opir.lowering.nodes import evaluate, needs_gradient, source_line, subgraphs, value, value_key
+from opir.lowering.effects import Effects, is_barrier, is_input, is_unknown, storages
+from opir.lowering.nodes import evaluate, needs_gradient, same_shape, source_line, subgraphs, value, value_key
 from opir.lowering.report import Note, Report
 from opir.lowering.rewrite import Replace, RewritePass, Rule, rewrite
 from opir.lowering.views import is_idle_dropout, is_view, read_sizes_from_inputs, same_view
@@ -59,15 +60,14 @@ def see_through_dropout(graph: fx.Graph, nested: bool) -> list[Node]:
     """
     if not (idle := set(filter(is_idle_dropout, graph.nodes))):
         return []
-    # These values cannot be worked out again. The outer graph, too, has values for what a nested one returns.
-    fixed = storages(node for node in graph.nodes if is_unknown(node) or subgraphs(node))
-    fixed |= storages(graph.output_node().all_input_nodes if nested else ())
-    reshaped, copies, seen = reshaped_in_place(graph), set[int](), []
+    fixed, effects, copies, seen = _fixed_values(graph, nested), Effects(graph), set[int](), []
     for node in graph.nodes:
         if node in idle and _torch.is_plain_fake(value(node)):
             source = canonical(node)[1]
-            own = storages([node]) - storages([source])
-            if own.isdisjoint(fixed) and storages([node, source]).isdisjoint(reshaped):
+            own, both = storages([node]) - storages([source]), storages([node, source])
+            # The trace may have relied on the copy's layout, so only a write is worth a change of that.
+            worthwhile = _laid_out_alike(value(node), value(source)) or not both.isdisjoint(effects.writers)
+            if worthwhile and own.isdisjoint(fixed) and both.isdisjoint(effects.reshaped):
                 copies |= own
                 node.meta[value_key(node)] = value(source)
                 seen.append(node)
@@ -75,6 +75,22 @@ def see_through_dropout(graph: fx.Graph, nested: bool) -> list[Node]:
             with torch.set_grad_enabled(needs_gradient(node)):
                 node.meta[value_key(node)] = evaluate(node.target, node.args, node.kwargs)
     return seen
+
+
+def _fixed_values(graph: fx.Graph, nested: bool) -> set[int]:
+    """The storages whose example values cannot be worked out again, or are shared with another graph."""
+    nodes = graph.output_node().all_input_nodes if nested else []
+    for node in graph.nodes:
+        if subgraphs(node):
+            nodes += [node, *node.all_input_nodes]
+        elif is_unknown(node) or not _torch.has_value([*tensors_in([value(node)])]):
+            nodes.append(node)
+    return storages(nodes)
+
+
+def _laid_out_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    moving = [dim for dim, size in enumerate(a.shape) if not _torch.certainly(size == 1)]
+    return same_shape(*([x.storage_offset(), *map(x.stride, moving)] for x in (a, b)))
 
 
 def _drop_dropout(node: Node, report: Report) -> None:

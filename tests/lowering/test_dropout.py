@@ -86,6 +86,26 @@ def source_is_transposed(x):
     return b
 
 
+def slice_is_written(x):
+    a = x * 2
+    idle(a[:, 32:]).add_(1)
+    return a
+
+
+def slice_into_a_checkpoint(x):
+    return checkpoint(lambda a: a.contiguous().view(-1).sin(), idle((x * 2)[:, :32]), use_reentrant=False)
+
+
+def layout_of_a_slice_is_read(x):
+    b = idle((x * 2)[:, 32:])
+    return b.view(-1) if b.is_contiguous() else b.reshape(-1)
+
+
+def beside_its_source_in_a_branch(x):
+    a = x * 2
+    return torch.cond(x.sum() > -1e9, lambda a, b: a + b, lambda a, b: a * b, (a, idle(a)))
+
+
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize(
     "model",
@@ -95,6 +115,10 @@ def source_is_transposed(x):
         result_is_written,
         source_is_written,
         source_is_transposed,
+        slice_is_written,
+        slice_into_a_checkpoint,
+        layout_of_a_slice_is_read,
+        beside_its_source_in_a_branch,
     ],
 )
 def test_values_and_gradients_are_eagers(model, gradients):
@@ -127,6 +151,15 @@ def test_a_nested_graph_does_not_come_to_return_its_input(model):
     x = randn(4, 64, dtype=torch.float32)
     with without_inductor():
         torch.testing.assert_close(opir.compile(model, fullgraph=True)(x), model(x))
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_slice_whose_size_depends_on_data():
+    def model(x):
+        return idle(x * 2)[: (x[:, 0] > 0).sum().item()] * 2
+
+    x = randn(4, 64, dtype=torch.float32)
+    torch.testing.assert_close(opir.compile(model, fullgraph=True)(x), model(x))
 
 
 def test_the_caller_gets_the_objects_that_eager_gives():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 import opir
 from opir import ir
@@ -52,8 +53,15 @@ def assigned(state):
 @pytest.mark.parametrize("again", [False, True])
 @pytest.mark.parametrize(
     "copy",
-    [lambda state: torch.empty_like(state).copy_(state), lambda state: torch.stack([state]), assigned],
-    ids=["copy_", "stack", "setitem"],
+    [
+        lambda state: torch.empty_like(state).copy_(state),
+        lambda state: torch.stack([state]),
+        assigned,
+        lambda state: state.double().float(),
+        lambda state: torch.unbind_copy(state)[0],
+        lambda state: checkpoint(torch.clone, state, use_reentrant=False),
+    ],
+    ids=["copy_", "stack", "setitem", "casts", "unbind_copy", "checkpoint"],
 )
 def test_any_copy_of_a_state_stays_apart_from_it(average, copy, again):
     def model(x, first, second):
@@ -81,3 +89,14 @@ def test_stores_that_only_copy_can_make(average, states):
 
     with without_inductor():
         agrees_with_eager(model, randn(4, 8, dtype=torch.float32), randn(5, 8, dtype=torch.float32), randn(5, 8))
+
+
+def test_a_size_that_meets_a_state_stays_symbolic(average):
+    def model(x, first, second):
+        return average.inplace(x.sum(0), first, second)[0] + first / len(x)
+
+    with without_inductor():
+        compiled = opir.compile(model, fullgraph=True, dynamic=True)
+        for rows in (3, 5, 6):
+            compiled(randn(rows, 4, 8, dtype=torch.float32), *three()[1:])
+    assert len(opir.reports(compiled)) == 1
