@@ -16,7 +16,7 @@ from opir.ir.overlap import is_expanded, may_overlap, share_an_element
 def run(op: Definition, route: Route, args: Args) -> Any:
     """Write in one launch where a kernel can do so safely; else compute first and copy."""
     places = op._inplace_places
-    targets = [None if place is None else args[place] for place in places]
+    targets = _targets(op, args)
     written = [(place, target) for place, target in zip(places, targets, strict=True) if target is not None]
     tensors = [(place, value) for place, value in enumerate(args) if isinstance(value, Tensor)]
     clashes = any(i != j and may_overlap(target, other) for i, target in written for j, other in tensors)
@@ -44,9 +44,14 @@ def compute_and_copy(op: Any, args: Args) -> Any:
     return _copied(op, args, signature.call(op, given))
 
 
+def _targets(op: Definition, args: Args) -> list[Any]:
+    """For each output, the argument that it is written over. None for a new tensor."""
+    return [None if place is None else args[place] for place in op._inplace_places]
+
+
 def _copied(op: Definition, args: Args, result: Any) -> Any:
     outputs = op.signature.unpack(result)
-    targets: list[Any] = [name and args[op.signature.names.index(name)] for name in op.inplace_names]
+    targets = _targets(op, args)
     _check_targets(op, targets, outputs)
     for target, output in zip(targets, outputs, strict=True):
         if target is not None and output is not None:

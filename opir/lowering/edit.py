@@ -100,15 +100,9 @@ class Editor:
         place = min([covered[-1].next, *readers])
         views: list[Node] = []
         if any(node >= place for node in inputs):
-            # A view reads nothing, so it can wait.
             place = covered[-1].next
             views = _followers(readers, place)
-            # `other.reshape_as(result)` may copy `other`, which could change meanwhile.
-            sources = {*change.results, *views}
-            can_wait = all(is_view(view) and view.args[0] in sources for view in views)
-            # `result.view_as(other)` reads the shape that `other` has at that moment.
-            can_wait &= self.effects.reshaped.isdisjoint(storages(n for view in views for n in view.all_input_nodes))
-            if any(node >= place for node in inputs) or not can_wait or {*inputs, *covered}.intersection(views):
+            if any(node >= place for node in inputs) or not self._can_wait(views, change):
                 return Reject("one result is read before all inputs are ready")
 
         emitter = _Emitter(self, source_of)
@@ -149,6 +143,18 @@ class Editor:
                 graph.erase_node(node)
                 erased.append(node)
         return Applied([node for node in emitter.created if node not in erased], erased)
+
+    def _can_wait(self, readers: list[Node], change: Replace) -> bool:
+        """May these readers of the results move behind the change? Views may, since they read no values."""
+        # `other.reshape_as(result)` may copy `other`, which could change meanwhile.
+        sources = {*change.results, *readers}
+        # `result.view_as(other)` reads the shape that `other` has at that moment.
+        operands = storages(node for reader in readers for node in reader.all_input_nodes)
+        return (
+            all(is_view(reader) and reader.args[0] in sources for reader in readers)
+            and operands.isdisjoint(self.effects.reshaped)
+            and {*change.inputs, *change.covered}.isdisjoint(readers)
+        )
 
     def evaluate(self, target: Any, args: Any, kwargs: Any) -> Any:
         """An op's fake runs once for each kind of call, since layers repeat and its outputs are always new tensors."""

@@ -25,11 +25,7 @@ def stores_of(call: Call) -> list[Node]:
     outputs, targets = dict(call.outputs()), _states(call)
     copies = [user for number in targets if number in outputs for user in outputs[number].users]
     state = storages(targets.values())
-    others = (
-        given
-        for name, given in zip(call.op.signature.names, call.args, strict=True)
-        if name not in call.op.inplace_names
-    )
+    others = (given for place, given in enumerate(call.args) if place not in call.op._inplace_places)
     if (
         len(outputs) != len(call.node.users)
         or not targets

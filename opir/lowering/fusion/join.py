@@ -115,7 +115,7 @@ def join(calls: Sequence[Call]) -> Joined | Reject:
 
 def _is_state(call: Call, place: int) -> bool:
     """Each state has an output of its own, even where one tensor is given for two."""
-    return call.op.updates and call.op.signature.names[place] in call.op.inplace_names
+    return call.op.updates and place in call.op._inplace_places
 
 
 def cannot_join(producer: Call, consumer: Call) -> Reject | None:

@@ -163,6 +163,18 @@ def broadcast_strides(mask: Memory) -> tuple[int, ...]:
     return tuple(strides[-4:])
 
 
+def check_dtypes(query: Rows, sinks: Memory | None, dtypes: tuple[torch.dtype, ...]) -> None:
+    if query.dtype not in dtypes:
+        raise Decline(f"does not take {query.dtype}")
+    if sinks and sinks.dtype not in FLOATS:
+        raise Decline(f"does not take sinks in {sinks.dtype}")
+
+
+def check_head_size(heads: Memory, largest: int) -> None:
+    if not 0 < heads.shape[-1] <= largest or heads.shape[-1] % VECTOR:
+        raise Decline(f"needs head sizes that are multiples of {VECTOR}, up to {largest}")
+
+
 class DecodeKernels(UpdatingKernels):
     """One provider's decoding kernels for attention, or for a fused op that ends in it."""
 
@@ -185,12 +197,9 @@ class DecodeKernels(UpdatingKernels):
     def check(self, flow: Flow) -> None:
         call: AttentionCall = flow.outputs[0].inputs[0]
         made, read = (call.query, *call.fresh), [view for view in (call.keys, call.values, call.value_query) if view]
-        if call.query.dtype not in self.dtypes:
-            raise Decline(f"does not take {call.query.dtype}")
-        if call.sinks and call.sinks.dtype not in FLOATS:
-            raise Decline(f"does not take sinks in {call.sinks.dtype}")
-        if any(not 0 < size <= MAX_HEAD_SIZE or size % VECTOR for size in (call.keys.shape[-1], call.values.shape[-1])):
-            raise Decline(f"needs head sizes that are multiples of {VECTOR}, up to {MAX_HEAD_SIZE}")
+        check_dtypes(call.query, call.sinks, self.dtypes)
+        for heads in (call.keys, call.values):
+            check_head_size(heads, MAX_HEAD_SIZE)
         if call.fresh and call.fresh[0].shape[2] != call.query.shape[2]:
             raise Decline("writes one key for each token of the query")
         if call.index and call.index.strides[0] != 1 and call.index.shape[0] != 1:

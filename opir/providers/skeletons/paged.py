@@ -14,7 +14,7 @@ from opir.ir import Op
 from opir.ir.dtypes import FLOATS, HALVES
 from opir.ir.operands import VECTOR, CallStage, Decline, Memory, Rows, in_memory
 from opir.ir.roles import PagedAttention, PagedWrite
-from opir.providers.skeletons.attention import MAX_HEAD_SIZE
+from opir.providers.skeletons.attention import MAX_HEAD_SIZE, check_dtypes, check_head_size
 from opir.providers.skeletons.attention_blocks import MAX_HEAD_SIZE as MAX_BLOCKS_HEAD_SIZE
 from opir.providers.skeletons.flow import Accumulator, Flow, Scattered
 from opir.providers.skeletons.plan import KernelArguments
@@ -99,13 +99,9 @@ class PagedKernels(RowKernels):
 
     def check(self, flow: Flow) -> None:
         call: PagedCall = flow.outputs[0].inputs[0]
-        if call.query.dtype not in self.dtypes:
-            raise Decline(f"does not take {call.query.dtype}")
-        if call.sinks and call.sinks.dtype not in FLOATS:
-            raise Decline(f"does not take sinks in {call.sinks.dtype}")
+        check_dtypes(call.query, call.sinks, self.dtypes)
         for view in (call.query, call.keys, call.values):
-            if not 0 < view.shape[-1] <= self.largest_head or view.shape[-1] % VECTOR:
-                raise Decline(f"needs head sizes that are multiples of {VECTOR}, up to {self.largest_head}")
+            check_head_size(view, self.largest_head)
             if view.strides[-1] != 1:
                 raise Decline(f"needs a contiguous last dimension in {view.name}")
             if any(step % VECTOR and n != 1 for n, step in zip(view.shape[:-1], view.strides, strict=False)):
