@@ -201,12 +201,12 @@ def test_the_triton_kernels_build_within_shared_memory_and_wait_before_they_read
         from triton.backends.compiler import GPUTarget
         from unittest.mock import Mock
         from opir.ir import ops
-        from opir.providers.triton import paged
+        from opir.providers.triton import launch
         from tests.providers.paged_calls import paged_batch
 
         target, run = GPUTarget("cuda", {arch}, 32), triton.JITFunction.run
         triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
-        paged.architecture = lambda device: {arch}
+        launch.architecture = lambda device: {arch}
         torch.cuda.get_device_properties = lambda device: Mock(multi_processor_count=132)
 
         def build(function, *args, warmup, **options):

@@ -13,10 +13,9 @@ import triton.language as tl
 
 from opir.ir import Op
 from opir.providers.skeletons.attention import DecodePlan
-from opir.providers.skeletons.pdl import enabled as pdl_enabled
-from opir.providers.skeletons.provider import Launch, architecture
+from opir.providers.skeletons.provider import Launch
 from opir.providers.triton.language import INTERPRETED, narrow, overlap, widen
-from opir.providers.triton.launch import declining, over
+from opir.providers.triton.launch import declining, over, overlap_options
 
 _PROGRAMS = 512
 """About as many as keep an H100 busy."""
@@ -211,8 +210,7 @@ def launcher(plan: DecodePlan, _: Mapping[Op, Any], device: torch.device) -> Lau
     shares = math.ceil(size / columns)
     chunk = 64 if max(key_columns, columns) * program.keys.dtype.itemsize <= 256 else 32
     splits = min(math.ceil((4 if INTERPRETED else _PROGRAMS) / teams), math.ceil(plan.tokens / chunk / 2), 64)
-    overlaps = not INTERPRETED and pdl_enabled(architecture(device))
-    shared = {"size": size, "columns": columns, "pdl": overlaps, "launch_pdl": overlaps}
+    shared = {"size": size, "columns": columns, **overlap_options(device)}
     views: list[Any] = [call.query, call.keys, call.values]
     strides = *(view.strides[:3] for view in views), plan.mask_strides, call.sinks and call.sinks.strides[0]
     softcap = None if program.softcap is None else plan.floats[program.softcap]

@@ -19,11 +19,10 @@ import triton.language as tl
 from opir.ir import Op
 from opir.providers.skeletons.attention_blocks import BlocksPlan, BlocksProgram
 from opir.providers.skeletons.paged import PagedProgram
-from opir.providers.skeletons.pdl import enabled as pdl_enabled
-from opir.providers.skeletons.provider import Launch, architecture
+from opir.providers.skeletons.provider import Launch
 from opir.providers.triton.attention import _dot, _quotient, _reference, _tanh, opir_attention_merge
 from opir.providers.triton.language import INTERPRETED, narrow, overlap, widen
-from opir.providers.triton.launch import declining, over
+from opir.providers.triton.launch import declining, gpu_of, over, overlap_options
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _SCANNED_ROWS = 128 if INTERPRETED else 1
@@ -286,30 +285,41 @@ def factors(scale: float, softcap: float | None) -> tuple[float, float | None]:
     return (scale, None) if softcap is None else (softcap, scale / softcap)
 
 
+def in_splits(
+    kernel: Any, programs: int, splits: int, numbers: Sequence[Any], size: int, tiling: Tiling, device: torch.device
+) -> Launch:
+    """Launch `kernel` on tensors that end with the output. Then merge what its splits found for each head of `size`."""
+    pdl, columns = overlap_options(device), column_counts(size, size)[-1]
+    options = attrs.asdict(tiling) | pdl
+
+    def run(tensors: Sequence[Any]) -> None:
+        output = tensors[-1]
+        results = output.numel() // size
+        partials = output.new_empty(results * splits * (size + 8) if splits > 1 else 1, dtype=torch.float32)
+        over(kernel, programs, splits)(*tensors, partials, *numbers, **options)
+        if splits > 1:
+            over(opir_attention_merge, results)(output, partials, splits, MOST_SPLITS, size, columns, **pdl)
+
+    return run
+
+
 def launcher(plan: BlocksPlan, _: Mapping[Op, Any], device: torch.device) -> Launch:
-    program, call, size = plan.program, plan.call, plan.program.value_size
-    arch = 90 if INTERPRETED else architecture(device)
+    program, call, (arch, processors) = plan.program, plan.call, gpu_of(device)
     tiling = choose_tiling(program, arch)
     programs = plan.batch * plan.key_heads * math.ceil(plan.queries * program.group / tiling.rows)
-    processors = 4 if INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
     splits = max(min(processors * 128 // max(tiling.rows, 64) // programs, plan.tokens // _SPLIT_KEYS, MOST_SPLITS), 1)
-    results, mask_rows = math.prod(call.query.shape[:3]), math.prod(plan.mask_rows)
-    widths = column_counts(program.size, size)
-    overlaps = not INTERPRETED and pdl_enabled(arch)
-    pdl = {"pdl": overlaps, "launch_pdl": overlaps}
     views: list[Any] = [call.query, call.keys, call.values, call.mask, call.sinks]
     strides = *(view.strides[:3] for view in views[:3]), plan.mask_strides, call.sinks and call.sinks.strides[0]
     numbers = *strides, *plan.mask_rows, plan.queries, plan.tokens, splits, *factors(plan.scale, plan.softcap)
-    shape, options = (plan.key_heads, program.group, *widths), attrs.asdict(tiling) | pdl
+    numbers += plan.key_heads, program.group, *column_counts(program.size, program.value_size)
+    attend = in_splits(opir_attention_blocks, programs, splits, numbers, program.value_size, tiling, device)
     scan = plan.mask_strides, *plan.mask_rows, plan.tokens, _SCANNED_ROWS, 16 // program.mask_dtype.itemsize
+    mask_rows, pdl = math.prod(plan.mask_rows), overlap_options(device)
 
     def run(tensors: Sequence[Any]) -> None:
         inputs, output = [view and tensors[view.slot] for view in views], tensors[-1]
         spans = output.new_empty(mask_rows * 4, dtype=torch.int32)
-        partials = output.new_empty(results * splits * (size + 8) if splits > 1 else 1, dtype=torch.float32)
         over(opir_attention_spans, math.ceil(mask_rows / _SCANNED_ROWS))(inputs[3], spans, *scan, **pdl)
-        over(opir_attention_blocks, programs, splits)(*inputs, spans, output, partials, *numbers, *shape, **options)
-        if splits > 1:
-            over(opir_attention_merge, results)(output, partials, splits, MOST_SPLITS, size, widths[-1], **pdl)
+        attend([*inputs, spans, output])
 
     return declining(run)

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import torch
 import triton
 from triton.runtime.errors import InterpreterError
 
 from opir.errors import _KernelUnavailableError
 from opir.providers import background
-from opir.providers.skeletons.provider import Launch
+from opir.providers.skeletons import pdl
+from opir.providers.skeletons.provider import Launch, architecture
 from opir.providers.triton.language import INTERPRETED
 
 # The interpreter patches Triton's own modules while it runs.
@@ -53,6 +55,19 @@ def _build_ahead(kernel: Any, *args: Any, **options: Any) -> None:
     context = contextvars.Context()
     context.run(mode.__enter__)
     context.run(kernel.warmup, *args, grid=None, **options)
+
+
+def gpu_of(device: torch.device) -> tuple[int, int]:
+    """Its architecture, and its number of multiprocessors. The interpreter counts as a small H100."""
+    if INTERPRETED:
+        return 90, 4
+    return architecture(device), torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def overlap_options(device: torch.device) -> dict[str, bool]:
+    """For a kernel that calls `overlap(pdl)`: that argument, and the launch option that goes with it."""
+    overlaps = not INTERPRETED and pdl.enabled(architecture(device))
+    return {"pdl": overlaps, "launch_pdl": overlaps}
 
 
 def declining(start: Launch) -> Launch:

@@ -4,7 +4,7 @@ A program takes a block of rows of one sequence and one key head. The lengths li
 which sequence that is.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -14,9 +14,7 @@ import triton.language as tl
 
 from opir.ir import Op
 from opir.providers.skeletons.paged import PagedPlan
-from opir.providers.skeletons.pdl import enabled as pdl_enabled
-from opir.providers.skeletons.provider import Launch, architecture
-from opir.providers.triton.attention import opir_attention_merge
+from opir.providers.skeletons.provider import Launch
 from opir.providers.triton.attention_blocks import (
     MOST_SPLITS,
     Tiling,
@@ -29,9 +27,10 @@ from opir.providers.triton.attention_blocks import (
     choose_tiling,
     column_counts,
     factors,
+    in_splits,
 )
-from opir.providers.triton.language import INTERPRETED, overlap
-from opir.providers.triton.launch import declining, over
+from opir.providers.triton.language import overlap
+from opir.providers.triton.launch import declining, gpu_of
 
 _SPLIT_KEYS = 256
 """Fewer keys for each split would not pay for the launch that merges them."""
@@ -146,30 +145,17 @@ def _tiling(plan: PagedPlan, arch: int) -> Tiling:
 
 
 def launcher(plan: PagedPlan, _: Mapping[Op, Any], device: torch.device) -> Launch:
-    program, call, size = plan.program, plan.call, plan.program.value_size
-    arch = 90 if INTERPRETED else architecture(device)
+    program, call, (arch, processors) = plan.program, plan.call, gpu_of(device)
     tiling = _tiling(plan, arch)
     full = plan.tokens * program.group // tiling.rows
     busy = max(full, min(plan.tokens, plan.sequences), 1) * plan.key_heads
-    processors = 4 if INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
     splits = max(min(processors * 128 // max(tiling.rows, 32) // busy, plan.window // _SPLIT_KEYS, MOST_SPLITS), 1)
-    programs, results = (full + plan.sequences + 2) * plan.key_heads, plan.tokens * plan.heads
-    overlaps = not INTERPRETED and pdl_enabled(arch)
-    pdl = {"pdl": overlaps, "launch_pdl": overlaps}
+    programs = (full + plan.sequences + 2) * plan.key_heads
     views: list[Any] = [call.query, call.keys, call.values, call.tables, call.lengths, call.starts, call.sinks]
     strides = *(view.strides[:-1] for view in views[:3]), tuple(view.strides[-1] for view in views[3:6])
     counts = plan.tokens, plan.sequences, plan.pages, plan.capacity, plan.window, splits
     numbers = *strides, call.tables.strides[0], call.sinks and call.sinks.strides[0], *counts
     numbers += factors(plan.scale, plan.softcap)
-    widths = column_counts(program.size, size)
-    shape = plan.key_heads, program.group, program.page_size, *widths
-    options = attrs.asdict(tiling) | pdl
-
-    def run(tensors: Sequence[Any]) -> None:
-        inputs, output = [view and tensors[view.slot] for view in views], tensors[-1]
-        partials = output.new_empty(results * splits * (size + 8) if splits > 1 else 1, dtype=torch.float32)
-        over(opir_paged_attention, programs, splits)(*inputs, output, partials, *numbers, *shape, **options)
-        if splits > 1:
-            over(opir_attention_merge, results)(output, partials, splits, MOST_SPLITS, size, widths[-1], **pdl)
-
-    return declining(run)
+    numbers += plan.key_heads, program.group, program.page_size, *column_counts(program.size, program.value_size)
+    attend = in_splits(opir_paged_attention, programs, splits, numbers, program.value_size, tiling, device)
+    return declining(lambda tensors: attend([*(view and tensors[view.slot] for view in views), tensors[-1]]))
