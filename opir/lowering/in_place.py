@@ -9,9 +9,10 @@ from torch.fx import Node
 
 from opir import _torch
 from opir.dispatch.arguments import tensors_in
+from opir.ir import library, registry
 from opir.ir.overlap import Span, spans_may_overlap
 from opir.lowering.canonical import canonical
-from opir.lowering.effects import function_name, is_barrier, is_input, storages, view_chain, written
+from opir.lowering.effects import function_name, is_barrier, is_input, is_unknown, storages, view_chain, written
 from opir.lowering.nodes import Call, needs_gradient, same_shape, subgraphs, value
 
 
@@ -74,22 +75,34 @@ def _would_lose_a_clone(state: Node, call: Node, stores: list[Node]) -> bool:
 
 def _clones(source: Node) -> Iterator[Node]:
     """What may copy the tensor or a view of it. Inductor reduces many functions to a clone, so names do not tell."""
-    memory = storages([source])
     for user in source.users:
-        if storages([user]) & memory:
+        if storages([user]) & storages([source]):
             yield from _clones(user)
-        elif subgraphs(user) or (function_name(user) and _may_copy(user, source)):
+        if _may_copy(user, source):
             yield user
 
 
 def _may_copy(reader: Node, source: Node) -> bool:
-    """Does it write elsewhere, or return as many elements, in any dtype? Arithmetic with a constant is no copy."""
+    """Does it write elsewhere, copy a view, or return as many elements? Arithmetic with a constant is no copy."""
+    if subgraphs(reader) or _is_traced_later(reader):
+        return True
+    if registry.op_of(reader.target) or library.lowered_as(reader.target):
+        return False
     kind, *operands = canonical(reader)
     constants = {operand for operand in operands if isinstance(operand, int | float)}
     if kind in ("add", "sub", "mul", "div") and constants - {0, 1}:
         return False
-    read, returned = (sum(x.numel() for x in tensors_in([value(node)])) for node in (source, reader))
-    return bool(written(reader) - storages([source])) or _torch.certainly(returned == read)
+    memory = storages([source])
+    if (name := function_name(reader)) and (name.endswith("_copy") or written(reader) - memory):
+        return True
+    read = [x.numel() for x in tensors_in([value(source)])]
+    returned = [x.numel() for x in tensors_in([value(reader)]) if _torch.storage_id(x) not in memory]
+    return any(_torch.certainly(a == b) for a in read for b in (*returned, sum(returned)))
+
+
+def _is_traced_later(node: Node) -> bool:
+    """Is it a user's function that Dynamo has not looked into, and AOTAutograd will?"""
+    return is_unknown(node) and not _torch.op_name(_torch.called_op(node)) and not _torch.runs_a_subgraph(node.target)
 
 
 def fix_offsets(stores: list[Node]) -> None:

@@ -32,7 +32,6 @@ def three():
     return [randn(4, 8, dtype=torch.float32) for _ in range(3)]
 
 
-@pytest.mark.slow
 def test_a_state_can_be_rolled_back(average):
     def model(x, first, second):
         before = first.clone()
@@ -49,20 +48,29 @@ def assigned(state):
     return copy
 
 
+@torch.compiler.allow_in_graph
+def first_rows(state):
+    return state[:2].clone()
+
+
+COPIES = {
+    "copy_": lambda state: torch.empty_like(state).copy_(state),
+    "stack": lambda state: torch.stack([state]),
+    "setitem": assigned,
+    "casts": lambda state: state.double().float(),
+    "unbind_copy": lambda state: torch.unbind_copy(state)[0],
+    "checkpoint": lambda state: checkpoint(torch.clone, state, use_reentrant=False),
+    "beside a view": lambda state: checkpoint(lambda same: (same, same.clone()), state, use_reentrant=False)[1],
+    "narrow_copy": lambda state: state.narrow_copy(0, 0, 2),
+    "two results": lambda state: torch.native_dropout(state, 0.5, False)[0],
+    "prims": lambda state: torch.ops.prims.convert_element_type(state, state.dtype),
+    "allow_in_graph": first_rows,
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("again", [False, True])
-@pytest.mark.parametrize(
-    "copy",
-    [
-        lambda state: torch.empty_like(state).copy_(state),
-        lambda state: torch.stack([state]),
-        assigned,
-        lambda state: state.double().float(),
-        lambda state: torch.unbind_copy(state)[0],
-        lambda state: checkpoint(torch.clone, state, use_reentrant=False),
-    ],
-    ids=["copy_", "stack", "setitem", "casts", "unbind_copy", "checkpoint"],
-)
+@pytest.mark.parametrize("copy", COPIES.values(), ids=COPIES)
 def test_any_copy_of_a_state_stays_apart_from_it(average, copy, again):
     def model(x, first, second):
         average.inplace(x, first, second)
