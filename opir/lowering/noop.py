@@ -65,9 +65,11 @@ def see_through_dropout(graph: fx.Graph, nested: bool) -> list[Node]:
         if node in idle and _torch.is_plain_fake(value(node)):
             source = canonical(node)[1]
             own, both = storages([node]) - storages([source]), storages([node, source])
+            if not own.isdisjoint(fixed) or not both.isdisjoint(effects.reshaped):
+                continue
             # The trace may have relied on the copy's layout, so only a write is worth a change of that.
-            worthwhile = _laid_out_alike(value(node), value(source)) or not both.isdisjoint(effects.writers)
-            if worthwhile and own.isdisjoint(fixed) and both.isdisjoint(effects.reshaped):
+            may_be_written = not both.isdisjoint(effects.writers) or [user.op for user in node.users] == ["output"]
+            if may_be_written or _laid_out_alike(value(node), value(source)):
                 copies |= own
                 node.meta[value_key(node)] = value(source)
                 seen.append(node)

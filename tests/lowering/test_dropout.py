@@ -86,6 +86,10 @@ def source_is_transposed(x):
     return b
 
 
+def result_gains_a_dimension(x):
+    return idle(x * 2).unsqueeze_(0) + 1
+
+
 def slice_is_written(x):
     a = x * 2
     idle(a[:, 32:]).add_(1)
@@ -115,6 +119,7 @@ def beside_its_source_in_a_branch(x):
         result_is_written,
         source_is_written,
         source_is_transposed,
+        result_gains_a_dimension,
         slice_is_written,
         slice_into_a_checkpoint,
         layout_of_a_slice_is_read,
@@ -160,6 +165,19 @@ def test_a_slice_whose_size_depends_on_data():
 
     x = randn(4, 64, dtype=torch.float32)
     torch.testing.assert_close(opir.compile(model, fullgraph=True)(x), model(x))
+
+
+def test_a_write_after_a_graph_break_reaches_a_dropout_of_a_slice():
+    def model(x):
+        a = x * 2
+        b = idle(a[:, 32:])
+        torch._dynamo.graph_break()
+        a.add_(1)
+        return b * 1
+
+    x = randn(4, 64, dtype=torch.float32)
+    with without_inductor():
+        torch.testing.assert_close(opir.compile(model)(x), model(x))
 
 
 def test_the_caller_gets_the_objects_that_eager_gives():
