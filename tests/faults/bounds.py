@@ -89,8 +89,10 @@ class Bounds:
 
     def maybe(self, dtype):
         """Rounded or not."""
-        rounded = self.to(dtype)
-        return Bounds(torch.minimum(self.low, rounded.low), torch.maximum(self.high, rounded.high))
+        return self.either(self.to(dtype))
+
+    def either(self, other):
+        return Bounds(torch.minimum(self.low, other.low), torch.maximum(self.high, other.high))
 
 
 def _cat(parts):
@@ -143,7 +145,7 @@ def layer_norm(x, weight, bias, epsilon, in_fp32):
     apart = (normed + bias).roughly()
     # A fused multiply-add does not round its product, so the bias can undo an overflow.
     fused = (product + bias).roughly() if in_fp32 else apart
-    return Bounds(torch.minimum(apart.low, fused.low), torch.maximum(apart.high, fused.high)).to(x.dtype)
+    return apart.either(fused).to(x.dtype)
 
 
 def scaled_add(x, other, scale):
@@ -394,8 +396,8 @@ def route(logits, k, *_):
     equal = logits.low[..., None, :] == best[..., None]
     ends = torch.where(equal, numbers, math.inf).amin(-1), torch.where(equal, numbers, -1).amax(-1)
     weights = Bounds.of(best.softmax(-1))
-    flushed = torch.where(weights.size < 2.0**-126, weights.size, 0)  # an exponential ends where the normal numbers do
-    return weights.give_or_take(4 * FUNCTION * weights.size + flushed).to(F32), Bounds(*ends, torch.int64)
+    flushed = weights.each(lambda end: end * (end >= 2.0**-126))  # an exponential ends where the normal numbers do
+    return weights.give_or_take(4 * FUNCTION * weights.size).either(flushed).to(F32), Bounds(*ends, torch.int64)
 
 
 def sample(logits, noise, seen, penalty, *_):
@@ -532,7 +534,8 @@ def gated_delta_rule(query, key, value, g, beta, state, scale, normalize, a_log,
     recalled = overflows(given_k @ decayed.size)
     output += recalled + overflows((given_q + q.size + 1) @ largest, given_q @ given_k.mT)
     # A product that would overflow on its own does not in a fused multiply-add.
-    updated = _step(decayed + _step(column * delta) + recalled + overflows(column.size * delta.size))
+    apart, fused = (_step(decayed + product + recalled) for product in (_step(column * delta), column * delta))
+    updated = apart.either(fused)
     return _step(output)[..., 0, :].to(dtype), updated.to(state.dtype)
 
 

@@ -1,7 +1,10 @@
 """A compiled program does what eager does, whatever lies between the lines that a rule matches."""
 
 import collections
+import contextlib
 import functools
+import itertools
+import re
 import warnings
 
 import attrs
@@ -19,7 +22,7 @@ from tests.lowering.programs import BLOCKS, DECODE, PREFILL, SPLITS, Program, Se
 
 pytestmark = pytest.mark.usefixtures("cuda_or_stand_in")
 
-WIDENED_LAYER_NORM = "(64,), eps=0.01)"
+WIDENED_LAYER_NORM = re.compile(r"F\.layer_norm\((\w+), \(64,\), eps=0\.01\)")
 
 
 def with_tangents(function):
@@ -38,8 +41,8 @@ def batched(function):
     return run
 
 
-def observe(program, backend=None, dtype=None, **options):
-    """The results, the inputs after the call, and the gradients."""
+def observe(program, backend=None, dtype=None, spared=(), **options):
+    """The results, the inputs after the call, and the gradients. No hidden state reaches the inputs at `spared`."""
     setting = program.setting
     transform = {"forward AD": with_tangents, "vmap": batched}.get(setting.mode, lambda same: same)
     function = transform(functools.partial(program.function(), **setting.keywords()))
@@ -51,7 +54,8 @@ def observe(program, backend=None, dtype=None, **options):
         if setting.dynamic:
             torch._dynamo.maybe_mark_dynamic(inputs[0], 0)
             torch._dynamo.maybe_mark_dynamic(inputs[1], 0)
-    with setting.active(), hidden.reaching(inputs), warnings.catch_warnings(action="ignore"):
+    reached = [tensor for place, tensor in enumerate(inputs) if place not in spared]
+    with setting.active(), hidden.reaching(reached), warnings.catch_warnings(action="ignore"):
         results = function(*inputs)
     gradients = [torch.zeros_like(weight) for weight in weights]
     if weights and (losses := [result for result in results if result.requires_grad]):
@@ -83,22 +87,39 @@ def sharing(results, inputs):
     return [t.float() for t in tensors]
 
 
+def spellings(program):
+    """The program, with each choice of its widened layer norms done in 16 bits.
+
+    PyTorch's layer norm sums in another order in fp32 than in 16 bits, and the op stands for both.
+    """
+    narrow = r"F.layer_norm(\1.to(dtype), (64,), eps=0.01).float()"
+    choices = (dict.fromkeys([line, WIDENED_LAYER_NORM.sub(narrow, line)]) for line in program.lines)
+    return [attrs.evolve(program, lines=lines) for lines in itertools.product(*choices)]
+
+
+def assert_identical_to_a_spelling(actual, program, spared):
+    *others, last = reversed(spellings(program))
+    for other in others:
+        with contextlib.suppress(AssertionError):
+            return assert_identical(actual, observe(other, spared=spared)[:2])
+    return assert_identical(actual, observe(last, spared=spared)[:2])
+
+
 def assert_like_eager(program, backend, exactly, **options):
-    eager_results, eager_inputs, eager_gradients = observe(program)
-    exact_results, exact_inputs, exact_gradients = observe(program, dtype=torch.float32)
-    results, inputs, gradients = observe(program, backend, **options)
+    # `disturb` passes over the inputs that require a gradient, and a write can make an input do so in eager alone.
+    spared = []
+    if "disturb" in program.source:
+        pairs = zip(program.setting.inputs(), observe(program)[1], strict=True)
+        spared = [place for place, (before, after) in enumerate(pairs) if before.requires_grad < after.requires_grad]
+    eager_results, eager_inputs, eager_gradients = observe(program, spared=spared)
+    exact_results, exact_inputs, exact_gradients = observe(program, dtype=torch.float32, spared=spared)
+    results, inputs, gradients = observe(program, backend, spared=spared, **options)
     # In eager all of an op's results require a gradient if one does, so fewer may here.
     assert all(ours.requires_grad <= theirs.requires_grad for ours, theirs in zip(results, eager_results, strict=True))
-    # `disturb` passes over the inputs that require one, so the two runs would then not be of the same program.
-    if "disturb" in program.source and any(
-        ours.requires_grad < theirs.requires_grad for ours, theirs in zip(inputs, eager_inputs, strict=True)
-    ):
-        return
     # Another rounding can tip a value over a step of fp8, which is an eighth, and a product can double that.
     slack = 2**-2 if "quant" in program.source else 2**-6
-    # PyTorch's layer norm sums in another order in fp32 than in 16 bits, and the op stands for both.
-    if exactly and (program.setting.dtype == torch.float32 or WIDENED_LAYER_NORM not in program.source):
-        assert_identical((results, inputs), (eager_results, eager_inputs))
+    if exactly:
+        assert_identical_to_a_spelling((results, inputs), program, spared)
     assert_as_close_as_eager(
         results + inputs + gradients,
         eager_results + eager_inputs + eager_gradients,
