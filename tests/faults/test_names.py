@@ -1,6 +1,7 @@
 """A name that a user chooses ends up in schemas, generated source and paths. It works, or is refused whole."""
 
 # ruff: noqa: F811
+import functools
 import inspect
 import json
 import pickle
@@ -70,7 +71,8 @@ def _double(x, width: tl.constexpr):
     return x * 2
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+@functools.cache
 def awkward_ops():
     return [ir.register_op(name=name, rowwise=ir.Rowwise("x", span=1, epilogue=True))(double) for name in AWKWARD]
 

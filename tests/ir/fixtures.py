@@ -36,13 +36,18 @@ def forget_new_passes(monkeypatch):
     monkeypatch.setattr(extra, "_REGISTERED", [])
 
 
+_PUT_ASIDE = {}
+"""The ops and the formats of each test module. A worker can come back to a module, and a name is declared only once."""
+
+
 @pytest.fixture(scope="module", autouse=True)
-def forget_new_ops():
+def forget_new_ops(request):
     """Keeps a module's odd ops out of later tests that go over all ops."""
     before, known = set(registry.all_ops()), formats.names()
+    own_ops, own_formats = _PUT_ASIDE.get(request.path, ({}, {}))
+    registry._BY_NAME.update(own_ops)
+    formats._PACKED.update(own_formats)
     yield
-    for name in set(formats.names()) - set(known):
-        del formats._PACKED[name]
-    for op in registry.all_ops():
-        if not before.issuperset(op._members):
-            del registry._BY_NAME[op.name]
+    new = [op.name for op in registry.all_ops() if not before.issuperset(op._members)]
+    own_formats = {name: formats._PACKED.pop(name) for name in set(formats.names()) - set(known)}
+    _PUT_ASIDE[request.path] = {name: registry._BY_NAME.pop(name) for name in new}, own_formats
