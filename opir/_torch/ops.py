@@ -87,6 +87,13 @@ def op_name(op: Any) -> str | None:
     return op._qualified_op_name if isinstance(op, OpOverloadPacket) else None
 
 
+def is_composite(name: str) -> bool:
+    """Does AOTAutograd trace through an overload of the op of this name?"""
+    namespace, _, short = name.partition("::")
+    packet, has_kernel = getattr(getattr(torch.ops, namespace), short), torch._C._dispatch_has_kernel_for_dispatch_key
+    return any(has_kernel(getattr(packet, own).name(), "CompositeImplicitAutograd") for own in packet.overloads())
+
+
 def implementations(op: Any) -> list[Callable[..., Any]]:
     """The Python functions behind an op that `torch.library.custom_op` made. Those of other ops cannot be found."""
     from torch._library.custom_ops import OPDEFS

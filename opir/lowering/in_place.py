@@ -84,8 +84,10 @@ def _clones(source: Node) -> Iterator[Node]:
 
 def _may_copy(reader: Node, source: Node) -> bool:
     """Does it write elsewhere, copy a view, or return as many elements? Arithmetic with a constant is no copy."""
-    if subgraphs(reader) or _is_traced_later(reader):
+    if subgraphs(reader):
         return True
+    if is_unknown(reader):
+        return _is_traced_later(reader)
     if registry.op_of(reader.target) or library.lowered_as(reader.target):
         return False
     kind, *operands = canonical(reader)
@@ -101,8 +103,10 @@ def _may_copy(reader: Node, source: Node) -> bool:
 
 
 def _is_traced_later(node: Node) -> bool:
-    """Is it a user's function that Dynamo has not looked into, and AOTAutograd will?"""
-    return is_unknown(node) and not _torch.op_name(_torch.called_op(node)) and not _torch.runs_a_subgraph(node.target)
+    """Will AOTAutograd look into this code of a user's? A custom op and a Triton kernel stay opaque."""
+    if name := _torch.op_name(_torch.called_op(node)):
+        return _torch.is_composite(name)
+    return not _torch.runs_a_subgraph(node.target)
 
 
 def fix_offsets(stores: list[Node]) -> None:

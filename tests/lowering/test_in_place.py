@@ -1,5 +1,7 @@
 """A provider writes an op's new state over the old one only where the program cannot tell."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opir
 from opir import ir
+from opir.lowering import in_place as writing
 from tests.helpers import randn, unique, without_inductor
 
 
@@ -53,6 +56,18 @@ def first_rows(state):
     return state[:2].clone()
 
 
+LIBRARY = torch.library.Library("tests", "FRAGMENT")
+LIBRARY.define("first_rows(Tensor state) -> Tensor")
+LIBRARY.impl("first_rows", first_rows, "CompositeImplicitAutograd")
+
+
+@torch.library.custom_op("tests::doubled", mutates_args=())
+def doubled(state: Tensor) -> Tensor:
+    return state * 2
+
+
+doubled.register_fake(torch.empty_like)
+
 COPIES = {
     "copy_": lambda state: torch.empty_like(state).copy_(state),
     "stack": lambda state: torch.stack([state]),
@@ -65,6 +80,7 @@ COPIES = {
     "two results": lambda state: torch.native_dropout(state, 0.5, False)[0],
     "prims": lambda state: torch.ops.prims.convert_element_type(state, state.dtype),
     "allow_in_graph": first_rows,
+    "composite op": torch.ops.tests.first_rows,
 }
 
 
@@ -80,6 +96,21 @@ def test_any_copy_of_a_state_stays_apart_from_it(average, copy, again):
         return kept
 
     agrees_with_eager(model, *three())
+
+
+@pytest.mark.parametrize(
+    ("read", "in_place"),
+    [(doubled, True), (lambda state: state.sum(0), True), (lambda state: state[[1, 0]], True), (torch.clone, False)],
+    ids=["custom op", "sum", "gather", "clone"],
+)
+def test_only_a_copy_of_the_state_keeps_the_provider_from_writing_it(average, read, in_place):
+    def model(x, first, second):
+        average.inplace(x, first, second)
+        return read(first)
+
+    with mock.patch.object(writing, "absorb", wraps=writing.absorb) as absorb:
+        opir.explain(model, *three())
+    assert absorb.called == in_place
 
 
 @pytest.mark.parametrize(
