@@ -87,10 +87,15 @@ def op_name(op: Any) -> str | None:
     return op._qualified_op_name if isinstance(op, OpOverloadPacket) else None
 
 
+def torch_op_named(name: str, overload: str | None) -> Any:
+    namespace, _, own = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), own)
+    return getattr(packet, overload) if overload else packet
+
+
 def is_composite(name: str) -> bool:
     """Does AOTAutograd trace through an overload of the op of this name?"""
-    namespace, _, short = name.partition("::")
-    packet, has_kernel = getattr(getattr(torch.ops, namespace), short), torch._C._dispatch_has_kernel_for_dispatch_key
+    packet, has_kernel = torch_op_named(name, None), torch._C._dispatch_has_kernel_for_dispatch_key
     return any(has_kernel(getattr(packet, own).name(), "CompositeImplicitAutograd") for own in packet.overloads())
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from opir._torch.guards import globals_in
-from opir._torch.ops import op_name
+from opir._torch.ops import op_name, torch_op_named
 from opir._torch.patches import _NEWEST_KNOWN, _RELEASE
 
 _WITHOUT_EFFECT = re.compile(r"cache|worker|compile_threads|_dir(_root)?$|^trace\.|(^|[._])log_|recompile_limit")
@@ -167,12 +167,6 @@ def load_inductor_code(saved: bytes) -> Callable[..., Any]:
         getattr(getattr(torch.ops, namespace), name)
     with torch._functorch.config.patch(bundled_autograd_cache=True):
         return deserialize_bundled_cache_entry(entry)
-
-
-def torch_op_named(name: str, overload: str | None) -> Any:
-    namespace, _, own = name.partition("::")
-    packet = getattr(getattr(torch.ops, namespace), own)
-    return getattr(packet, overload) if overload else packet
 
 
 def overload_name(op: Any) -> str | None:

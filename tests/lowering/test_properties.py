@@ -97,12 +97,12 @@ def spellings(program):
     return [attrs.evolve(program, lines=lines) for lines in itertools.product(*choices)]
 
 
-def assert_identical_to_a_spelling(actual, program, spared):
-    *others, last = reversed(spellings(program))
+def assert_identical_to_a_spelling(actual, eager, program, spared):
+    _, *others = spellings(program)
     for other in others:
         with contextlib.suppress(AssertionError):
             return assert_identical(actual, observe(other, spared=spared)[:2])
-    return assert_identical(actual, observe(last, spared=spared)[:2])
+    return assert_identical(actual, eager)
 
 
 def assert_like_eager(program, backend, exactly, **options):
@@ -119,7 +119,7 @@ def assert_like_eager(program, backend, exactly, **options):
     # Another rounding can tip a value over a step of fp8, which is an eighth, and a product can double that.
     slack = 2**-2 if "quant" in program.source else 2**-6
     if exactly:
-        assert_identical_to_a_spelling((results, inputs), program, spared)
+        assert_identical_to_a_spelling((results, inputs), (eager_results, eager_inputs), program, spared)
     assert_as_close_as_eager(
         results + inputs + gradients,
         eager_results + eager_inputs + eager_gradients,
