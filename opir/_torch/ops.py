@@ -93,10 +93,27 @@ def torch_op_named(name: str, overload: str | None) -> Any:
     return getattr(packet, overload) if overload else packet
 
 
-def is_composite(name: str) -> bool:
-    """Does AOTAutograd trace through an overload of the op of this name?"""
-    packet, has_kernel = torch_op_named(name, None), torch._C._dispatch_has_kernel_for_dispatch_key
-    return any(has_kernel(getattr(packet, own).name(), "CompositeImplicitAutograd") for own in packet.overloads())
+def overloads_of(name: str) -> list[OpOverload]:
+    return [torch_op_named(name, overload) for overload in torch_op_named(name, None).overloads()]
+
+
+def is_traced_through(name: str) -> bool:
+    """Might the compiler put other ops in the place of this one, even where no gradient is needed?"""
+    from torch._inductor.decomposition import decompositions
+    from torch._library.custom_ops import OPDEFS
+
+    definition = OPDEFS.get(name)
+    keys = ["CompositeImplicitAutograd", "Functionalize", "AutogradCPU", "AutogradCUDA"]
+    if definition is None:  # the autograd kernel of a `custom_op` only passes the call on
+        keys.append("Autograd")
+    elif definition._torch_dispatch_fns:  # as a `triton_op` has
+        return True
+    return any(
+        overload in decompositions
+        or overload.py_kernels
+        or any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
+        for overload in overloads_of(name)
+    )
 
 
 def implementations(op: Any) -> list[Callable[..., Any]]:

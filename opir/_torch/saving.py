@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from opir._torch.guards import globals_in
-from opir._torch.ops import op_name, torch_op_named
+from opir._torch.ops import op_name, overloads_of
 from opir._torch.patches import _NEWEST_KNOWN, _RELEASE
 
 _WITHOUT_EFFECT = re.compile(r"cache|worker|compile_threads|_dir(_root)?$|^trace\.|(^|[._])log_|recompile_limit")
@@ -178,8 +178,7 @@ def what_is_compiled_of(name: str) -> Iterable[Any]:
     from torch._library.custom_ops import OPDEFS
     from torch._library.simple_registry import singleton
 
-    packet = torch_op_named(name, None)
-    for overload in map(packet.__getattr__, packet.overloads()):
+    for overload in overloads_of(name):
         keys = ("CompositeImplicitAutograd", "Meta")
         traced, has_meta = (torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
         fake, definition = singleton.find(overload.name()).fake_impl.kernel, OPDEFS.get(op_name(overload) or "")

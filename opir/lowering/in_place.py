@@ -22,7 +22,7 @@ def _states(call: Call) -> dict[int, Node]:
 
 
 def stores_of(call: Call) -> list[Node]:
-    """The `copy_` of each of the call's states, if the call may take their place. Otherwise none."""
+    """The `copy_` of each of the call's states, if the call may take their place, clones aside. Otherwise none."""
     outputs, targets = dict(call.outputs()), _states(call)
     copies = [user for number in targets if number in outputs for user in outputs[number].users]
     state = storages(targets.values())
@@ -39,7 +39,6 @@ def stores_of(call: Call) -> list[Node]:
         or needs_gradient(call.node)
         or not _torch.has_value([value(target).storage_offset() for target in targets.values()])
         or any(itertools.starmap(_may_overlap, itertools.combinations(map(value, targets.values()), 2)))
-        or any(_would_lose_a_clone(view_chain(target)[-1], call.node, copies) for target in targets.values())
     ):
         return []
     node = call.node
@@ -65,12 +64,15 @@ def _may_overlap(a: Tensor, b: Tensor) -> bool:
     return _torch.storage_id(a) == _torch.storage_id(b) and spans_may_overlap(span(a), span(b))
 
 
-def _would_lose_a_clone(state: Node, call: Node, stores: list[Node]) -> bool:
+def endangered_clone(call: Call, stores: list[Node]) -> Node | None:
     """Inductor takes a clone for the state itself, if it follows an op that writes or is later copied back."""
-    if not (clones := list(_clones(state))):
-        return False
-    later = (node for node in call.graph.nodes if node > call and node not in stores)
-    return max(clones) > call or any(written(node) & storages([state]) for node in later)
+    for store in stores:
+        state = view_chain(store.all_input_nodes[0])[-1]
+        if clone := max(_clones(state), default=None):
+            later = (node for node in call.node.graph.nodes if node > call.node and node not in stores)
+            if clone > call.node or any(written(node) & storages([state]) for node in later):
+                return clone
+    return None
 
 
 def _clones(source: Node) -> Iterator[Node]:
@@ -103,9 +105,9 @@ def _may_copy(reader: Node, source: Node) -> bool:
 
 
 def _is_traced_later(node: Node) -> bool:
-    """Will AOTAutograd look into this code of a user's? A custom op and a Triton kernel stay opaque."""
+    """Will AOTAutograd look into this code of a user's? It does look into what an op saves for its backward."""
     if name := _torch.op_name(_torch.called_op(node)):
-        return _torch.is_composite(name)
+        return needs_gradient(node) or _torch.is_traced_through(name)
     return not _torch.runs_a_subgraph(node.target)
 
 

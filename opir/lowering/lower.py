@@ -64,7 +64,10 @@ class LoweringPass(Pass):
                 if storages([out for _, out in call.outputs()]).isdisjoint(reshaped):
                     _divide(call, selector, editors[call.node.graph], report)
             first = len(report.selections)
-            chosen = {call.node: _leave(call, report) if is_stale(call) else _lower(call, selector) for call in calls()}
+            chosen = {
+                call.node: _leave(call, report) if is_stale(call) else _lower(call, selector, report)
+                for call in calls()
+            }
             report.select(chosen.values())
         for place, node in enumerate(chosen, first):
             node.meta[SELECTION] = place
@@ -130,16 +133,21 @@ def _kernels_take(whole: FusedOp, parts: Sequence[Part], args: Args, selector: S
     return any(kernel for kernel, _ in taken) and all(kernel or alone for kernel, alone in taken)
 
 
-def _lower(call: Call, selector: Selector) -> Selection:
+def _lower(call: Call, selector: Selector, report: Report) -> Selection:
     args = call.values()
     stores = in_place.stores_of(call) if call.op.updates and not selector.is_native(call.op, args) else []
-    if stores:
+    if clone := in_place.endangered_clone(call, stores):
+        why = (
+            f"{call.op.name} copies its state instead of writing it in place, since {clone.name} may clone that state."
+        )
+        report.fallbacks.append(Note("lower", why, source_line(clone)))
+    elif stores:
         in_place.fix_offsets(stores)  # first, since that may change the choice
     call.node.meta["lowered_from"] = call.op.torch_op
     choice, call.node.target = selector.choice(call.op, args), selector.target(call)
     call.node.args, call.node.kwargs = call.args, {}
     candidates = tuple(impl.provider for impl in choice.candidates)
-    if stores and candidates[0] != NATIVE:
+    if stores and not clone and candidates[0] != NATIVE:
         in_place.absorb(call, stores, selector.target(call, in_place=True))
     # A provider may try several kernels of its own in turn.
     within = getattr(choice.candidates[0].kernels, "passed_over", None)

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import Tensor
+from torch._inductor.decomposition import register_decomposition
 from torch.utils.checkpoint import checkpoint
 
 import opir
@@ -57,8 +58,34 @@ def first_rows(state):
 
 
 LIBRARY = torch.library.Library("tests", "FRAGMENT")
-LIBRARY.define("first_rows(Tensor state) -> Tensor")
-LIBRARY.impl("first_rows", first_rows, "CompositeImplicitAutograd")
+
+
+def library_op(name, *keys):
+    LIBRARY.define(f"{name}(Tensor state) -> Tensor")
+    for key in keys:
+        LIBRARY.impl(name, first_rows, key)
+    return getattr(torch.ops.tests, name)
+
+
+DECOMPOSED = library_op("decomposed", "CompositeExplicitAutograd")
+register_decomposition(DECOMPOSED.default)(first_rows)
+
+
+@torch.library.triton_op("tests::snapshot", mutates_args=())
+def snapshot(state: Tensor) -> Tensor:
+    return state.clone()
+
+
+@torch.library.custom_op("tests::scaled", mutates_args=())
+def scaled(weight: Tensor, state: Tensor) -> Tensor:
+    return weight * state
+
+
+scaled.register_fake(lambda weight, state: torch.empty_like(weight))
+scaled.register_autograd(
+    lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1].clone()),
+)
 
 
 @torch.library.custom_op("tests::doubled", mutates_args=())
@@ -80,7 +107,10 @@ COPIES = {
     "two results": lambda state: torch.native_dropout(state, 0.5, False)[0],
     "prims": lambda state: torch.ops.prims.convert_element_type(state, state.dtype),
     "allow_in_graph": first_rows,
-    "composite op": torch.ops.tests.first_rows,
+    "composite op": library_op("composite", "CompositeImplicitAutograd"),
+    "autograd kernel": library_op("differentiable", "Autograd", "CompositeExplicitAutograd"),
+    "decomposition": DECOMPOSED,
+    "triton_op": snapshot,
 }
 
 
@@ -98,10 +128,31 @@ def test_any_copy_of_a_state_stays_apart_from_it(average, copy, again):
     agrees_with_eager(model, *three())
 
 
+@pytest.mark.slow
+def test_a_copy_that_an_op_saves_for_its_backward_stays_apart_from_the_state(average):
+    def model(weight, x, first, second):
+        average.inplace(x, first, second)
+        result = scaled(weight, first)
+        average.inplace(x, first, second)
+        return result
+
+    weight, (x, first, second) = torch.ones_like(three()[0], requires_grad=True), three()
+    expected = first * 0.5 + x
+    opir.compile(model, fullgraph=True)(weight, x, first, second).sum().backward()
+    torch.testing.assert_close(weight.grad, expected)
+
+
+READS = {
+    "custom op": doubled,
+    "custom op with a backward": lambda state: scaled(state, state),
+    "library op": library_op("opaque", "CompositeExplicitAutograd"),
+    "sum": lambda state: state.sum(0),
+    "gather": lambda state: state[[1, 0]],
+}
+
+
 @pytest.mark.parametrize(
-    ("read", "in_place"),
-    [(doubled, True), (lambda state: state.sum(0), True), (lambda state: state[[1, 0]], True), (torch.clone, False)],
-    ids=["custom op", "sum", "gather", "clone"],
+    ("read", "in_place"), [*((read, True) for read in READS.values()), (torch.clone, False)], ids=[*READS, "clone"]
 )
 def test_only_a_copy_of_the_state_keeps_the_provider_from_writing_it(average, read, in_place):
     def model(x, first, second):
@@ -109,8 +160,9 @@ def test_only_a_copy_of_the_state_keeps_the_provider_from_writing_it(average, re
         return read(first)
 
     with mock.patch.object(writing, "absorb", wraps=writing.absorb) as absorb:
-        opir.explain(model, *three())
+        report = opir.explain(model, *three())
     assert absorb.called == in_place
+    assert ["may clone that state" in note.detail for note in report.fallbacks] == [True] * (not in_place)
 
 
 @pytest.mark.parametrize(

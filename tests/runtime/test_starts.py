@@ -323,6 +323,16 @@ def test_the_fake_of_a_torch_op_is_compared_even_within_an_op():
     assert "has changed" in said(module) and whole_digest(function) != before
 
 
+def test_looking_at_a_torch_op_keeps_its_overloads():
+    """PyTorch finds a decomposition, among other things, by the overload's identity."""
+    name = unique("negated")
+    torch.library.custom_op(f"tests::{name}", lambda x: -x, mutates_args=(), schema="(Tensor x) -> Tensor")
+    packet = getattr(torch.ops.tests, name)
+    before = packet.default
+    assert list(_torch.what_is_compiled_of(f"tests::{name}"))
+    assert packet.default is before
+
+
 def test_the_environment_that_untraced_code_reads_is_compared(monkeypatch):
     def flag(name):
         return os.getenv(name)
