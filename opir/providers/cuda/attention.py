@@ -37,6 +37,8 @@ class Tiling:
     """How many of its chunks a warp reads the mask of at once."""
     fetched: int
     """How many of those it brings into L2 before the wait."""
+    alone: bool = False
+    """Whether a block may take so many registers that no second one fits on its multiprocessor."""
 
 
 def _team(program: DecodeProgram) -> int:
@@ -82,11 +84,13 @@ def choose_tiling(plan: DecodePlan, arch: int) -> tuple[Tiling, int]:
     if splits > 128 and size > 128:
         splits, cluster = 128, largest  # the second launch has fewer results to merge
     splits -= splits % cluster
-    few_warps = teams * splits <= 128 and (splits <= 2 or (teams <= 8 and heads >= 4))
+    few_warps = teams * splits <= 128 and (splits <= 2 or heads == 1 or (teams <= 8 and heads >= 4))
     warps = 8 if crowded or (few_warps and heads * size <= 512 and chunks >= 4 * splits) else 4
     ahead = min(1 << (math.ceil(chunks / (warps * splits)) - 1).bit_length(), 8)
     fits_in_l2 = teams * plan.tokens * size <= 1 << 21
-    return Tiling(heads, keys, warps, cluster, splits == cluster, ahead, ahead if fits_in_l2 else 1), splits
+    # Blocks start on the first multiprocessors that the kernel before leaves, and would share those while others idle.
+    alone = warps == 8 and teams * splits <= 64
+    return Tiling(heads, keys, warps, cluster, splits == cluster, ahead, ahead if fits_in_l2 else 1, alone), splits
 
 
 def launcher(plan: DecodePlan, stages: Mapping[Op, StageSource], device: torch.device) -> Launch:
@@ -179,7 +183,7 @@ def source(program: DecodeProgram, tiling: Tiling, aligned: bool, stages: Stages
     lines = [
         *parts.preamble(stages, pointers + 1, ints + 2, floats, *headers),
         parts.shape(element, shape),
-        parts.entry(program.name, 32 * tiling.warps, tiling.cluster),
+        parts.entry(program.name, 32 * tiling.warps, tiling.cluster, 1 if tiling.alone else None),
         f"{function}<Shape>(" + ",\n".join([*call, *makers]) + ");",
         "}",
     ]
