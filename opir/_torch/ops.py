@@ -97,22 +97,23 @@ def overloads_of(name: str) -> list[OpOverload]:
     return [torch_op_named(name, overload) for overload in torch_op_named(name, None).overloads()]
 
 
-def is_traced_through(name: str) -> bool:
+def is_traced_through(overload: OpOverload) -> bool:
     """Might the compiler put other ops in the place of this one, even where no gradient is needed?"""
     from torch._inductor.decomposition import decompositions
     from torch._library.custom_ops import OPDEFS
+    from torch._library.simple_registry import singleton
 
-    definition = OPDEFS.get(name)
-    keys = ["CompositeImplicitAutograd", "Functionalize", "AutogradCPU", "AutogradCUDA"]
-    if definition is None:  # the autograd kernel of a `custom_op` only passes the call on
-        keys.append("Autograd")
-    elif definition._torch_dispatch_fns:  # as a `triton_op` has
+    name = overload.name()
+    # A `triton_op` is traced by such a rule.
+    if singleton.find(name).torch_dispatch_rules._data or overload in decompositions or overload.py_kernels:
         return True
+    keys = ["CompositeImplicitAutograd", "Functionalize", "AutogradCPU", "AutogradCUDA"]
+    if name not in OPDEFS:  # these kernels of a `custom_op` only pass the call on
+        keys += "Autograd", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"
     return any(
-        overload in decompositions
-        or overload.py_kernels
-        or any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
-        for overload in overloads_of(name)
+        torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+        and not torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, getattr(torch.DispatchKey, key))
+        for key in keys
     )
 
 

@@ -107,7 +107,7 @@ def _may_copy(reader: Node, source: Node) -> bool:
 def _is_traced_later(node: Node) -> bool:
     """Will AOTAutograd look into this code of a user's? It does look into what an op saves for its backward."""
     if name := _torch.op_name(_torch.called_op(node)):
-        return needs_gradient(node) or _torch.is_traced_through(name)
+        return needs_gradient(node) or any(map(_torch.is_traced_through, _torch.overloads_of(name)))
     return not _torch.runs_a_subgraph(node.target)
 
 

@@ -109,6 +109,7 @@ COPIES = {
     "allow_in_graph": first_rows,
     "composite op": library_op("composite", "CompositeImplicitAutograd"),
     "autograd kernel": library_op("differentiable", "Autograd", "CompositeExplicitAutograd"),
+    "view kernel": library_op("tracked", "ADInplaceOrView", "CompositeExplicitAutograd"),
     "decomposition": DECOMPOSED,
     "triton_op": snapshot,
 }
@@ -142,7 +143,16 @@ def test_a_copy_that_an_op_saves_for_its_backward_stays_apart_from_the_state(ave
     torch.testing.assert_close(weight.grad, expected)
 
 
+PASSED_ON = library_op("passed_on", "CompositeExplicitAutograd")
+LIBRARY.impl("passed_on", torch.library.fallthrough_kernel, "Autograd")
+NAMED = torch.library.custom_op(
+    "tests::halved.rows", lambda state: state / 2, mutates_args=(), schema="(Tensor state) -> Tensor"
+)
+NAMED.register_fake(torch.empty_like)
+
 READS = {
+    "fallthrough": PASSED_ON,
+    "named overload": NAMED,
     "custom op": doubled,
     "custom op with a backward": lambda state: scaled(state, state),
     "library op": library_op("opaque", "CompositeExplicitAutograd"),
