@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from opir._torch.guards import globals_in
-from opir._torch.ops import op_name, overloads_of
+from opir._torch.ops import is_traced_through, op_name, overloads_of
 from opir._torch.patches import _NEWEST_KNOWN, _RELEASE
 
 _WITHOUT_EFFECT = re.compile(r"cache|worker|compile_threads|_dir(_root)?$|^trace\.|(^|[._])log_|recompile_limit")
@@ -179,10 +179,9 @@ def what_is_compiled_of(name: str) -> Iterable[Any]:
     from torch._library.simple_registry import singleton
 
     for overload in overloads_of(name):
-        keys = ("CompositeImplicitAutograd", "Meta")
-        traced, has_meta = (torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
+        has_meta = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "Meta")
         fake, definition = singleton.find(overload.name()).fake_impl.kernel, OPDEFS.get(op_name(overload) or "")
-        if traced or (has_meta and not fake) or getattr(definition, "_torch_dispatch_fns", None):
+        if is_traced_through(overload) or (has_meta and not fake):
             raise CannotSave(f"the compiler traces code of {name} that opir cannot find")
         yield str(overload._schema), str(overload.tags), definition._abstract_fn if definition else fake and fake.func
 

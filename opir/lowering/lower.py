@@ -141,13 +141,13 @@ def _lower(call: Call, selector: Selector, report: Report) -> Selection:
             f"{call.op.name} copies its state instead of writing it in place, since {clone.name} may clone that state."
         )
         report.fallbacks.append(Note("lower", why, source_line(clone)))
-    elif stores:
-        in_place.fix_offsets(stores)  # first, since that may change the choice
+        stores = []
+    in_place.fix_offsets(stores)  # first, since that may change the choice
     call.node.meta["lowered_from"] = call.op.torch_op
     choice, call.node.target = selector.choice(call.op, args), selector.target(call)
     call.node.args, call.node.kwargs = call.args, {}
     candidates = tuple(impl.provider for impl in choice.candidates)
-    if stores and not clone and candidates[0] != NATIVE:
+    if stores and candidates[0] != NATIVE:
         in_place.absorb(call, stores, selector.target(call, in_place=True))
     # A provider may try several kernels of its own in turn.
     within = getattr(choice.candidates[0].kernels, "passed_over", None)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch._inductor.decomposition import register_decomposition
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import opir
@@ -161,10 +162,21 @@ READS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("read", "in_place"), [*((read, True) for read in READS.values()), (torch.clone, False)], ids=[*READS, "clone"]
+RULED = library_op("ruled", "CompositeExplicitAutograd")
+torch.library.register_torch_dispatch(
+    "tests::ruled", FunctionalTensorMode, lambda mode, op, types, args, kwargs: first_rows(*args), lib=LIBRARY
 )
-def test_only_a_copy_of_the_state_keeps_the_provider_from_writing_it(average, read, in_place):
+POSSIBLE_COPIES = {
+    "clone": torch.clone,
+    "autocast kernel": library_op("cast", "AutocastCPU", "AutocastCUDA", "CompositeExplicitAutograd"),
+    "dispatch rule": RULED,
+}
+
+
+@pytest.mark.parametrize("name", READS | POSSIBLE_COPIES)
+def test_only_a_copy_of_the_state_keeps_the_provider_from_writing_it(average, name):
+    read, in_place = (READS | POSSIBLE_COPIES)[name], name in READS
+
     def model(x, first, second):
         average.inplace(x, first, second)
         return read(first)

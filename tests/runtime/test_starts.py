@@ -388,11 +388,18 @@ def untraced(x):
     return x * changes.FACTOR
 
 
+LIBRARY = torch.library.Library("tests", "FRAGMENT")
+LIBRARY.define("rescaled(Tensor x) -> Tensor")
+for key in ("CompositeExplicitAutograd", "Autograd"):
+    LIBRARY.impl("rescaled", untraced, key)
+
+
 @pytest.mark.parametrize(
     ("function", "why"),
     [
         (lambda m, x: x * constant(), "nothing guards the result"),
         (lambda m, x: untraced(x), "whose code Dynamo has not traced"),
+        (lambda m, x: torch.ops.tests.rescaled(x), "traces code of tests::rescaled"),
         (linear, "its results need gradients"),
     ],
 )
