@@ -107,9 +107,9 @@ def is_traced_through(overload: OpOverload) -> bool:
     # A `triton_op` is traced by such a rule.
     if singleton.find(name).torch_dispatch_rules._data or overload in decompositions or overload.py_kernels:
         return True
-    keys = ["CompositeImplicitAutograd", "Functionalize", "AutogradCPU", "AutogradCUDA"]
+    keys = ["CompositeImplicitAutograd", "Functionalize", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"]
     if name not in OPDEFS:  # these kernels of a `custom_op` only pass the call on
-        keys += "Autograd", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"
+        keys += "Autograd", "ADInplaceOrView"
     return any(
         torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
         and not torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, getattr(torch.DispatchKey, key))

@@ -2,6 +2,7 @@
 
 import builtins
 import importlib
+import inspect
 import marshal
 import os
 import pickle
@@ -16,7 +17,7 @@ import torch
 from torch import fx
 
 from opir._torch.guards import globals_in
-from opir._torch.ops import is_traced_through, op_name, overloads_of
+from opir._torch.ops import is_traced_through, overloads_of
 from opir._torch.patches import _NEWEST_KNOWN, _RELEASE
 
 _WITHOUT_EFFECT = re.compile(r"cache|worker|compile_threads|_dir(_root)?$|^trace\.|(^|[._])log_|recompile_limit")
@@ -174,16 +175,33 @@ def overload_name(op: Any) -> str | None:
 
 
 def what_is_compiled_of(name: str) -> Iterable[Any]:
-    """All that a compiler takes from a user's torch op: its schemas, its tags and its fake functions."""
+    """What opir can find of all that a compiler takes from a user's torch op: its schemas, tags and fake functions."""
+    yield hides_traced_code(name)
+    for overload in overloads_of(name):
+        yield str(overload._schema), str(overload.tags), _fake_of(overload)
+
+
+def hides_traced_code(name: str) -> bool:
+    """Does the compiler run code of this torch op other than a fake function?"""
+    from torch._library.simple_registry import singleton
+
+    def has_own_meta_kernel(overload: str) -> bool:
+        has_one = torch._C._dispatch_has_kernel_for_dispatch_key(overload, "Meta")
+        return has_one and not singleton.find(overload).fake_impl.kernel
+
+    return any(is_traced_through(overload) or has_own_meta_kernel(overload.name()) for overload in overloads_of(name))
+
+
+def _fake_of(overload: Any) -> Any:
     from torch._library.custom_ops import OPDEFS
     from torch._library.simple_registry import singleton
 
-    for overload in overloads_of(name):
-        has_meta = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "Meta")
-        fake, definition = singleton.find(overload.name()).fake_impl.kernel, OPDEFS.get(op_name(overload) or "")
-        if is_traced_through(overload) or (has_meta and not fake):
-            raise CannotSave(f"the compiler traces code of {name} that opir cannot find")
-        yield str(overload._schema), str(overload.tags), definition._abstract_fn if definition else fake and fake.func
+    if definition := OPDEFS.get(overload.name()):
+        return definition._abstract_fn
+    fake = getattr(singleton.find(overload.name()).fake_impl.kernel, "func", None)
+    # PyTorch's wrapper notes its first call, and would seem to have changed.
+    is_wrapped = getattr(fake, "__qualname__", "").startswith("_check_pystubs_once.")
+    return inspect.getclosurevars(fake).nonlocals["func"] if fake and is_wrapped else fake
 
 
 def is_taken_for_constant(function: Any) -> bool:

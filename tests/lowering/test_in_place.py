@@ -166,7 +166,11 @@ RULED = library_op("ruled", "CompositeExplicitAutograd")
 torch.library.register_torch_dispatch(
     "tests::ruled", FunctionalTensorMode, lambda mode, op, types, args, kwargs: first_rows(*args), lib=LIBRARY
 )
+CAST = torch.library.custom_op("tests::widened", first_rows, mutates_args=(), schema="(Tensor state) -> Tensor")
+CAST.register_fake(first_rows)
+LIBRARY.impl("widened", first_rows, "AutocastCPU")
 POSSIBLE_COPIES = {
+    "autocast kernel of a custom op": CAST,
     "clone": torch.clone,
     "autocast kernel": library_op("cast", "AutocastCPU", "AutocastCUDA", "CompositeExplicitAutograd"),
     "dispatch rule": RULED,

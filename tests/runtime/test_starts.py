@@ -307,20 +307,48 @@ def test_passes_and_patterns_are_conditions():
     torch.testing.assert_close(module(x), x.sin())
 
 
-def test_the_fake_of_a_torch_op_is_compared_even_within_an_op():
-    @torch.library.custom_op(f"tests::{unique('twice')}", mutates_args=())
-    def twice(x: Tensor) -> Tensor:
-        return x * 2
+def twice(kind):
+    """A new torch op, and the function that sets its fake."""
+    name = f"tests::{unique('twice')}"
+    if "library" in kind:
+        torch.library.define(name, "(Tensor x) -> Tensor")
+        torch.library.impl(name, "default", lambda x: x * 2)
+        if "backward" in kind:
+            torch.library.register_autograd(name, lambda ctx, gradient: gradient * 2)
+        op = getattr(torch.ops.tests, name.removeprefix("tests::"))
+        return op, lambda fake: torch.library.register_fake(name, fake, allow_override=True)
+    name += ".rows" if kind == "named overload" else ""
+    op = torch.library.custom_op(name, lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor")
+    return op._opoverload if kind == "named overload" else op, op.register_fake
+
+
+@pytest.mark.parametrize("kind", ["custom op", "named overload", "library op"])
+def test_the_fake_of_a_torch_op_is_compared(kind):
+    op, set_fake = twice(kind)
 
     def function(x):
-        return twice(x)
+        return op(x)
 
-    twice.register_fake(lambda x: torch.empty_like(x))
+    set_fake(lambda x: torch.empty_like(x))
     assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], ["loaded"]]
-    before = whole_digest(function)
-    twice.register_fake(lambda x: x.new_empty(x.shape))
+    set_fake(lambda x: x.new_empty(x.shape))
     assert checked(module := make(Lambda, function), rows(3)) == ["traced"]
-    assert "has changed" in said(module) and whole_digest(function) != before
+    assert "has changed" in said(module)
+
+
+@pytest.mark.parametrize("kind", ["custom op", "named overload", "library op", "library op with a backward"])
+def test_the_digest_of_a_function_follows_the_fakes_of_its_torch_ops_and_not_their_use(kind):
+    op, set_fake = twice(kind)
+
+    def function(x):
+        return op(x)
+
+    set_fake(lambda x: torch.empty_like(x))
+    before = whole_digest(function)
+    function(torch.ones(3, device="meta"))
+    assert whole_digest(function) == before
+    set_fake(lambda x: x.new_empty(x.shape))
+    assert whole_digest(function) != before
 
 
 def test_looking_at_a_torch_op_keeps_its_overloads():

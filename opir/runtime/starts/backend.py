@@ -86,11 +86,13 @@ class SavingBackend(Backend):
 
     def _observe(self, graph: fx.GraphModule) -> Callable[[], Guards]:
         found: list[Any] = [_torch.CannotSave("Dynamo has made no guards")]
+        foreign = None
         try:
-            foreign = _foreign_ops(graph) if self.saves else {}
+            if self.saves:
+                _refuse_unguarded(graph)
+                foreign = _foreign_ops(graph)
         except Exception as error:
             found.append(_torch.CannotSave(reason(error)))
-            foreign = None
 
         def take(questions: Callable[[], _torch.Questions], given: dict[str, Any]) -> None:
             try:
@@ -107,7 +109,7 @@ class SavingBackend(Backend):
             guards.foreign_ops.update(foreign or {})
             return guards  # type: ignore[no-any-return]
 
-        if self.saves and foreign is not None:
+        if foreign is not None:
             _torch.on_guards(take)
         return finished
 
@@ -134,7 +136,7 @@ class SavingBackend(Backend):
         with recipes.noting(noted), _torch.sound_cache_keys(foreign) if noted else contextlib.nullcontext():
             run = compile()
         report, guards = self.reports[-1], _torch.added_guards()
-        nodes = [node for part in graph_modules(graph) for node in part.graph.nodes]
+        nodes = _nodes(graph)
         with recipes.noting(noted):
             for node in nodes:
                 if "lowered_from" in node.meta and _is_visible_native(node.target):
@@ -202,16 +204,25 @@ def _supported(op: Op, priorities: Any) -> list[bool]:
     return [impl.supported for impl in op.order(priorities).impls]
 
 
+def _nodes(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for part in graph_modules(module) for node in part.graph.nodes]
+
+
 def _foreign_ops(module: fx.GraphModule) -> Mapping[str, str]:
-    """A digest for each of users' torch ops. Other code of theirs in a graph is traced where no guard sees it."""
-    found: dict[str, str] = {}
-    for node in (node for part in graph_modules(module) for node in part.graph.nodes):
-        if node.op == "get_attr" and not isinstance(
-            getattr(node.graph.owning_module, node.target, None), fx.GraphModule
-        ):
+    """A digest for each of users' torch ops."""
+    names = {_torch.op_name(node.target) for node in _nodes(module) if is_unknown(node)}
+    return {name: whole_digest(*_torch.what_is_compiled_of(name)) for name in sorted(filter(None, names))}
+
+
+def _refuse_unguarded(module: fx.GraphModule) -> None:
+    """Raise `CannotSave` if the graph has data or code whose change neither a guard nor a digest would show."""
+    for node in _nodes(module):
+        held = getattr(node.graph.owning_module, str(node.target), None)
+        if node.op == "get_attr" and not isinstance(held, fx.GraphModule):
             raise _torch.CannotSave("its graph holds a tensor as a constant")
-        if is_unknown(node) and (name := _torch.op_name(node.target)):
-            found[name] = found.get(name) or whole_digest(*_torch.what_is_compiled_of(name))
-        elif is_unknown(node):
+        if not is_unknown(node):
+            continue
+        if not (name := _torch.op_name(node.target)):
             raise _torch.CannotSave(f"its graph calls {node.name}, whose code Dynamo has not traced")
-    return found
+        if _torch.hides_traced_code(name):
+            raise _torch.CannotSave(f"the compiler traces code of {name} that opir cannot find")

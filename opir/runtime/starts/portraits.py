@@ -119,7 +119,7 @@ def whole_digest(*roots: Any) -> str:
             # An op's fake is traced with the function that calls it.
             if (name := _torch.op_name(item)) and id(item) not in seen:
                 seen[id(item)] = 0, item
-                pending += _fakes_of(name)
+                pending += () if name.startswith(("aten::", "prims::", "opir::")) else _torch.what_is_compiled_of(name)
         elif id(item) in seen and type(item) is not tuple:
             texts.append(f"again {seen[id(item)][0]}")
         else:
@@ -129,13 +129,6 @@ def whole_digest(*roots: Any) -> str:
             pending += parts
     # `os.environ` holds much that is of no interest, so the variables that are named anywhere stand for it.
     return digest(*texts, sorted(pair for pair in os.environ.items() if pair[0] in strings) if reads_environment else 0)
-
-
-def _fakes_of(name: str) -> list[Any]:
-    try:
-        return [] if name.startswith(("aten::", "prims::", "opir::")) else list(_torch.what_is_compiled_of(name))
-    except _torch.CannotSave:
-        return []
 
 
 def _parts(item: Any) -> Iterator[Any]:
