@@ -175,7 +175,10 @@ def overload_name(op: Any) -> str | None:
 
 
 def what_is_compiled_of(name: str) -> Iterable[Any]:
-    """What opir can find of all that a compiler takes from a user's torch op: its schemas, tags and fake functions."""
+    """What opir can find of all that a compiler takes from a user's torch op: its schemas, tags and fake functions.
+
+    The first item says whether there is more, so that an op which gains such code counts as changed.
+    """
     yield hides_traced_code(name)
     for overload in overloads_of(name):
         yield str(overload._schema), str(overload.tags), _fake_of(overload)

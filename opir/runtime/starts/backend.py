@@ -208,21 +208,24 @@ def _nodes(module: fx.GraphModule) -> list[fx.Node]:
     return [node for part in graph_modules(module) for node in part.graph.nodes]
 
 
+def _foreign_names(module: fx.GraphModule) -> list[str]:
+    """The names of users' torch ops, each once."""
+    return sorted({name for node in _nodes(module) if is_unknown(node) and (name := _torch.op_name(node.target))})
+
+
 def _foreign_ops(module: fx.GraphModule) -> Mapping[str, str]:
     """A digest for each of users' torch ops."""
-    names = {_torch.op_name(node.target) for node in _nodes(module) if is_unknown(node)}
-    return {name: whole_digest(*_torch.what_is_compiled_of(name)) for name in sorted(filter(None, names))}
+    return {name: whole_digest(*_torch.what_is_compiled_of(name)) for name in _foreign_names(module)}
 
 
 def _refuse_unguarded(module: fx.GraphModule) -> None:
     """Raise `CannotSave` if the graph has data or code whose change neither a guard nor a digest would show."""
     for node in _nodes(module):
-        held = getattr(node.graph.owning_module, str(node.target), None)
-        if node.op == "get_attr" and not isinstance(held, fx.GraphModule):
-            raise _torch.CannotSave("its graph holds a tensor as a constant")
-        if not is_unknown(node):
-            continue
-        if not (name := _torch.op_name(node.target)):
+        if node.op == "get_attr":
+            if not isinstance(getattr(node.graph.owning_module, str(node.target), None), fx.GraphModule):
+                raise _torch.CannotSave("its graph holds a tensor as a constant")
+        elif is_unknown(node) and not _torch.op_name(node.target):
             raise _torch.CannotSave(f"its graph calls {node.name}, whose code Dynamo has not traced")
+    for name in _foreign_names(module):
         if _torch.hides_traced_code(name):
             raise _torch.CannotSave(f"the compiler traces code of {name} that opir cannot find")
