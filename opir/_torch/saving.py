@@ -189,7 +189,9 @@ def hides_traced_code(name: str) -> bool:
     from torch._library.simple_registry import singleton
 
     def has_own_meta_kernel(overload: str) -> bool:
-        has_one = torch._C._dispatch_has_kernel_for_dispatch_key(overload, "Meta")
+        # Without a fake, any of these runs on meta tensors to give the shapes and dtypes of the results.
+        keys = "Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+        has_one = any(torch._C._dispatch_has_kernel_for_dispatch_key(overload, key) for key in keys)
         return has_one and not singleton.find(overload).fake_impl.kernel
 
     return any(is_traced_through(overload) or has_own_meta_kernel(overload.name()) for overload in overloads_of(name))

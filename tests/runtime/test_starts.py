@@ -351,6 +351,23 @@ def test_the_digest_of_a_function_follows_the_fakes_of_its_torch_ops_and_not_the
     assert whole_digest(function) != before
 
 
+@pytest.mark.parametrize("key", ["Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"])
+def test_a_kernel_that_stands_in_for_a_fake_may_be_edited(key):
+    name = unique("converted")
+    LIBRARY.define(f"{name}(Tensor x) -> Tensor")
+    op, dtypes = getattr(torch.ops.tests, name), [torch.float32]
+    for each in (key, "CPU"):
+        LIBRARY.impl(name, lambda x: x.to(dtypes[-1], copy=True), each)
+
+    def function(x):
+        return op(x).element_size() * x
+
+    checked(make(Lambda, function), rows(3))
+    dtypes.append(torch.float64)
+    assert checked(module := make(Lambda, function), rows(3)) == ["traced"]
+    assert f"traces code of tests::{name}" in said(module)
+
+
 def test_looking_at_a_torch_op_keeps_its_overloads():
     """PyTorch finds a decomposition, among other things, by the overload's identity."""
     name = unique("negated")
