@@ -126,6 +126,16 @@ def places_named(function: Any, modules: Iterable[Any] = ()) -> list[tuple[dict[
     return [*((scope, name) for name in own), *attributes]
 
 
+def look_up_ops(function: Any, modules: Sequence[Any]) -> None:
+    """Let `places_named` find the torch ops that a function names. `torch.ops` holds one from its first lookup on."""
+    names = _operands(function.__code__, *_ATTRIBUTES)
+    for held in (*modules, *(table.get(name) for table, name in places_named(function, modules))):
+        spaces = names if held is torch.ops else [held.name] if isinstance(held, torch._ops._OpNamespace) else []
+        for space, name in itertools.product(spaces, names):
+            if torch._C._jit_get_schemas_for_operator(f"{space}::{name}"):
+                getattr(getattr(torch.ops, space), name)
+
+
 def code_guard(code: TracedCode) -> Callable[[Any], bool]:
     """A check that all of it is still in place. All is held weakly, since the collector cannot see into a guard."""
     codes = [(weakref.ref(function), function.__code__) for function in code.functions]

@@ -179,22 +179,36 @@ def what_is_compiled_of(name: str) -> Iterable[Any]:
 
     The first item says whether there is more, so that an op which gains such code counts as changed.
     """
-    yield hides_traced_code(name)
+    yield hidden_code(name)
     for overload in overloads_of(name):
         yield str(overload._schema), str(overload.tags), _fake_of(overload)
 
 
-def hides_traced_code(name: str) -> bool:
-    """Does the compiler run code of this torch op other than a fake function?"""
+def hidden_code(name: str) -> str | None:
+    """If the compiler runs code of this torch op other than a fake function, a clause that says so."""
+    from torch._decomp import decomposition_table
+
+    overloads = overloads_of(name)
+    if any(is_traced_through(overload) or overload in decomposition_table for overload in overloads):
+        return f"the compiler traces code of {name} that opir cannot find"
+    for overload in filter(_has_kernel_for_fake, overloads):
+        return f"a kernel of {overload.name()} stands in for its fake; give it one with torch.library.register_fake"
+    return None
+
+
+def _has_kernel_for_fake(overload: Any) -> bool:
+    """Without a fake, any of these kernels runs on meta tensors to give the shapes and dtypes of the results."""
     from torch._library.simple_registry import singleton
 
-    def has_own_meta_kernel(overload: str) -> bool:
-        # Without a fake, any of these runs on meta tensors to give the shapes and dtypes of the results.
-        keys = "Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-        has_one = any(torch._C._dispatch_has_kernel_for_dispatch_key(overload, key) for key in keys)
-        return has_one and not singleton.find(overload).fake_impl.kernel
+    if not overload._schema.returns or singleton.find(overload.name()).fake_impl.kernel:
+        return False
+    keys = "Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
 
-    return any(is_traced_through(overload) or has_own_meta_kernel(overload.name()) for overload in overloads_of(name))
+
+def are_constants(fakes: Iterable[Any]) -> bool:
+    """Are there tensors, all of known values? The compiler then runs an op's real kernel, and may keep the result."""
+    return {getattr(fake, "constant", None) is not None for fake in fakes} == {True}
 
 
 def _fake_of(overload: Any) -> Any:

@@ -351,13 +351,35 @@ def test_the_digest_of_a_function_follows_the_fakes_of_its_torch_ops_and_not_the
     assert whole_digest(function) != before
 
 
-@pytest.mark.parametrize("key", ["Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"])
-def test_a_kernel_that_stands_in_for_a_fake_may_be_edited(key):
-    name = unique("converted")
-    LIBRARY.define(f"{name}(Tensor x) -> Tensor")
-    op, dtypes = getattr(torch.ops.tests, name), [torch.float32]
-    for each in (key, "CPU"):
-        LIBRARY.impl(name, lambda x: x.to(dtypes[-1], copy=True), each)
+def without_a_fake(key, dtypes):
+    """A new torch op that converts to the last of `dtypes`, as does its kernel for `key`, or its decomposition."""
+
+    def convert(x):
+        return x.to(dtypes[-1], copy=True)
+
+    LIBRARY.define(f"{(name := unique('converted'))}(Tensor x) -> Tensor")
+    LIBRARY.impl(name, convert, DEVICE.upper())
+    op = getattr(torch.ops.tests, name).default
+    if key == "decomposition":
+        torch._decomp.register_decomposition(op)(convert)
+    else:
+        LIBRARY.impl(name, convert, key)
+    return op
+
+
+def with_the_fake(function):
+    op = torch.library.custom_op(f"tests::{unique('outer')}", function, mutates_args=(), schema="(Tensor x) -> Tensor")
+    op.register_fake(function)
+    return op
+
+
+@pytest.mark.parametrize("within_a_fake", [False, True])
+@pytest.mark.parametrize(
+    "key", ["Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "decomposition"]
+)
+def test_a_kernel_that_stands_in_for_a_fake_may_be_edited(key, within_a_fake):
+    inner = without_a_fake(key, dtypes := [torch.float32])
+    op = with_the_fake(lambda x: inner(x)) if within_a_fake else inner
 
     def function(x):
         return op(x).element_size() * x
@@ -365,7 +387,48 @@ def test_a_kernel_that_stands_in_for_a_fake_may_be_edited(key):
     checked(make(Lambda, function), rows(3))
     dtypes.append(torch.float64)
     assert checked(module := make(Lambda, function), rows(3)) == ["traced"]
-    assert f"traces code of tests::{name}" in said(module)
+    assert inner.name() in said(module) and ("register_fake" in said(module)) == (key != "decomposition")
+
+
+def test_the_kernel_of_a_torch_op_that_is_given_constants_may_be_edited():
+    factors = [2]
+    name = f"tests::{unique('scaled')}"
+    op = torch.library.custom_op(name, lambda x: x * factors[-1], mutates_args=(), schema="(Tensor x) -> Tensor")
+    op.register_fake(lambda x: torch.empty_like(x))
+
+    def function(x):
+        return x * op(torch.tensor(2)).item()
+
+    checked(make(Lambda, function), rows(3))
+    factors.append(3)
+    assert checked(module := make(Lambda, function), rows(3)) == ["traced"]
+    assert f"runs {name} on constants" in said(module)
+
+
+def test_a_torch_op_without_results_needs_no_fake():
+    def double(x):
+        x.mul_(2)
+
+    LIBRARY.define(f"{(name := unique('double'))}(Tensor(a!) x) -> ()")
+    LIBRARY.impl(name, double, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.tests, name)
+
+    def function(x):
+        op(y := x + 1)
+        return y
+
+    assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], ["loaded"]]
+
+
+@pytest.mark.parametrize("path", ["torch.ops.{0}.{0}", "ops.{0}.{0}", "namespace.{0}"])
+def test_a_digest_is_the_same_before_a_torch_op_is_first_looked_up(path):
+    name = unique("lazy")
+    torch.library.define(f"{name}::{name}", "(Tensor x) -> Tensor")
+    scope = {"torch": torch, "ops": torch.ops, "namespace": getattr(torch.ops, name) if "space" in path else None}
+    function = eval(f"lambda: {path.format(name)}", scope)
+    before = whole_digest(function)
+    function()
+    assert whole_digest(function) == before
 
 
 def test_looking_at_a_torch_op_keeps_its_overloads():

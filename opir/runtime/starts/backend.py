@@ -11,11 +11,12 @@ import attrs
 from torch import Tensor, fx
 
 from opir import _disk, _torch
+from opir.dispatch.arguments import tensors_in
 from opir.dispatch.impl import NATIVE
 from opir.ir import Op, library, registry
 from opir.lowering import Report, lower
 from opir.lowering.effects import is_unknown
-from opir.lowering.nodes import graph_modules
+from opir.lowering.nodes import graph_modules, value
 from opir.lowering.selection import Answers
 from opir.runtime import cache, patched, progress, recipes, shipped
 from opir.runtime.backend import Backend
@@ -224,8 +225,13 @@ def _refuse_unguarded(module: fx.GraphModule) -> None:
         if node.op == "get_attr":
             if not isinstance(getattr(node.graph.owning_module, str(node.target), None), fx.GraphModule):
                 raise _torch.CannotSave("its graph holds a tensor as a constant")
-        elif is_unknown(node) and not _torch.op_name(node.target):
-            raise _torch.CannotSave(f"its graph calls {node.name}, whose code Dynamo has not traced")
-    for name in _foreign_names(module):
-        if _torch.hides_traced_code(name):
-            raise _torch.CannotSave(f"the compiler traces code of {name} that opir cannot find")
+        elif is_unknown(node):
+            if not (name := _torch.op_name(node.target)):
+                raise _torch.CannotSave(f"its graph calls {node.name}, whose code Dynamo has not traced")
+            if _torch.are_constants(tensors_in([*map(value, node.all_input_nodes)])):
+                raise _torch.CannotSave(f"the compiler runs {name} on constants")
+    names = set(_foreign_names(module))
+    for name in sorted(names):  # a fake may call other torch ops
+        whole_digest(*_torch.what_is_compiled_of(name), ops=names)
+    for clause in filter(None, map(_torch.hidden_code, sorted(names))):
+        raise _torch.CannotSave(clause)

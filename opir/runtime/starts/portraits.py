@@ -103,8 +103,11 @@ def is_versioned(item: Any) -> bool:
     return str(home).partition(".")[0] in _VERSIONED
 
 
-def whole_digest(*roots: Any) -> str:
-    """A digest of all that the objects hold, and of the code and globals that users' functions among them name."""
+def whole_digest(*roots: Any, ops: set[str] | None = None) -> str:
+    """A digest of all that the objects hold, and of the code and globals that users' functions among them name.
+
+    The names of users' torch ops that it meets are added to `ops`.
+    """
     texts: list[str] = []
     seen: dict[int, tuple[int, Any]] = {}  # it holds each object, so that no id is used twice
     pending, strings, reads_environment = list(roots), set[str](), False
@@ -119,7 +122,10 @@ def whole_digest(*roots: Any) -> str:
             # An op's fake is traced with the function that calls it.
             if (name := _torch.op_name(item)) and id(item) not in seen:
                 seen[id(item)] = 0, item
-                pending += () if name.startswith(("aten::", "prims::", "opir::")) else _torch.what_is_compiled_of(name)
+                if not name.startswith(("aten::", "prims::", "opir::")):
+                    pending += _torch.what_is_compiled_of(name)
+                    if ops is not None:
+                        ops.add(name)
         elif id(item) in seen and type(item) is not tuple:
             texts.append(f"again {seen[id(item)][0]}")
         else:
@@ -164,6 +170,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     if not is_versioned(function):
         yield function.__defaults__, function.__kwdefaults__, {k: v for k, v in vars(function).items() if k[0] != "_"}
         yield [held for code in with_nested(function.__code__) for held in code.co_consts if type(held) is str]
+        _torch.look_up_ops(function, cells)
         for table, name in _torch.places_named(function, cells):
             is_library = (
                 table is not function.__globals__ and str(table.get("__name__")).partition(".")[0] in _VERSIONED
