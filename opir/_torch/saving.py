@@ -200,9 +200,10 @@ def _has_kernel_for_fake(overload: Any) -> bool:
     """Without a fake, any of these kernels runs on meta tensors to give the shapes and dtypes of the results."""
     from torch._library.simple_registry import singleton
 
-    if not overload._schema.returns or singleton.find(overload.name()).fake_impl.kernel:
+    if singleton.find(overload.name()).fake_impl.kernel:
         return False
-    keys = "Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    composite = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    keys = ("Meta", *composite) if overload._schema.returns else ("Meta",)
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
 
 

@@ -23,7 +23,7 @@ _RESHAPES = {
     "detach_",  # it changes the example value too, and refuses a view where a rewrite leaves one
 }
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm")
-_KNOWN_NAMESPACES = ("aten", "prims", "opir", "_c10d_functional")
+KNOWN_NAMESPACES = ("aten", "prims", "opir", "_c10d_functional")
 _KNOWN_PACKAGES = ("torch", "opir", "builtins", "math")
 _GIVEN = ("placeholder", "get_attr")
 _STAYS = "opir_stays"
@@ -88,7 +88,7 @@ def is_unknown(node: Node) -> bool:
     if _name_of(node.target) is not None:
         return False
     if name := _torch.op_name(_torch.called_op(node)):
-        return name.partition("::")[0] not in _KNOWN_NAMESPACES
+        return name.partition("::")[0] not in KNOWN_NAMESPACES
     if _torch.runs_a_subgraph(node.target):
         # One with no graph to look into runs something else, such as a Triton kernel.
         graphs = subgraphs(node)

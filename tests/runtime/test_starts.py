@@ -405,19 +405,21 @@ def test_the_kernel_of_a_torch_op_that_is_given_constants_may_be_edited():
     assert f"runs {name} on constants" in said(module)
 
 
-def test_a_torch_op_without_results_needs_no_fake():
+@pytest.mark.parametrize(("key", "second"), [("CompositeExplicitAutograd", "loaded"), ("Meta", "traced")])
+def test_a_torch_op_without_results_needs_no_fake_unless_it_has_a_meta_kernel(key, second):
     def double(x):
         x.mul_(2)
 
     LIBRARY.define(f"{(name := unique('double'))}(Tensor(a!) x) -> ()")
-    LIBRARY.impl(name, double, "CompositeExplicitAutograd")
+    for each in (key, DEVICE.upper()):
+        LIBRARY.impl(name, double, each)
     op = getattr(torch.ops.tests, name)
 
     def function(x):
         op(y := x + 1)
         return y
 
-    assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], ["loaded"]]
+    assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], [second]]
 
 
 @pytest.mark.parametrize("path", ["torch.ops.{0}.{0}", "ops.{0}.{0}", "namespace.{0}"])
@@ -429,6 +431,17 @@ def test_a_digest_is_the_same_before_a_torch_op_is_first_looked_up(path):
     before = whole_digest(function)
     function()
     assert whole_digest(function) == before
+
+
+def test_a_digest_passes_over_pytorchs_own_ops_and_those_of_torchscript():
+    """A CUDA build has `cuda::device_count` for TorchScript alone, as every build has `prim::is_mps`."""
+
+    def function(x):
+        return torch.ops._c10d_functional.wait_tensor(x), x.prim, x.is_mps
+
+    assert torch._C._jit_get_schemas_for_operator("prim::is_mps")
+    whole_digest(function, ops=(met := set()))
+    assert met == set()
 
 
 def test_looking_at_a_torch_op_keeps_its_overloads():

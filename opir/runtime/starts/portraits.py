@@ -21,6 +21,7 @@ from torch import Tensor
 from opir import _torch
 from opir.ir import Op
 from opir.lowering import Pass
+from opir.lowering.effects import KNOWN_NAMESPACES
 from opir.runtime.fingerprint import contents
 
 _VERSIONED = frozenset(("torch", "opir", "triton", "transformers", "numpy", "attr", "attrs", *sys.stdlib_module_names))
@@ -122,7 +123,7 @@ def whole_digest(*roots: Any, ops: set[str] | None = None) -> str:
             # An op's fake is traced with the function that calls it.
             if (name := _torch.op_name(item)) and id(item) not in seen:
                 seen[id(item)] = 0, item
-                if not name.startswith(("aten::", "prims::", "opir::")):
+                if name.partition("::")[0] not in KNOWN_NAMESPACES:
                     pending += _torch.what_is_compiled_of(name)
                     if ops is not None:
                         ops.add(name)
