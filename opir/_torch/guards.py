@@ -132,9 +132,7 @@ def look_up_ops(function: Any, modules: Sequence[Any]) -> None:
     for held in (*modules, *(table.get(name) for table, name in places_named(function, modules))):
         spaces = names if held is torch.ops else [held.name] if isinstance(held, torch._ops._OpNamespace) else []
         for space, name in itertools.product(spaces, names):
-            schemas = torch._C._jit_get_schemas_for_operator(f"{space}::{name}")
-            # Some, such as `cuda::device_count`, are TorchScript's alone.
-            if any(torch._C._dispatch_has_kernel(f"{each.name}.{each.overload_name}".rstrip(".")) for each in schemas):
+            if torch._C._jit_get_schemas_for_operator(f"{space}::{name}"):
                 getattr(getattr(torch.ops, space), name)
 
 

@@ -93,6 +93,12 @@ def torch_op_named(name: str, overload: str | None) -> Any:
     return getattr(packet, overload) if overload else packet
 
 
+def is_dispatched(name: str) -> bool:
+    """Does the dispatcher know this op? Some, such as `cuda::device_count`, are TorchScript's alone."""
+    schemas = torch._C._jit_get_schemas_for_operator(name)
+    return any(torch._C._dispatch_has_kernel(f"{each.name}.{each.overload_name}".rstrip(".")) for each in schemas)
+
+
 def overloads_of(name: str) -> list[OpOverload]:
     return [torch_op_named(name, overload) for overload in torch_op_named(name, None).overloads()]
 

@@ -197,13 +197,12 @@ def hidden_code(name: str) -> str | None:
 
 
 def _has_kernel_for_fake(overload: Any) -> bool:
-    """Without a fake, any of these kernels runs on meta tensors to give the shapes and dtypes of the results."""
+    """Without a fake, any of these kernels runs on meta tensors while tracing, even for an op without results."""
     from torch._library.simple_registry import singleton
 
     if singleton.find(overload.name()).fake_impl.kernel:
         return False
-    composite = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-    keys = ("Meta", *composite) if overload._schema.returns else ("Meta",)
+    keys = "Meta", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)
 
 

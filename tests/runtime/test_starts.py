@@ -405,14 +405,16 @@ def test_the_kernel_of_a_torch_op_that_is_given_constants_may_be_edited():
     assert f"runs {name} on constants" in said(module)
 
 
-@pytest.mark.parametrize(("key", "second"), [("CompositeExplicitAutograd", "loaded"), ("Meta", "traced")])
-def test_a_torch_op_without_results_needs_no_fake_unless_it_has_a_meta_kernel(key, second):
+@pytest.mark.parametrize(
+    ("keys", "second"), [((), "loaded"), (("CompositeExplicitAutograd",), "traced"), (("Meta",), "traced")]
+)
+def test_a_torch_op_without_results_needs_a_fake_only_if_a_kernel_would_stand_in(keys, second):
     def double(x):
         x.mul_(2)
 
     LIBRARY.define(f"{(name := unique('double'))}(Tensor(a!) x) -> ()")
-    for each in (key, DEVICE.upper()):
-        LIBRARY.impl(name, double, each)
+    for key in (*keys, DEVICE.upper()):
+        LIBRARY.impl(name, double, key)
     op = getattr(torch.ops.tests, name)
 
     def function(x):
@@ -420,6 +422,8 @@ def test_a_torch_op_without_results_needs_no_fake_unless_it_has_a_meta_kernel(ke
         return y
 
     assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], [second]]
+    torch.library.register_fake(f"tests::{name}", lambda x: None)
+    assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], ["loaded"]]
 
 
 @pytest.mark.parametrize("path", ["torch.ops.{0}.{0}", "ops.{0}.{0}", "namespace.{0}"])
@@ -433,15 +437,20 @@ def test_a_digest_is_the_same_before_a_torch_op_is_first_looked_up(path):
     assert whole_digest(function) == before
 
 
-def test_a_digest_passes_over_pytorchs_own_ops_and_those_of_torchscript():
+def test_a_digest_passes_over_pytorchs_own_ops_and_those_of_torchscript(monkeypatch):
     """A CUDA build has `cuda::device_count` for TorchScript alone, as every build has `prim::is_mps`."""
 
-    def function(x):
-        return torch.ops._c10d_functional.wait_tensor(x), x.prim, x.is_mps
+    def function():
+        return torch.ops._c10d_functional.wait_tensor, torch.ops.prim.is_mps, torch.ops.aten.element_size
 
-    assert torch._C._jit_get_schemas_for_operator("prim::is_mps")
+    function()
     whole_digest(function, ops=(met := set()))
     assert met == set()
+    after = whole_digest(function)
+    # As in a process that has not looked them up yet.
+    monkeypatch.delitem(vars(torch.ops.prim), "is_mps")
+    monkeypatch.delitem(vars(torch.ops.aten), "element_size")
+    assert whole_digest(function) == after
 
 
 def test_looking_at_a_torch_op_keeps_its_overloads():

@@ -123,7 +123,7 @@ def whole_digest(*roots: Any, ops: set[str] | None = None) -> str:
             # An op's fake is traced with the function that calls it.
             if (name := _torch.op_name(item)) and id(item) not in seen:
                 seen[id(item)] = 0, item
-                if name.partition("::")[0] not in KNOWN_NAMESPACES:
+                if name.partition("::")[0] not in KNOWN_NAMESPACES and _torch.is_dispatched(name):
                     pending += _torch.what_is_compiled_of(name)
                     if ops is not None:
                         ops.add(name)
