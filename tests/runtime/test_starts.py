@@ -422,7 +422,7 @@ def test_a_torch_op_without_results_needs_a_fake_only_if_a_kernel_would_stand_in
         return y
 
     assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], [second]]
-    torch.library.register_fake(f"tests::{name}", lambda x: None)
+    torch.library.register_fake(f"tests::{name}", lambda x: None, allow_override=True)
     assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], ["loaded"]]
 
 
