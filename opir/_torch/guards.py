@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opir._torch.dynamo import is_filled
+from opir._torch.ops import torch_op_named
 
 _ABSENT = itertools.repeat(object())
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
@@ -132,8 +133,8 @@ def look_up_ops(function: Any, modules: Sequence[Any]) -> None:
     for held in (*modules, *(table.get(name) for table, name in places_named(function, modules))):
         spaces = names if held is torch.ops else [held.name] if isinstance(held, torch._ops._OpNamespace) else []
         for space, name in itertools.product(spaces, names):
-            if torch._C._jit_get_schemas_for_operator(f"{space}::{name}"):
-                getattr(getattr(torch.ops, space), name)
+            if torch._C._jit_get_schemas_for_operator(qualified := f"{space}::{name}"):
+                torch_op_named(qualified, None)
 
 
 def code_guard(code: TracedCode) -> Callable[[Any], bool]:

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from opir._torch.guards import globals_in
-from opir._torch.ops import is_traced_through, overloads_of
+from opir._torch.ops import is_traced_through, overloads_of, torch_op_named
 from opir._torch.patches import _NEWEST_KNOWN, _RELEASE
 
 _WITHOUT_EFFECT = re.compile(r"cache|worker|compile_threads|_dir(_root)?$|^trace\.|(^|[._])log_|recompile_limit")
@@ -165,7 +165,7 @@ def load_inductor_code(saved: bytes) -> Callable[..., Any]:
     entry = pickle.loads(saved)
     # The code would look for them only when it runs.
     for namespace, name in set(re.findall(r"= torch\.ops\.(\w+)\.(\w+)", entry.compiled_fw.result.source_code)):
-        getattr(getattr(torch.ops, namespace), name)
+        torch_op_named(f"{namespace}::{name}", None)
     with torch._functorch.config.patch(bundled_autograd_cache=True):
         return deserialize_bundled_cache_entry(entry)
 
@@ -191,8 +191,8 @@ def hidden_code(name: str) -> str | None:
     overloads = overloads_of(name)
     if any(is_traced_through(overload) or overload in decomposition_table for overload in overloads):
         return f"the compiler traces code of {name} that opir cannot find"
-    for overload in filter(_has_kernel_for_fake, overloads):
-        return f"a kernel of {overload.name()} stands in for its fake; give it one with torch.library.register_fake"
+    if bare := next(filter(_has_kernel_for_fake, overloads), None):
+        return f"a kernel of {bare.name()} stands in for its fake; give it one with torch.library.register_fake"
     return None
 
 

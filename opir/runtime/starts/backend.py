@@ -91,7 +91,7 @@ class SavingBackend(Backend):
         try:
             if self.saves:
                 _refuse_unguarded(graph)
-                foreign = _foreign_ops(graph)
+                foreign = _checked_foreign_ops(graph)
         except Exception as error:
             found.append(_torch.CannotSave(reason(error)))
 
@@ -209,14 +209,20 @@ def _nodes(module: fx.GraphModule) -> list[fx.Node]:
     return [node for part in graph_modules(module) for node in part.graph.nodes]
 
 
-def _foreign_names(module: fx.GraphModule) -> list[str]:
-    """The names of users' torch ops, each once."""
-    return sorted({name for node in _nodes(module) if is_unknown(node) and (name := _torch.op_name(node.target))})
+def _foreign_ops(module: fx.GraphModule, in_fakes: set[str] | None = None) -> Mapping[str, str]:
+    """A digest for each of users' torch ops. Those that their fakes refer to are added to `in_fakes`."""
+    names = {name for node in _nodes(module) if is_unknown(node) and (name := _torch.op_name(node.target))}
+    return {name: whole_digest(*_torch.what_is_compiled_of(name), ops=in_fakes) for name in sorted(names)}
 
 
-def _foreign_ops(module: fx.GraphModule) -> Mapping[str, str]:
-    """A digest for each of users' torch ops."""
-    return {name: whole_digest(*_torch.what_is_compiled_of(name)) for name in _foreign_names(module)}
+def _checked_foreign_ops(module: fx.GraphModule) -> Mapping[str, str]:
+    """`_foreign_ops`, or `CannotSave` if the compiler runs code of theirs that the digests do not cover."""
+    in_fakes: set[str] = set()
+    digests = _foreign_ops(module, in_fakes)
+    for name in sorted({*digests, *in_fakes}):
+        if clause := _torch.hidden_code(name):
+            raise _torch.CannotSave(clause)
+    return digests
 
 
 def _refuse_unguarded(module: fx.GraphModule) -> None:
@@ -230,8 +236,3 @@ def _refuse_unguarded(module: fx.GraphModule) -> None:
                 raise _torch.CannotSave(f"its graph calls {node.name}, whose code Dynamo has not traced")
             if _torch.are_constants(tensors_in([*map(value, node.all_input_nodes)])):
                 raise _torch.CannotSave(f"the compiler runs {name} on constants")
-    names = set(_foreign_names(module))
-    for name in sorted(names):  # a fake may call other torch ops
-        whole_digest(*_torch.what_is_compiled_of(name), ops=names)
-    for clause in filter(None, map(_torch.hidden_code, sorted(names))):
-        raise _torch.CannotSave(clause)
