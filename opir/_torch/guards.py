@@ -9,7 +9,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from operator import call, is_
 from typing import Any, NamedTuple
 
@@ -119,18 +119,24 @@ def find_code(values: Sequence[Any], traced: Container[types.CodeType], known: C
     return TracedCode(list(set(methods)), list(named.values()), list(seen))
 
 
-def places_named(function: Any, modules: Iterable[Any] = ()) -> list[tuple[dict[str, Any], str]]:
-    """The globals that a function reads, and the attributes that it may read of those that are modules."""
+def places_named(function: Any, within_reach: Collection[Any]) -> list[tuple[dict[str, Any], str]]:
+    """The globals that a function reads, and the attributes that it may read of modules there or `within_reach`."""
     scope, code = function.__globals__, function.__code__
     imported, own = map(sys.modules.get, _operands(code, "IMPORT_NAME")), globals_in(code)
-    attributes = _module_attributes([*map(scope.get, own), *imported, *modules], _operands(code, *_ATTRIBUTES))
+    attributes = _module_attributes([*map(scope.get, own), *imported, *within_reach], _attributes(code, within_reach))
     return [*((scope, name) for name in own), *attributes]
 
 
-def look_up_ops(function: Any, modules: Sequence[Any]) -> None:
+def _attributes(code: types.CodeType, within_reach: Collection[Any]) -> tuple[str, ...]:
+    """The names of the attributes that the code may read. With `getattr`, any string `within_reach` may be one."""
+    strings = (held for held in within_reach if type(held) is str and held.isidentifier())
+    return *_operands(code, *_ATTRIBUTES), *(strings if "getattr" in globals_in(code) else ())
+
+
+def look_up_ops(function: Any, within_reach: Collection[Any]) -> None:
     """Let `places_named` find the torch ops that a function names. `torch.ops` holds one from its first lookup on."""
-    names = _operands(function.__code__, *_ATTRIBUTES)
-    for held in (*modules, *(table.get(name) for table, name in places_named(function, modules))):
+    names = _attributes(function.__code__, within_reach)
+    for held in (*within_reach, *(table.get(name) for table, name in places_named(function, within_reach))):
         spaces = names if held is torch.ops else [held.name] if isinstance(held, torch._ops._OpNamespace) else []
         for space, name in itertools.product(spaces, names):
             if torch._C._jit_get_schemas_for_operator(qualified := f"{space}::{name}"):

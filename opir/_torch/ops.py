@@ -15,6 +15,7 @@ from opir._torch.eager import tree_leaves
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 below_autograd = torch._C._AutoDispatchBelowAutograd
+_TORCHSCRIPT_NAMESPACES = ("prim", "cuda", "onnx", "profiler")
 
 
 def redispatch(op: OpOverload, keys: Any, args: Sequence[Any]) -> Any:
@@ -94,9 +95,14 @@ def torch_op_named(name: str, overload: str | None) -> Any:
 
 
 def is_dispatched(name: str) -> bool:
-    """Does the dispatcher know this op? Some, such as `cuda::device_count`, are TorchScript's alone."""
+    """Does the dispatcher know this op? C++ can register one with TorchScript alone."""
     schemas = torch._C._jit_get_schemas_for_operator(name)
     return any(torch._C._dispatch_has_kernel(f"{each.name}.{each.overload_name}".rstrip(".")) for each in schemas)
+
+
+def is_torchscript_builtin(name: str) -> bool:
+    """Is it one that PyTorch has for TorchScript alone, such as `cuda::device_count`? ATen's do not count."""
+    return name.partition("::")[0] in _TORCHSCRIPT_NAMESPACES and not is_dispatched(name)
 
 
 def overloads_of(name: str) -> list[OpOverload]:

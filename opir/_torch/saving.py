@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from opir._torch.guards import globals_in
-from opir._torch.ops import is_traced_through, overloads_of, torch_op_named
+from opir._torch.ops import is_dispatched, is_traced_through, overloads_of, torch_op_named
 from opir._torch.patches import _NEWEST_KNOWN, _RELEASE
 
 _WITHOUT_EFFECT = re.compile(r"cache|worker|compile_threads|_dir(_root)?$|^trace\.|(^|[._])log_|recompile_limit")
@@ -188,6 +188,8 @@ def hidden_code(name: str) -> str | None:
     """If the compiler runs code of this torch op other than a fake function, a clause that says so."""
     from torch._decomp import decomposition_table
 
+    if not is_dispatched(name):
+        return f"{name} is registered with TorchScript alone, so its kernel runs while tracing"
     overloads = overloads_of(name)
     if any(is_traced_through(overload) or overload in decomposition_table for overload in overloads):
         return f"the compiler traces code of {name} that opir cannot find"

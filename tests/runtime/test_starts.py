@@ -9,6 +9,7 @@ import pickle
 import random
 import runpy
 import threading
+import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -390,6 +391,58 @@ def test_a_kernel_that_stands_in_for_a_fake_may_be_edited(key, within_a_fake):
     assert inner.name() in said(module) and ("register_fake" in said(module)) == (key != "decomposition")
 
 
+@pytest.mark.parametrize("holder", [list, set, frozenset, dict.fromkeys])
+def test_a_torch_op_is_checked_in_whatever_a_fake_keeps_it(holder):
+    steps = holder([inner := without_a_fake("CompositeExplicitAutograd", dtypes := [torch.float32])])
+    op = with_the_fake(lambda x: next(iter(steps))(x))
+
+    def function(x):
+        return op(x).element_size() * x
+
+    checked(make(Lambda, function), rows(3))
+    dtypes.append(torch.float64)
+    assert checked(module := make(Lambda, function), rows(3)) == ["traced"]
+    assert inner.name() in said(module)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "lambda x, ops=namespace: ops.{0}(x)",
+        "lambda x, *, ops=namespace: ops.{0}(x)",
+        "lambda x: getattr(torch.ops.tests, '{0}')(x)",
+        "lambda x: getattr(getattr(torch.ops, 'tests'), '{0}', None)(x)",
+        "lambda x, name='{0}': getattr(namespace, name)(x)",
+    ],
+)
+def test_the_fake_of_an_op_that_a_fake_reaches_indirectly_is_compared(source):
+    LIBRARY.define(f"{(name := unique('converted'))}(Tensor x) -> Tensor")
+    dtypes = [torch.float32]
+    LIBRARY.impl(name, convert := lambda x: x.to(dtypes[-1], copy=True), DEVICE.upper())
+    torch.library.register_fake(f"tests::{name}", convert)
+    op = with_the_fake(eval(source.format(name), {"torch": torch, "namespace": torch.ops.tests}))
+
+    def function(x):
+        return op(x).element_size() * x
+
+    assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], ["loaded"]]
+    dtypes.append(torch.float64)
+    assert checked(make(Lambda, function), rows(3)) == ["traced"]
+
+
+@pytest.mark.parametrize(
+    "source", ["lambda m=helpers: m.scale", "lambda: getattr(helpers, 'scale')", "lambda: getattr(helpers, NAME)"]
+)
+def test_a_digest_follows_a_module_through_a_default_and_getattr(source):
+    helpers = types.ModuleType("helpers")
+    function, helpers.scale = eval(source, {"helpers": helpers, "NAME": "scale"}), 2
+    before = whole_digest(function)
+    helpers.unused = 1
+    assert whole_digest(function) == before
+    helpers.scale = 3
+    assert whole_digest(function) != before
+
+
 def test_the_kernel_of_a_torch_op_that_is_given_constants_may_be_edited():
     factors = [2]
     name = f"tests::{unique('scaled')}"
@@ -451,6 +504,25 @@ def test_a_digest_passes_over_pytorchs_own_ops_and_those_of_torchscript(monkeypa
     monkeypatch.delitem(vars(torch.ops.prim), "is_mps")
     monkeypatch.delitem(vars(torch.ops.aten), "element_size")
     assert whole_digest(function) == after
+
+
+def test_all_of_pytorchs_ops_for_torchscript_alone_are_known():
+    names = {schema.name for schema in torch._C._jit_get_all_schemas() if not schema.name.startswith("aten::")}
+    alone = {name for name in names if not _torch.is_dispatched(name)}
+    assert alone and alone == set(filter(_torch.is_torchscript_builtin, names))
+
+
+def test_a_users_op_for_torchscript_alone_prevents_a_start(monkeypatch):
+    """Only C++ can register one, so one of PyTorch's stands in for it."""
+    op = with_the_fake(lambda x: x * (not torch.ops.prim.is_mps(x)))
+
+    def function(x):
+        return op(x)
+
+    assert [checked(make(Lambda, function), rows(3)) for _ in range(2)] == [["traced"], ["loaded"]]
+    monkeypatch.setattr(_torch.ops, "_TORCHSCRIPT_NAMESPACES", ())
+    assert checked(module := make(Lambda, function), rows(3)) == ["traced"]
+    assert "prim::is_mps is registered with TorchScript alone" in said(module)
 
 
 def test_looking_at_a_torch_op_keeps_its_overloads():

@@ -61,15 +61,18 @@ def portrait(item: Any) -> str:
         methods = sorted(name for name, held in members if isinstance(held, types.FunctionType | property))
         return f"class {_name(item)} ({digest(*map(_name, item.__mro__), methods)[:12]})"
     if type(item) is types.FunctionType:
-        defaults = [*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()]
         result = _torch.unguarded_result(item)
-        shown = (repr(held) if is_plain(held) else _name(type(held)) for held in defaults)
+        shown = (repr(held) if is_plain(held) else _name(type(held)) for held in _defaults(item))
         return f"function {_name(item)} ({digest(code_digest(item.__code__), *shown)[:12]}){result}"
     if type(item) in (tuple, list):
         return f"{type(item).__name__}({', '.join(map(portrait, item))})"
     if isinstance(item, types.MethodType):
         return f"method {portrait(item.__func__)}"
     return _leaf(item) or f"a {_name(type(item))} ({whole_digest(item)})"
+
+
+def _defaults(function: types.FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def _name(item: Any) -> str:
@@ -123,7 +126,7 @@ def whole_digest(*roots: Any, ops: set[str] | None = None) -> str:
             # An op's fake is traced with the function that calls it.
             if (name := _torch.op_name(item)) and id(item) not in seen:
                 seen[id(item)] = 0, item
-                if name.partition("::")[0] not in KNOWN_NAMESPACES and _torch.is_dispatched(name):
+                if name.partition("::")[0] not in KNOWN_NAMESPACES and not _torch.is_torchscript_builtin(name):
                     pending += _torch.what_is_compiled_of(name)
                     if ops is not None:
                         ops.add(name)
@@ -131,14 +134,14 @@ def whole_digest(*roots: Any, ops: set[str] | None = None) -> str:
             texts.append(f"again {seen[id(item)][0]}")
         else:
             seen[id(item)] = len(texts), item
-            parts = list(_parts(item))
+            parts = list(_parts(item, ops))
             texts.append(f"{_name(type(item))} of {len(parts)}")
             pending += parts
     # `os.environ` holds much that is of no interest, so the variables that are named anywhere stand for it.
     return digest(*texts, sorted(pair for pair in os.environ.items() if pair[0] in strings) if reads_environment else 0)
 
 
-def _parts(item: Any) -> Iterator[Any]:
+def _parts(item: Any, ops: set[str] | None) -> Iterator[Any]:
     if type(item) is types.FunctionType:
         yield from _function_parts(item)
     elif isinstance(item, type):
@@ -153,7 +156,7 @@ def _parts(item: Any) -> Iterator[Any]:
     elif isinstance(item, enum.Enum):
         yield from (type(item), item.name, item.value)
     elif isinstance(item, set | frozenset):
-        yield from sorted(map(whole_digest, item))
+        yield from sorted(whole_digest(member, ops=ops) for member in item)
     elif type(item) in (tuple, list):
         yield from item
     elif type(item) in (dict, types.MappingProxyType):
@@ -170,9 +173,12 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     yield (cells := [cell.cell_contents for cell in function.__closure__ or () if _torch.is_filled(cell)])
     if not is_versioned(function):
         yield function.__defaults__, function.__kwdefaults__, {k: v for k, v in vars(function).items() if k[0] != "_"}
-        yield [held for code in with_nested(function.__code__) for held in code.co_consts if type(held) is str]
-        _torch.look_up_ops(function, cells)
-        for table, name in _torch.places_named(function, cells):
+        strings = [held for code in with_nested(function.__code__) for held in code.co_consts if type(held) is str]
+        yield strings
+        own = map(function.__globals__.get, _torch.globals_in(function.__code__))
+        within_reach = [*own, *cells, *_defaults(function), *strings]
+        _torch.look_up_ops(function, within_reach)
+        for table, name in _torch.places_named(function, within_reach):
             is_library = (
                 table is not function.__globals__ and str(table.get("__name__")).partition(".")[0] in _VERSIONED
             )
