@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opir._torch.dynamo import is_filled
-from opir._torch.ops import torch_op_named
+from opir._torch.ops import is_defined, torch_op_named
 
 _ABSENT = itertools.repeat(object())
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
@@ -139,7 +139,7 @@ def look_up_ops(function: Any, within_reach: Collection[Any]) -> None:
     for held in (*within_reach, *(table.get(name) for table, name in places_named(function, within_reach))):
         spaces = names if held is torch.ops else [held.name] if isinstance(held, torch._ops._OpNamespace) else []
         for space, name in itertools.product(spaces, names):
-            if torch._C._jit_get_schemas_for_operator(qualified := f"{space}::{name}"):
+            if is_defined(qualified := f"{space}::{name}"):
                 torch_op_named(qualified, None)
 
 

@@ -94,6 +94,11 @@ def torch_op_named(name: str, overload: str | None) -> Any:
     return getattr(packet, overload) if overload else packet
 
 
+def is_defined(name: str) -> bool:
+    """Is there such an op? One goes when its `Library` does."""
+    return bool(torch._C._jit_get_schemas_for_operator(name))
+
+
 def is_dispatched(name: str) -> bool:
     """Does the dispatcher know this op? C++ can register one with TorchScript alone."""
     schemas = torch._C._jit_get_schemas_for_operator(name)

@@ -525,6 +525,16 @@ def test_a_users_op_for_torchscript_alone_prevents_a_start(monkeypatch):
     assert "prim::is_mps is registered with TorchScript alone" in said(module)
 
 
+def test_a_digest_passes_over_an_op_whose_library_is_gone():
+    library = torch.library.Library(name := unique("gone"), "DEF")
+    library.define("op(Tensor x) -> Tensor")
+    op = getattr(torch.ops, name).op
+    before = whole_digest(op)
+    del library
+    gc.collect()
+    assert whole_digest(op, ops=(met := set())) != before and met == set()
+
+
 def test_looking_at_a_torch_op_keeps_its_overloads():
     """PyTorch finds a decomposition, among other things, by the overload's identity."""
     name = unique("negated")

@@ -126,7 +126,7 @@ def whole_digest(*roots: Any, ops: set[str] | None = None) -> str:
             # An op's fake is traced with the function that calls it.
             if (name := _torch.op_name(item)) and id(item) not in seen:
                 seen[id(item)] = 0, item
-                if name.partition("::")[0] not in KNOWN_NAMESPACES and not _torch.is_torchscript_builtin(name):
+                if _is_users_op(name):
                     pending += _torch.what_is_compiled_of(name)
                     if ops is not None:
                         ops.add(name)
@@ -139,6 +139,11 @@ def whole_digest(*roots: Any, ops: set[str] | None = None) -> str:
             pending += parts
     # `os.environ` holds much that is of no interest, so the variables that are named anywhere stand for it.
     return digest(*texts, sorted(pair for pair in os.environ.items() if pair[0] in strings) if reads_environment else 0)
+
+
+def _is_users_op(name: str) -> bool:
+    is_known = name.partition("::")[0] in KNOWN_NAMESPACES or _torch.is_torchscript_builtin(name)
+    return not is_known and _torch.is_defined(name)
 
 
 def _parts(item: Any, ops: set[str] | None) -> Iterator[Any]:
