@@ -27,8 +27,6 @@ def varying(
 
     It fails if it fixes one of the `required` ones. No mark stays on a tensor, where a guard would see it.
     """
-    from unittest import mock
-
     from torch._dynamo import maybe_mark_dynamic
     from torch.fx.experimental import _config
 
@@ -40,10 +38,22 @@ def varying(
         for owner, name, stand_in in _size_oblivious_helpers() if oblivious and _RELEASE <= _NEWEST_KNOWN else ():
             undo.enter_context(_replaced(owner, name, stand_in))
         for number, (tensor, dim) in enumerate((*dims, *required)):
-            marks = {name: copy.copy(held) for name, held in vars(tensor).items() if isinstance(held, set)}
-            undo.enter_context(mock.patch.dict(vars(tensor), marks))
+            undo.enter_context(_marks_undone(tensor))
             (maybe_mark_dynamic if number < len(dims) else mark_dynamic)(tensor, [dim])
         yield
+
+
+@contextlib.contextmanager
+def _marks_undone(tensor: Tensor) -> Iterator[None]:
+    """Other threads may read the tensor's own attributes meanwhile, so those are never taken away."""
+    before = dict(fields := vars(tensor))
+    fields.update({name: copy.copy(held) for name, held in before.items() if isinstance(held, set)})
+    try:
+        yield
+    finally:
+        fields.update(before)
+        for name in fields.keys() - before.keys():
+            del fields[name]
 
 
 @functools.cache

@@ -85,7 +85,7 @@ def fingerprint(*roots: Any, counts: Callable[[str, Any], bool] | None = None, t
             parts = parts_of(item)
             if skipped is not None and (fields := getattr(item, "__dict__", None)):
                 parts = [*parts]
-                for name, held in fields.items():
+                for name, held in dict(fields).items():  # a compile on another thread may be marking it
                     if name not in skipped and (counts is None or type(held) not in _SCALARS or counts(name, held)):
                         parts += name, held
             values += kind, len(parts)
@@ -165,7 +165,7 @@ def _is_native(kind: type) -> bool:
 
 
 def _slots_of(kind: type) -> list[Any]:
-    return [member for member in vars(kind).values() if isinstance(member, types.MemberDescriptorType)]
+    return [member for member in vars(kind).copy().values() if isinstance(member, types.MemberDescriptorType)]
 
 
 def _array_parts(array: Any) -> Sequence[Any]:

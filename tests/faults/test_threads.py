@@ -12,6 +12,7 @@ import opir
 from opir import OpirError, _torch, ir
 from opir.dispatch import plugins
 from opir.ir import ops, registry
+from opir.runtime.fingerprint import fingerprint
 from tests.helpers import DEVICE, add_marked, assert_agrees, randn, scale_op, unique
 from tests.ir.fixtures import forget_new_ops, install  # noqa: F401
 from tests.runtime.models import Lambda, make
@@ -200,6 +201,29 @@ def test_first_calls_of_compiled_functions(way):
 
     with opir.compilation_counter.expect(num_graphs_seen=0 if way == "stock" else len(THREADS)):
         assert together(work) == [{n + 1} for n in THREADS]
+
+
+def test_an_argument_may_be_marked_while_its_fingerprint_is_taken():
+    """A compile on another thread marks the tensors of its call, which the two threads may share."""
+    x = zeros()
+    x.first, x.second = 1, 2
+    before = fingerprint(x).values
+
+    def marking(name, held):
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        return True
+
+    assert fingerprint(x, counts=marking).values == before
+
+
+def test_a_tensor_keeps_its_attributes_at_every_moment_of_a_compile():
+    x, seen = zeros(), set()
+    x.scale = 2
+    with _torch.varying([(x, 0)], oblivious=False):
+        # Another thread may look between any two calls.
+        sys.setprofile(lambda *_: seen.add(vars(x).get("scale")))
+    sys.setprofile(None)
+    assert seen == {2} and vars(x) == {"scale": 2}
 
 
 @pytest.mark.parametrize("check_guards", [True, False])
