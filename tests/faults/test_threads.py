@@ -3,7 +3,7 @@
 # ruff: noqa: F811
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -101,7 +101,7 @@ def test_first_launches_of_the_built_in_kernels(cuda_or_stand_in):
         for op in (ops.rms_norm, ops.gelu_and_mul, ops.rotary_embedding)
     ]
     calls.append((fused, (*calls[0][1], randn(3, 88, dtype=torch.float32))))
-    compiled = opir.compile(lambda x, weight, eps: ops.rms_norm(x, weight, eps), fullgraph=True)
+    compiled = opir.compile(lambda x, weight, eps: ops.rms_norm(x, weight, eps))
 
     def work(n):
         with ir.set_priority([names[n % len(names)]], strict=True):
@@ -177,6 +177,13 @@ def _shared(compile):
     return prepare
 
 
+@pytest.fixture
+def no_overlapping_fullgraph_calls(request):
+    """They can raise from torch 2.13 on (docs/limits.md). With saved starts, the default, a module makes none."""
+    if torch.__version__ >= "2.13":
+        request.getfixturevalue("saved_starts")
+
+
 # Without `fullgraph`, whose count of frames PyTorch shares between threads (docs/limits.md).
 WAYS = {
     "stock": _shared(torch.compile),
@@ -191,7 +198,7 @@ OP = marked_op()
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.slow
-def test_first_calls_of_compiled_functions(way):
+def test_first_calls_of_compiled_functions(way, no_overlapping_fullgraph_calls):
     compiled_for, x = WAYS[way](OP), zeros()
 
     def work(n):
@@ -227,7 +234,7 @@ def test_a_tensor_keeps_its_attributes_at_every_moment_of_a_compile():
 
 
 @pytest.mark.parametrize("check_guards", [True, False])
-def test_threads_that_need_the_same_graph_compile_it_once(check_guards):
+def test_threads_that_need_the_same_graph_compile_it_once(check_guards, no_overlapping_fullgraph_calls):
     model, x = make(Lambda, lambda x: OP(x), check_guards=check_guards), zeros()
 
     def work(n):
@@ -257,6 +264,41 @@ def test_a_compile_on_one_thread_changes_nothing_on_another():
     add_marked(op, "asked", 1, supports_args=while_compiling)
     make(Lambda, lambda x: op(x), priority=["asked"])(x)
     assert set(seen) == {5}
+
+
+@opir.support_torch_compile(dynamic_arg_dims={"x": 1})
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.counts = {}
+
+    def forward(self, x, name=None):
+        if name and name not in self.counts:
+            self.counts[name] = x.new_zeros(())
+        return x + (self.counts[name].add_(1) if name else 3)
+
+
+@torch.no_grad()
+def test_another_threads_marks_do_not_make_a_module_seem_to_change_itself():
+    """It would keep the graphs of its first calls from then on, and they set the count up anew at each call."""
+    model, x = make(Counting, check_guards=False), torch.zeros(3, 4, device=DEVICE)
+
+    def call_beside_a_compile(pool):
+        op, calls = scale_op(), []
+
+        def while_compiling(*_):
+            if not calls:
+                calls.append(pool.submit(torch.no_grad()(model), x))
+                wait(calls, timeout=0.5)  # time for it to find that its guards fail
+            return True
+
+        add_marked(op, "asked", 1, supports_args=while_compiling)
+        make(Lambda, lambda x: op(x), priority=["asked"])(x)
+        return calls[0].result(PATIENCE)[0, 0].item()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert [call_beside_a_compile(pool) for _ in range(2)] == [3, 3]
+    assert [model(x, "calls")[0, 0].item() for _ in range(4)] == [1, 2, 3, 4]
 
 
 def test_a_plugin_loads_once(install):
