@@ -134,7 +134,7 @@ class CompiledForward:
         key = _kind_of_call(args, kwargs)
         if (direct := self._direct.get(key)) is None:
             with self._first_call:
-                if (direct := self._find_unguarded((self.module, args, kwargs))) is None:
+                if (direct := self._find_unguarded(args, kwargs)) is None:
                     return self._compile_kind(key, args, kwargs)
                 if len(self._direct) >= _MOST_SIGNATURES:
                     self._direct.clear()
@@ -145,13 +145,16 @@ class CompiledForward:
             self._latest[outline] = check, direct
         return direct(self.module, args, kwargs)
 
-    def _find_unguarded(self, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
-        """Guards can fail while another thread's compile has its marks on a tensor, so a miss is checked after that."""
-        for waiting in (contextlib.nullcontext(), _torch.between_compiles()):
-            with waiting:
-                if found := self._saved.find(inputs) or _torch.compiled_for(self._source, *inputs):
-                    return found
-        return None
+    def _find_unguarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+        def find() -> Callable[..., Any] | None:
+            inputs = self.module, args, kwargs
+            return self._saved.find(inputs) or _torch.compiled_for(self._source, *inputs)
+
+        if (found := find()) or _is_empty_batch(args, kwargs):
+            return found
+        # Guards can fail while another thread's compile has its marks on a tensor. Compiling would wait for it too.
+        with _torch.between_compiles():
+            return find()
 
     def _compile_kind(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A first call may set something up. A second compile shows that guards never hold, as with a call counter."""

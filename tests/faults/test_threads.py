@@ -266,6 +266,20 @@ def test_a_compile_on_one_thread_changes_nothing_on_another():
     assert set(seen) == {5}
 
 
+@pytest.mark.parametrize("check_guards", [True, False])
+@torch.no_grad()
+def test_an_empty_batch_does_not_wait_for_another_threads_compile(check_guards):
+    model, op, seen = make(Lambda, lambda x: x + 1, check_guards=check_guards), scale_op(), []
+
+    def while_compiling(*_):
+        seen.append(ThreadPoolExecutor(1).submit(model, zeros(0)).result(PATIENCE).shape)
+        return True
+
+    add_marked(op, "asked", 1, supports_args=while_compiling)
+    make(Lambda, lambda x: op(x), priority=["asked"])(zeros())
+    assert set(seen) == {(0,)}
+
+
 @opir.support_torch_compile(dynamic_arg_dims={"x": 1})
 class Counting(torch.nn.Module):
     def __init__(self):
