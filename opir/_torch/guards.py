@@ -135,12 +135,12 @@ def _attributes(code: types.CodeType, within_reach: Collection[Any]) -> tuple[st
 
 def look_up_ops(function: Any, within_reach: Collection[Any]) -> None:
     """Let `places_named` find the torch ops that a function names. `torch.ops` holds one from its first lookup on."""
-    names = _attributes(function.__code__, within_reach)
+    names, spaces = set(_attributes(function.__code__, within_reach)), set[str]()
     for held in (*within_reach, *(table.get(name) for table, name in places_named(function, within_reach))):
-        spaces = names if held is torch.ops else [held.name] if isinstance(held, torch._ops._OpNamespace) else []
-        for space, name in itertools.product(spaces, names):
-            if is_defined(qualified := f"{space}::{name}"):
-                torch_op_named(qualified, None)
+        spaces.update(names if held is torch.ops else [held.name] if isinstance(held, torch._ops._OpNamespace) else [])
+    for space, name in itertools.product(spaces, names):
+        if is_defined(qualified := f"{space}::{name}"):
+            torch_op_named(qualified, None)
 
 
 def code_guard(code: TracedCode) -> Callable[[Any], bool]:
