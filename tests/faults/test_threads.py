@@ -20,6 +20,8 @@ from tests.runtime.models import Lambda, make
 THREADS = range(8)
 PATIENCE = 120
 """Seconds after which a wait counts as a deadlock."""
+FULLGRAPH_MAY_OVERLAP = torch.__version__ < "2.13"
+"""From then on, `fullgraph` calls on two threads at once can raise (docs/limits.md)."""
 
 
 def together(work):
@@ -37,6 +39,10 @@ def together(work):
             return list(pool.map(run, THREADS))
     finally:
         sys.setswitchinterval(interval)
+
+
+def on_another_thread(function, *args):
+    return ThreadPoolExecutor(1).submit(function, *args).result(PATIENCE)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -101,7 +107,7 @@ def test_first_launches_of_the_built_in_kernels(cuda_or_stand_in):
         for op in (ops.rms_norm, ops.gelu_and_mul, ops.rotary_embedding)
     ]
     calls.append((fused, (*calls[0][1], randn(3, 88, dtype=torch.float32))))
-    compiled = opir.compile(lambda x, weight, eps: ops.rms_norm(x, weight, eps))
+    compiled = opir.compile(lambda x, weight, eps: ops.rms_norm(x, weight, eps), fullgraph=FULLGRAPH_MAY_OVERLAP)
 
     def work(n):
         with ir.set_priority([names[n % len(names)]], strict=True):
@@ -148,7 +154,7 @@ def test_explain_leaves_alone_what_another_thread_compiles_meanwhile():
 
     @torch.compiler.disable
     def model():
-        ThreadPoolExecutor(1).submit(compiled, x).result(PATIENCE)
+        on_another_thread(compiled, x)
 
     with opir.compilation_counter.expect(num_graphs_seen=1):
         opir.explain(model)
@@ -179,8 +185,8 @@ def _shared(compile):
 
 @pytest.fixture
 def no_overlapping_fullgraph_calls(request):
-    """They can raise from torch 2.13 on (docs/limits.md). With saved starts, the default, a module makes none."""
-    if torch.__version__ >= "2.13":
+    """With saved starts, the default, a decorated module makes none."""
+    if not FULLGRAPH_MAY_OVERLAP:
         request.getfixturevalue("saved_starts")
 
 
@@ -245,11 +251,23 @@ def test_threads_that_need_the_same_graph_compile_it_once(check_guards, no_overl
         assert together(work) == [n % 2 + 1 for n in THREADS]
 
 
+def during_a_compile(action, x):
+    """Compile a new module for `x`, and call `action` at least once in the middle of that."""
+    op = scale_op()
+
+    def supports_args(*_):
+        action()
+        return True
+
+    add_marked(op, "asked", 1, supports_args=supports_args)
+    make(Lambda, lambda x: op(x), priority=["asked"])(x)
+
+
 @torch.no_grad()
 def test_a_compile_on_one_thread_changes_nothing_on_another():
     served, x, h = make(Lambda, lambda x: OP(x), priority=["p4"]), zeros(), randn(4, 16)
     served(x)
-    op, seen = scale_op(), []
+    seen = []
 
     @torch.no_grad()
     def other_thread():
@@ -257,26 +275,15 @@ def test_a_compile_on_one_thread_changes_nothing_on_another():
             ops.fused_add_rms_norm.inplace(h[:, :8], h[:, 4:12], None, 1e-6)
         return served(x)[0].item()
 
-    def while_compiling(x, factor):
-        seen.append(ThreadPoolExecutor(1).submit(other_thread).result(PATIENCE))
-        return True
-
-    add_marked(op, "asked", 1, supports_args=while_compiling)
-    make(Lambda, lambda x: op(x), priority=["asked"])(x)
+    during_a_compile(lambda: seen.append(on_another_thread(other_thread)), x)
     assert set(seen) == {5}
 
 
 @pytest.mark.parametrize("check_guards", [True, False])
 @torch.no_grad()
 def test_an_empty_batch_does_not_wait_for_another_threads_compile(check_guards):
-    model, op, seen = make(Lambda, lambda x: x + 1, check_guards=check_guards), scale_op(), []
-
-    def while_compiling(*_):
-        seen.append(ThreadPoolExecutor(1).submit(model, zeros(0)).result(PATIENCE).shape)
-        return True
-
-    add_marked(op, "asked", 1, supports_args=while_compiling)
-    make(Lambda, lambda x: op(x), priority=["asked"])(zeros())
+    model, seen = make(Lambda, lambda x: x + 1, check_guards=check_guards), []
+    during_a_compile(lambda: seen.append(on_another_thread(model, zeros(0)).shape), zeros())
     assert set(seen) == {(0,)}
 
 
@@ -298,16 +305,14 @@ def test_another_threads_marks_do_not_make_a_module_seem_to_change_itself():
     model, x = make(Counting, check_guards=False), torch.zeros(3, 4, device=DEVICE)
 
     def call_beside_a_compile(pool):
-        op, calls = scale_op(), []
+        calls = []
 
-        def while_compiling(*_):
+        def call_once():
             if not calls:
                 calls.append(pool.submit(torch.no_grad()(model), x))
                 wait(calls, timeout=0.5)  # time for it to find that its guards fail
-            return True
 
-        add_marked(op, "asked", 1, supports_args=while_compiling)
-        make(Lambda, lambda x: op(x), priority=["asked"])(x)
+        during_a_compile(call_once, x)
         return calls[0].result(PATIENCE)[0, 0].item()
 
     with ThreadPoolExecutor(1) as pool:
